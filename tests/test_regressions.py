@@ -4,7 +4,7 @@ import re
 import subprocess
 
 import pytest
-from support import PROGRAMS, cli
+from support import PROGRAMS, cli, line_of
 
 from instrument.toolchain.cuda import find_cuda
 
@@ -137,3 +137,19 @@ def test_kernels_that_a_program_loads_itself_make_the_report_incomplete(tmp_path
     said = cli("run", "--device", "cpu", "--tool", "memcheck", source).stderr
     assert f"incomplete: {source}:3: no tool sees the kernels that cuModuleLoadData loads" in said
     assert "the run is incomplete" in said
+
+
+def test_a_launch_through_a_handle_is_checked(cuda):
+    source = PROGRAMS / "handles.cu"
+    run = cuda.run(source, tools=["memcheck", "racecheck"])
+    run.assert_finding("out-of-bounds", line=line_of(source, "// overruns"))
+    run.assert_finding("data-race", line=line_of(source, "// races"))
+    assert run.report.complete, run
+
+
+@pytest.mark.gpu
+def test_a_launch_by_the_driver_is_checked_or_incomplete(cuda):
+    source = PROGRAMS / "handles.cu"
+    run = cuda.run(source, tools=["memcheck", "racecheck"], flags=["-DDRIVER"])
+    run.assert_finding("out-of-bounds", line=line_of(source, "// overruns"))
+    assert ["racecheck" in reason for reason in run.report.reasons] == [True], run

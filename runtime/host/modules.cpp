@@ -90,6 +90,13 @@ const Kernel* find_kernel(const void* function) {
   return found == registry().kernels.end() ? nullptr : &found->second;
 }
 
+void add_kernel_handle(const void* handle, const void* function) {
+  std::unique_lock lock(registry().mutex);
+  auto& kernels = registry().kernels;
+  if (auto found = kernels.find(function); found != kernels.end() && handle != function)
+    kernels.insert_or_assign(handle, found->second);  // a reset lets CUDA use a handle again
+}
+
 SiteRow find_site(unsigned site) {
   std::shared_lock lock(registry().mutex);
   if (const LoadedModule* module = module_of(site)) {

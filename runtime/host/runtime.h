@@ -116,6 +116,7 @@ LoadedModule* hooks_file();
 void note_missing_tools();
 void note_foreign_launch();
 const Kernel* find_kernel(const void* function);
+void add_kernel_handle(const void* handle, const void* function);
 struct SiteRow {
   const Json* table;
   const Json* row;  // null if there is no such site

@@ -120,11 +120,12 @@ cudaError_t __instrument_graph_update_node(cudaGraphExec_t graph, cudaGraphNode_
   return check_node(kernel_of(with), forward()(graph, node, with));
 }
 
-// The program can launch through such a handle without our seeing it.
-cudaError_t __instrument_get_function(void* handle, const void* function) {
+cudaError_t __instrument_get_function(void** handle, const void* function) {
   Forward real = forward();
-  bind_modules();
-  return real(handle, function);
+  bind_modules();  // the driver can launch through the handle without our seeing it
+  cudaError_t status = real(handle, function);
+  if (status == cudaSuccess) add_kernel_handle(*handle, function);
+  return status;
 }
 
 cudaError_t __instrument_device_synchronize() { return then_receive(forward()()); }
