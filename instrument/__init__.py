@@ -1,5 +1,6 @@
 """Instrument CUDA programs through LLVM, with passes written in Python."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -71,6 +72,10 @@ _HOMES = {
     "results.raw": ("ProcessResults", "Results"),
     "sites": ("Site",),
 }
+
+# Python finds a clone before an installed copy, and there `passes` and `runtime` lie beside us.
+if not os.path.isdir(os.path.join(__path__[0], "runtime")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 if not TYPE_CHECKING:
 

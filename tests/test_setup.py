@@ -1,5 +1,6 @@
 """Finding the toolchain, and installing the package."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -89,3 +90,15 @@ def test_a_wheel_holds_everything_and_works_elsewhere(tmp_path):
     )
     assert all((tmp_path / path).is_relative_to(site) for path in done.stdout.split())
     assert "red.relaxed" in (tmp_path / "k.ptx").read_text()
+
+    # Python finds the clone first. -S hides an editable install's finder, as a user has none.
+    path = os.pathsep.join([str(site), *filter(None, sys.path)])
+    in_clone = [
+        sys.executable,
+        "-S",
+        "-c",
+        "import instrument.passes.count as c; print(c.__file__)",
+    ]
+    environment = {**os.environ, "PYTHONPATH": path}
+    done = subprocess.run(in_clone, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.stdout == f"{ROOT / 'passes' / 'count.py'}\n", done.stderr

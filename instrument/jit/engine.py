@@ -35,7 +35,7 @@ class Engine:
         self.open = own("open", c_void_p, c_char_p, c_void_p, c_size_t)
         self.file = own("file", c_char_p, c_void_p)
         self.failure = own("failure", c_char_p, c_void_p)
-        self.load = own("load", c_void_p, c_void_p, c_char_p, c_char_p, c_void_p)
+        self.load = own("load", c_int, c_void_p, c_char_p, c_char_p, c_void_p, c_int, c_void_p)
         self.add_import = own("import", None, c_void_p, c_void_p, c_char_p)
         self.kernel = own("kernel", c_void_p, c_void_p, c_size_t)
         self.launch = own("launch", c_int, c_void_p, c_char_p)

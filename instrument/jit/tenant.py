@@ -113,11 +113,15 @@ class Tenant:
         }
         with engine.lock:
             self._check_open()
-            image = self._place(built.image)
-            handle = engine.load(self._handle, built.table, json.dumps(interface).encode(), image)
-            unit = Unit(self, handle, built)
+            code = built.table, json.dumps(interface).encode(), self._place(built.image)
+            loaded = ctypes.c_void_p()
+            if status := engine.load(
+                self._handle, *code, engine.device == "gpu", ctypes.byref(loaded)
+            ):
+                raise KernelError(f"cannot load the compiled code: {engine.describe_error(status)}")
+            unit = Unit(self, loaded.value or 0, built)
             for holder, symbol in (holders[name] for name in built.imports):
-                engine.add_import(handle, self._use(holder).handle, symbol.encode())
+                engine.add_import(unit.handle, self._use(holder).handle, symbol.encode())
             for copied in (each for each in built.variables if each.symbol in holders):
                 holder, symbol = holders[copied.symbol]
                 unit.write(copied.symbol, holder.read(symbol, copied.type.size))

@@ -69,9 +69,9 @@ class Initcheck final : public instrument::Observer {
       instrument::mark_incomplete("initcheck missed allocations made before any kernel was loaded");
     faults_.learn_shared_objects(module);
     for (const instrument::Module::Variable& variable : module.variables()) {
-      void* address = nullptr;
       if (variable.is_constant || !variable.size) continue;
-      if (!succeeded(cudaGetSymbolAddress(&address, variable.symbol))) continue;
+      void* address = module.address(variable.symbol);
+      if (!address) continue;
       std::lock_guard lock(mutex_);
       variables_[number_of(address)] = {number_of(address), variable.size, kVariable, device, 0,
                                         variable.name};

@@ -77,8 +77,8 @@ class Memcheck final : public instrument::Observer {
       if (each == &module || own.heap.arena) each->set("__memcheck_state", &state, sizeof state);
     }
     for (const Module::Variable& variable : module.variables()) {
-      void* address = nullptr;
-      if (cudaGetSymbolAddress(&address, variable.symbol) || !variable.size) continue;
+      void* address = variable.size ? module.address(variable.symbol) : nullptr;
+      if (!address) continue;
       Allocation known;
       known.base = uint64_t(address), known.size = variable.size, known.name = variable.name;
       known.owner = Owner::variable, known.device = current_device();

@@ -93,8 +93,8 @@ class Profiler final : public instrument::Observer {
     // A site takes a record to its module's results.
     unsigned site = module.tenant() && count ? module.first_device_site() : instrument::kNoSite;
     for (const Module::Variable& variable : module.variables()) {
-      void* address = nullptr;
-      if (!variable.is_constant && !cudaGetSymbolAddress(&address, variable.symbol))
+      if (variable.is_constant || !variable.size) continue;
+      if (void* address = module.address(variable.symbol))
         allocations_.add(address, variable.size, Origin::variable, site, variable.name);
     }
     if (!count) return;

@@ -141,13 +141,10 @@ void open_channel(Device& device) {
 }
 
 void bind_imports(LoadedModule& module) {
-  std::vector<const void*> symbols = module.imported_symbols;
-  for (const Json& name : module.table["imports"].items)
-    symbols.push_back(hooks_file()->symbols[name.text]);
   std::vector<void*> addresses;
-  for (const void* symbol : symbols)
-    succeeded(cudaGetSymbolAddress(&addresses.emplace_back(), symbol),
-              "finding a variable of another module");
+  for (const auto& [owner, symbol] : module.imports) addresses.push_back(owner->address(symbol));
+  for (const Json& name : module.table["imports"].items)
+    addresses.push_back(hooks_file()->address(name.text));
   module.set("__instrument_imports", addresses.data(), addresses.size() * sizeof(void*));
 }
 
@@ -198,10 +195,11 @@ void unbind(LoadedModule& module) {
 }
 
 void LoadedModule::set(const std::string& name, const void* value, size_t size) {
-  auto symbol = symbols.find(name);
-  if (symbol == symbols.end()) return;
+  OutsideCapture outside;
+  void* place = symbols.count(name) ? address(name) : nullptr;
+  if (!place) return;
   run_now("setting up the tools on the device", [&](cudaStream_t stream) {
-    return cudaMemcpyToSymbolAsync(symbol->second, value, size, 0, cudaMemcpyHostToDevice, stream);
+    return cudaMemcpyAsync(place, value, size, cudaMemcpyHostToDevice, stream);
   });
 }
 

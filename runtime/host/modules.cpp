@@ -132,6 +132,22 @@ const void* LoadedModule::kernel(const std::string& name) const {
   return found == kernels.end() ? nullptr : found->second;
 }
 
+void* LoadedModule::address(const std::string& symbol) const {
+  void* found = nullptr;
+  size_t size = 0;
+  auto shadow = symbols.find(symbol);
+  cudaError_t status = shadow == symbols.end() ? cudaErrorInvalidSymbol
+                       : library ? cudaLibraryGetGlobal(&found, &size, library, symbol.c_str())
+                                 : cudaGetSymbolAddress(&found, shadow->second);
+  if (status && library) {
+    cudaGetLastError();
+    status = cudaLibraryGetManaged(&found, &size, library, symbol.c_str());
+  }
+  if (!status) return found;
+  mark_incomplete("finding the variable " + symbol + " failed: " + cudaGetErrorString(status));
+  return nullptr;
+}
+
 LoadedModule& register_unit(Unit& unit, Tenant* tenant) {
   auto* module = new LoadedModule;
   std::optional<Json> table = Json::parse({unit.table, unit.table_size});
@@ -160,12 +176,19 @@ LoadedModule& register_unit(Unit& unit, Tenant* tenant) {
 }
 
 const void* register_kernel(LoadedModule& module, void** handle, const char* name) {
+  if (module.library) {
+    cudaKernel_t kernel = nullptr;
+    if (cudaLibraryGetKernel(&kernel, module.library, name))
+      mark_incomplete(std::string("CUDA did not find the kernel ") + name);
+    return module.kernels[name] = kernel;
+  }
   char* stub = new_stand_in(module);
   __cudaRegisterFunction(handle, stub, const_cast<char*>(name), name, -1, 0, 0, 0, 0, 0);
   return module.kernels[name] = stub;
 }
 
 const void* register_variable(LoadedModule& module, void** handle, const char* name, size_t size) {
+  if (module.library) return module.symbols[name] = nullptr;
   char* shadow = new_stand_in(module);
   __cudaRegisterVar(handle, shadow, const_cast<char*>(name), name, 0, size, 0, 0);
   return module.symbols[name] = shadow;
@@ -191,7 +214,7 @@ extern "C" void __instrument_register_kernel(Unit* unit, const void* stub, const
 extern "C" void __instrument_register_variable(Unit* unit, const void* shadow, const char* name,
                                                size_t size, int is_constant) {
   unit->module->symbols[name] = shadow;
-  unit->module->own_variables.push_back({demangle(name), shadow, size, is_constant != 0});
+  unit->module->own_variables.push_back({demangle(name), name, size, is_constant != 0});
 }
 
 // Registers what passes added, since the compiler registers only what is in the source.

@@ -84,6 +84,7 @@ class LoadedModule final : public Module {
   const Tenant* tenant() const override { return own_tenant; }
   const std::vector<Variable>& variables() const override { return own_variables; }
   const void* kernel(const std::string& name) const override;
+  void* address(const std::string& symbol) const override;
   void set(const std::string& name, const void* value, size_t size) override;
 
   const Unit* unit;
@@ -92,8 +93,10 @@ class LoadedModule final : public Module {
   unsigned index, device_base;  // the index counts the modules of its results file
   std::atomic<bool> has_device_code{false}, has_launched{false};
   std::vector<Variable> own_variables;
+  // Set if the code was loaded as a library; its variables then have no host addresses.
+  cudaLibrary_t library = nullptr;
   std::map<std::string, const void*> symbols, kernels;
-  std::vector<const void*> imported_symbols;  // if they are not the hooks file's
+  std::vector<std::pair<const Module*, std::string>> imports;  // besides the hooks file's
   std::vector<std::unique_ptr<char>> stand_ins;
 };
 
@@ -107,7 +110,7 @@ std::vector<LoadedModule*> modules();
 // It rises with each module that is loaded.
 size_t modules_loaded();
 LoadedModule& register_unit(Unit& unit, Tenant* tenant);
-// These tell CUDA too, under a host address that is made up.
+// These tell CUDA too, under a host address that is made up, unless the module is a library.
 const void* register_kernel(LoadedModule& module, void** handle, const char* name);
 const void* register_variable(LoadedModule& module, void** handle, const char* name, size_t size);
 void unregister(LoadedModule* module);

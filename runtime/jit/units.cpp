@@ -24,8 +24,7 @@ void restart_cpu_device() {
   std::vector<std::pair<void*, std::string>> values;
   for (runtime::LoadedModule* module : runtime::modules()) {
     for (const Module::Variable& variable : module->variables()) {
-      void* address = nullptr;
-      if (!cudaGetSymbolAddress(&address, variable.symbol))
+      if (void* address = module->address(variable.symbol))
         values.emplace_back(address, std::string(static_cast<char*>(address), variable.size));
     }
   }
@@ -74,16 +73,25 @@ const char* __instrument_jit_file(OwnedTenant* tenant) { return tenant->file.c_s
 
 const char* __instrument_jit_failure(OwnedTenant* tenant) { return tenant->failure.c_str(); }
 
-// `image` is a fatbin, or the CPU device's descriptor. It must outlive the unit.
-Unit* __instrument_jit_load(OwnedTenant* tenant, const char* table, const char* interface,
-                            const void* image) {
+// `image` is a fatbin, or the CPU device's descriptor. It must outlive the unit. A GPU gets it as a
+// library, because CUDA keeps registered code for good, and runs it for later code at its address.
+cudaError_t __instrument_jit_load(OwnedTenant* tenant, const char* table, const char* interface,
+                                  const void* image, int is_gpu, Unit** loaded) {
+  runtime::AsTenant inside(tenant);
+  cudaLibrary_t library = nullptr;
+  if (is_gpu) {
+    OutsideCapture outside;
+    if (cudaError_t status = cudaLibraryLoadData(&library, image, 0, 0, 0, 0, 0, 0))
+      return cudaGetLastError(), status;
+  }
   Unit& unit = *tenant->units.emplace_back(new Unit{});
   unit.table = table;
   unit.interface = Json::parse(interface).value();
   unit.registered = {0, nullptr, unit.table.data(), unit.table.size(), "", nullptr};
   runtime::LoadedModule& module = runtime::register_unit(unit.registered, tenant);
+  module.library = library;
   unit.wrapper = {kWrapperMagic, 1, image, nullptr};
-  unit.handle = __cudaRegisterFatBinary(&unit.wrapper);
+  if (!library) unit.handle = __cudaRegisterFatBinary(&unit.wrapper);
   for (const Json& kernel : unit.interface["kernels"].items) add_kernel(unit, kernel);
   for (const Json& each : unit.interface["variables"].items) {
     const char* name = each["symbol"].text.c_str();
@@ -92,14 +100,14 @@ Unit* __instrument_jit_load(OwnedTenant* tenant, const char* table, const char* 
                                    each["is_constant"].number);
   }
   __instrument_register_device_code(&unit.registered, unit.handle);
-  __cudaRegisterFatBinaryEnd(unit.handle);
-  return &unit;
+  if (!library) __cudaRegisterFatBinaryEnd(unit.handle);
+  *loaded = &unit;
+  return cudaSuccess;
 }
 
 // In the order of the importer's table, and before its first launch.
 void __instrument_jit_import(Unit* importer, Unit* owner, const char* symbol) {
-  importer->registered.module->imported_symbols.push_back(
-      owner->registered.module->symbols.at(symbol));
+  importer->registered.module->imports.emplace_back(owner->registered.module, symbol);
 }
 
 Kernel* __instrument_jit_kernel(Unit* unit, size_t index) { return &unit->kernels.at(index); }
@@ -111,9 +119,11 @@ cudaError_t __instrument_jit_synchronize(OwnedTenant* tenant) {
 
 cudaError_t __instrument_jit_copy(Unit* unit, const char* symbol, void* bytes, size_t size,
                                   int is_write) {
-  const void* shadow = unit->registered.module->symbols.at(symbol);
-  cudaError_t status = is_write ? cudaMemcpyToSymbol(shadow, bytes, size)
-                                : cudaMemcpyFromSymbol(bytes, shadow, size);
+  runtime::AsTenant inside(unit->registered.module->own_tenant);
+  void* address = unit->registered.module->address(symbol);
+  cudaError_t status = !address   ? cudaErrorInvalidSymbol
+                       : is_write ? cudaMemcpy(address, bytes, size, cudaMemcpyDefault)
+                                  : cudaMemcpy(bytes, address, size, cudaMemcpyDefault);
   cudaError_t later = cudaStreamSynchronize(cudaStreamLegacy);
   cudaGetLastError();
   return status ? status : later;
@@ -138,7 +148,10 @@ void __instrument_jit_close(OwnedTenant* tenant) {
   }
   runtime::store_everything();
   for (auto& unit : tenant->units) {
-    __cudaUnregisterFatBinary(unit->handle);
+    if (unit->handle)
+      __cudaUnregisterFatBinary(unit->handle);
+    else if (cudaLibraryUnload(unit->registered.module->library))
+      cudaGetLastError();
     runtime::unregister(unit->registered.module);
   }
   runtime::close_tenant(*tenant);

@@ -58,6 +58,17 @@ def test_each_module_has_its_own_tools_and_results(cuda_device):
         first["copy"]
 
 
+def test_a_module_runs_its_own_code_after_others_have_closed(cuda_device):
+    source = """__device__ int a = 100; __constant__ int b = 200; __managed__ int c = 300;
+    __global__ void put(int* out) { *out = a++ + b + c++ + NUMBER; }"""
+    for number in [1, 2, 2, 1] * 4:
+        flags = [f"-DNUMBER={number}"]
+        with instrument.compile(source, ["memcheck"], cuda_device, flags=flags) as module:
+            module["put"].launch(1, 1, out := ints(1))
+            assert (out[0], module["a"].read(), module["c"].read()) == (600 + number, 101, 301)
+            assert module.results().complete and not module.results().findings
+
+
 def test_the_other_checkers(cuda_device):
     for _ in range(2):  # the first module's state is gone by the second round
         with instrument.compile(COPY, ["racecheck", "initcheck"], cuda_device) as module:

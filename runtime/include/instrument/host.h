@@ -55,8 +55,7 @@ std::string results_file(const std::string& extension, const Tenant* tenant = nu
 class Module {
  public:
   struct Variable {
-    std::string name;
-    const void* symbol;  // for cudaGetSymbolAddress
+    std::string name, symbol;
     size_t size;
     bool is_constant;
   };
@@ -67,6 +66,8 @@ class Module {
   virtual const Tenant* tenant() const = 0;                    // null in a program
   virtual const std::vector<Variable>& variables() const = 0;  // the program's own
   virtual const void* kernel(const std::string& name) const = 0;
+  // A variable's address on the current device. If CUDA has none: null, and the run is incomplete.
+  virtual void* address(const std::string& symbol) const = 0;
   // Sets a variable of a tool's device code, on the current device, if this module has it.
   virtual void set(const std::string& name, const void* value, size_t size) = 0;
 
