@@ -226,3 +226,26 @@ def test_ir_text_saved_on_windows(folder):
     (folder / "windows.ll").write_bytes(LIBRARY.replace("\n", "\r\n").encode("utf-8-sig"))
     cli("link", "--only-needed", "main.ll", "windows.ll", "-o", "out.ll")
     assert defined(folder / "out.ll") == {"kernel", "helper"}
+
+
+def test_a_function_with_many_calls_stays_internal(tmp_path):
+    names = {"often": "internal", "often2": "", "odd.name": "internal"}
+    functions = "".join(
+        f"define {linkage} i32 @{name}(ptr %p) noinline {{ %v = load volatile i32, ptr %p\n"
+        "ret i32 %v }\n"
+        for name, linkage in names.items()
+    )
+    calls = "".join(f"call i32 @{name}(ptr %p)\n" for name in names) * 300
+    (tmp_path / "k.ll").write_text(
+        f'target triple = "nvptx64-nvidia-cuda"\n{functions}'
+        f"define ptx_kernel void @k(ptr %p) {{ {calls} ret void }}"
+    )
+    cli("opt", tmp_path / "k.ll", "-o", tmp_path / "k.ptx")
+    ptx = (tmp_path / "k.ptx").read_text()
+    defined = re.findall(r"^(\S* ?)\.func .*?(\S+)\($", ptx, re.M)
+    assert {name: word for word, name in defined} == {
+        "often": "",
+        "often2": ".visible ",
+        "odd_$_name": "",
+    }
+    subprocess.run([find_cuda().program("ptxas"), "-arch=sm_90", "k.ptx"], cwd=tmp_path, check=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from instrument import ir, llvm, process
 from instrument.errors import InstrumentError
 from instrument.job import Job
-from instrument.targets import nvlink
+from instrument.targets import busy_functions, nvlink
 from instrument.targets.base import DeviceCode, Package, Target
 from instrument.targets.ptxas_faults import hide_seventh_bits
 from instrument.toolchain import Toolchain, native
@@ -171,20 +171,21 @@ def _ptxas_options(job: Job) -> list[str]:
 
 
 def _emit_ptx(text: str, arch: str, job: Job) -> str:
+    module = ir.Module(text)
+    _fit_debug_info_to_ptxas(module, job)
+    exposed = busy_functions.expose(module, text)
     try:
-        return llvm.emit_assembly(
-            _with_debug_info_for_ptxas(text, job), machine(arch), job.flags.device_level
-        )
+        ptx = llvm.emit_assembly(str(module), machine(arch), job.flags.device_level)
     except llvm.LLVMAborted as error:
         raise InstrumentError(
             f"{job.source}: making PTX for {arch} failed. {error.cause}",
             f"if the code uses an instruction that {arch} lacks, pass a newer --arch",
         ) from None
+    return busy_functions.hide(ptx, exposed)
 
 
-def _with_debug_info_for_ptxas(text: str, job: Job) -> str:
+def _fit_debug_info_to_ptxas(module: ir.Module, job: Job) -> None:
     """It cannot escape a quote in a file's name, and optimises no code that has DWARF."""
-    module = ir.Module(text)
     for reference in module.metadata.references():
         if (node := module.metadata.text(reference)).startswith("!DIFile("):
             module.metadata[reference] = node.replace("\\22", "'")
@@ -192,7 +193,6 @@ def _with_debug_info_for_ptxas(text: str, job: Job) -> str:
             kind = f"emissionKind: {module.metadata[reference].fields.get('emissionKind')}"
             if not kind.endswith("NoDebug"):
                 module.metadata[reference] = node.replace(kind, "emissionKind: DebugDirectivesOnly")
-    return str(module)
 
 
 def _assemble(ptx: str, arch: str, job: Job, *more: str) -> tuple[bytes, dict[str, int]]:
