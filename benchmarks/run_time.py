@@ -9,6 +9,7 @@ themselves.
 import argparse
 import ctypes
 import gc
+import math
 import statistics
 import tempfile
 import time
@@ -109,10 +110,18 @@ def triton_slowdowns(tools):
     size = 4096
     x, out = torch.rand(2, 4 * size, size, device="cuda")
     a, b = torch.rand(2, size, size, device="cuda").half()
+
+    def banded(n):
+        left, right = (each.view(-1)[: n * n] for each in (a, b))
+        launch = kernels.banded_matmul[(math.ceil(n / 128) * math.ceil(n / 256),)]
+        return lambda: launch(left, right, out, n, n, n, 128, 256, 64, num_warps=8)
+
     work = {
         "add": lambda: kernels.add[(x.numel() // 1024,)](x, x, out, x.numel(), BLOCK=1024),
         "softmax": lambda: kernels.softmax[(len(x),)](out, x, size, size, BLOCK=size),
         "matmul": lambda: kernels.matmul[(64, 64)](a, b, out, size, size, size, 64, "tf32"),
+        "banded matmul": banded(size),
+        "banded matmul that ends within a tile": banded(4000),
     }
     for name, run in work.items():
         plain = do_bench(run, return_mode="median")

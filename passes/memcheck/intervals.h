@@ -165,6 +165,10 @@ inline Interval computed(Op op, int bits, Interval a, Interval b) {
     case Op::urem_:
       if (b.low <= 0) return any;
       if (a.low >= 0 && a.high < b.low) return a;
+      if (a.low >= 0 && b.is_point()) {  // what divides both still divides the remainder
+        uint64_t step = common_stride(a.stride, b.low);
+        return clipped({a.low % step, a.low % step + b.low, step}, 0, b.low - 1);
+      }
       return Interval::between(op == Op::srem_ && a.low < 0 ? 1 - b.high : 0, b.high - 1);
     case Op::shl_:
       return is_shift ? product(a, powers_of_two(b)) : any;

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from instrument import ir
 
@@ -218,8 +218,13 @@ class Ranges:
             return self._union(bits, arms)
         if source.is_call:
             return self._called(source, facts, assumed)
+        if source.opcode == "freeze":
+            return self._range(source.operands[0], facts, assumed)
         if source.opcode not in (*_ARITHMETIC, *_CASTS):
             return self._anything(bits)
+        if division := self._division_behind(source):
+            inputs = [self._range(each, facts, assumed) for each in division.operands]
+            return self._strict(division.opcode.replace("div", "rem"), bits, *inputs)
         inputs = [self._range(each, facts, assumed) for each in source.operands]
         if source.opcode == "sext":
             return inputs[0] if _bits(source.operands[0]) <= bits else self._anything(bits)
@@ -229,6 +234,18 @@ class Ranges:
         if is_masked or (source.opcode == "urem" and inputs[1].is_bounded):
             return self._node(source.opcode, bits, *inputs, low=True, high=True)
         return self._strict(source.opcode, bits, *inputs)
+
+    def _division_behind(self, rest: ir.Instruction) -> ir.Instruction | None:
+        """The division in `a - a / b * b`, as the optimiser writes a remainder."""
+        product = self._kernel.definition(rest.operands[1]) if rest.opcode == "sub" else None
+        if not product or product.opcode != "mul":
+            return None
+        for quotient, divisor in (product.operands, product.operands[::-1]):
+            division = self._kernel.definition(quotient)
+            is_division = division and division.opcode in ("sdiv", "udiv")
+            if division and is_division and [*division.operands] == [rest.operands[0], divisor]:
+                return division
+        return None
 
     def _called(self, call: ir.Instruction, facts: _Facts, assumed: _Assumed) -> Range:
         callee, bits = call.callee or "", _bits(call.value)
@@ -348,6 +365,22 @@ class Ranges:
             return False
         return test.operands[1].as_int in range(_MOST_STAGES)
 
+    def _tested_at_end(
+        self, phi: ir.Instruction, guess: Range, falls: bool, assumed: _Assumed
+    ) -> Range | None:
+        """The guess, cut off by a test of the next value, as optimised loops have it."""
+        update, facts = self._update(phi)
+        assert update
+        number, short_of = self._number(update.value), "sgt" if falls else "slt"
+        tests = tuple(
+            replace(fact, predicate=short_of) if fact.predicate == "ne" else fact
+            for fact in facts
+            if fact.subject == number
+        )
+        unknown = (*assumed, (phi.value, self._anything(_bits(phi.value))))
+        found = self._refined(update.value, guess, (number, tests, unknown))
+        return found if found.is_bounded and not guess.is_bounded else None
+
     def _inductive(self, phi: ir.Instruction, assumed: _Assumed) -> Range:
         """Guess that it only rises, or only falls; the launch checks that a round keeps that."""
         bits, (update, _) = _bits(phi.value), self._update(phi)
@@ -362,6 +395,8 @@ class Ranges:
         if update and update.opcode in _SHRINKING:
             zero = self._intern(("constant", bits, 0))
             guess = self._node("sge", bits, guess, zero, low=True, high=high)
+        if update and (tested := self._tested_at_end(phi, guess, bool(falls), assumed)):
+            guess = self._union(bits, [start, tested])
         if update and self._restarts(update):
             # It goes round the stages of a pipeline, and so stays far from overflowing.
             guess = self._union(bits, [start, self._intern(("below", bits, _MOST_STAGES))])

@@ -84,6 +84,12 @@ def test_proofs_hide_no_fault(cuda):
         "Bumped",
         "Paired",
         "Interior",
+        "AtLeastOnce",
+        "AtLeastOnceDownwards",
+        "AtLeastOnceUntilEqual",
+        "BumpedAtLeastOnce",
+        "RestByHand",
+        "WrappedInSteps",
     }
 
 

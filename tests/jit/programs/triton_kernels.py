@@ -41,6 +41,25 @@ def matmul(a, b, c, m, n, k, TILE: tl.constexpr, PRECISION: tl.constexpr):
     tl.store(c + rows * n + columns, total, (rows < m) & (columns < n))
 
 
+@triton.jit
+def banded_matmul(a, b, c, m, n, k, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr):
+    """Blocks go through the result in bands of eight tiles, and pointers move along k."""
+    per_band = 8 * tl.cdiv(n, WIDTH)
+    top, place = tl.program_id(0) // per_band * 8, tl.program_id(0) % per_band
+    band = min(tl.cdiv(m, HEIGHT) - top, 8)
+    rows = (top + place % band) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    columns = place // band * WIDTH + tl.arange(0, WIDTH)[None, :]
+    inner = tl.arange(0, DEPTH)
+    left, right = a + rows % m * k + inner[None, :], b + inner[:, None] * n + columns % n
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    for step in range(tl.cdiv(k, DEPTH)):
+        first = tl.load(left, inner[None, :] < k - step * DEPTH, 0)
+        second = tl.load(right, inner[:, None] < k - step * DEPTH, 0)
+        total = tl.dot(first, second, total)
+        left, right = left + DEPTH, right + DEPTH * n
+    tl.store(c + rows * n + columns, total, (rows < m) & (columns < n))
+
+
 @triton.autotune([triton.Config({"BLOCK": size}) for size in (64, 256)], key=["n"])
 @triton.jit
 def scale(pair, factor, n, BLOCK: tl.constexpr):

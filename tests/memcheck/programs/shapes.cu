@@ -66,6 +66,31 @@ SHAPE(AtLeastOnce) {
   do p[i] = 1;
   while ((i += 4) < n);
 }
+SHAPE(AtLeastOnceDownwards) {
+  int i = n;
+  do p[i] = 1;
+  while ((i += -3) >= t.thread);
+}
+SHAPE(AtLeastOnceUntilEqual) {
+  int i = 0;
+  do p[i] = 1;
+  while (++i != n);
+}
+SHAPE(PastItsLimit) {
+  int i = 0;
+  do p[i] = 1;
+  while ((i += 2) != n && i < 90);
+}
+SHAPE(BumpedAtLeastOnce) {
+  int row = 0;
+  do p[t.thread] = 1, p = p + 3;
+  while (++row < n);
+}
+SHAPE(RestByHand) {
+  int i = t.block * t.threads + t.thread;
+  p[i - i / n * n] = 1;
+}
+SHAPE(WrappedInSteps) { p[(4 * t.thread + 1) % (2 * n)] = 1; }
 SHAPE(Triangle) {
   for (int i = 0; i < n; ++i)
     for (int j = 0; j <= i; ++j) p[i - j] = 1;
@@ -133,6 +158,12 @@ int main() {
   SWEEP(UnsignedWrap);
   SWEEP(UntilEqual);
   SWEEP(AtLeastOnce);
+  SWEEP(AtLeastOnceDownwards);
+  SWEEP(AtLeastOnceUntilEqual);
+  SWEEP(PastItsLimit);
+  SWEEP(BumpedAtLeastOnce);
+  SWEEP(RestByHand);
+  SWEEP(WrappedInSteps);
   SWEEP(Triangle);
   SWEEP(BackAndForth);
 }
