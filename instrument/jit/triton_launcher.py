@@ -14,7 +14,7 @@ from instrument.errors import InstrumentError
 from instrument.flags import Flags
 from instrument.ir.newer import as_llvm_22
 from instrument.ir.values import quote
-from instrument.jit import arguments, arrays, building, sources
+from instrument.jit import arguments, arrays, building, lanes, sources
 from instrument.jit.tenant import Tenant
 from instrument.jit.types import Field, Kind, Pointer, Scalar, Type
 from instrument.targets import nvidia
@@ -55,10 +55,12 @@ def _adapt(kernel: Any, library: Path) -> str:
     """What Triton tells its back end by options, we must say in the IR."""
     module = ir.Module(llvm.read(as_llvm_22(kernel.asm["llir"])))
     module.retarget(nvidia.TRIPLE, sources.DATA_LAYOUT)  # hooks have 64-bit shared pointers
-    if function := getattr(getattr(kernel.src, "fn", None), "fn", None):
-        _correct_paths(module, Path(function.__code__.co_filename).absolute(), library)
+    if python := getattr(getattr(kernel.src, "fn", None), "fn", None):
+        _correct_paths(module, Path(python.__code__.co_filename).absolute(), library)
     for each in _arithmetic(module) if kernel.metadata.enable_fp_fusion else ():
         each.text = each.text.replace(f"= {each.opcode} ", f"= {each.opcode} contract ", 1)
+    for function in module.definitions:
+        lanes.split_integer_vectors(function)
     return str(module)
 
 

@@ -8,14 +8,16 @@ import struct
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, cli, line_of, reported_counts, seeded
 
 import instrument
-from instrument import llvm
+from instrument import ir, llvm
 from instrument.ir.newer import as_llvm_22
+from instrument.jit import lanes
 
 SOURCE = Path(__file__).parent / "programs" / "triton_kernels.py"
 
@@ -196,6 +198,40 @@ def test_the_rewriting_for_a_named_gpu(kernels, tmp_path):
     assert "call" in entries["add__memcheck_resolved"]
     for word in ("call", "bra", "ld.global", "st.global"):
         assert entries["add__memcheck_proved"].count(word) == kernel.asm["ptx"].count(word)
+
+
+def test_index_vectors_are_split_into_the_same_arithmetic():
+    module = ir.Module(
+        llvm.read("""target triple = "nvptx64-nvidia-cuda"
+    define ptx_kernel void @k(i32 %a, i32 %b, ptr %out) {
+      %one = insertelement <2 x i32> <i32 poison, i32 -64>, i32 %a, i64 0
+      %first = extractelement <2 x i32> %one, i64 0
+      %other = insertelement <2 x i32> zeroinitializer, i32 %b, i64 1
+      %mixed = shufflevector <2 x i32> %one, <2 x i32> %other, <3 x i32> <i32 3, i32 0, i32 1>
+      %rest = srem <3 x i32> %mixed, splat (i32 7)
+      %less = icmp slt <3 x i32> %rest, <i32 0, i32 3, i32 0>
+      %chosen = select <3 x i1> %less, <3 x i32> %rest, <3 x i32> %mixed
+      %wide = sext <3 x i32> %chosen to <3 x i64>
+      %x = extractelement <3 x i64> %wide, i64 0
+      %y = extractelement <3 x i64> %wide, i64 1
+      %z = extractelement <3 x i64> %wide, i64 2
+      %loaded = load <2 x i64>, ptr %out, align 8
+      %kept = extractelement <2 x i64> %loaded, i64 1
+      %sum = add i64 %z, %kept
+      %at1 = getelementptr i64, ptr %out, i32 1
+      %at2 = getelementptr i64, ptr %out, i32 2
+      store i64 %x, ptr %out
+      store i64 %y, ptr %at1
+      store i64 %sum, ptr %at2
+      ret void
+    }""")
+    )
+    lanes.split_integer_vectors(kernel := module.kernels[0])
+    left = [each.value.name for each in kernel.instructions if each.opcode == "extractelement"]
+    assert left == ["kept"]
+    with instrument.compile(str(module), device="cpu") as compiled:
+        compiled["k"].launch(1, 1, 30, 100, out := np.full(3, 1000, np.int64))
+    assert out.tolist() == [100, 30 % 7, 1000 - 64 % 7]
 
 
 def constant(type, text):
