@@ -103,6 +103,7 @@ class FunctionChecks:
                 for argument, alignment in zip(self._origins.arguments, alignments, strict=True)
             ],
             "nodes": nodes,
+            "has_masks": any(each.predicate and each.is_provable for each in self._checks),
             "claims": [
                 [*(numbers[n] for n in claim[:3]), *claim[3:], site]
                 for claim, site in claims.items()

@@ -72,7 +72,7 @@ inline Interval product(Interval a, Interval b) {
   X(add) X(sub) X(mul) X(sdiv) X(udiv) X(srem) X(urem) X(shl) X(lshr) X(ashr) X(and) X(or) X(xor) \
   X(trunc) X(unsigned) X(min) X(max) X(umin) X(umax) X(union)                                     \
   X(eq) X(ne) X(slt) X(sle) X(sgt) X(sge) X(ult) X(ule) X(ugt) X(uge)                             \
-  X(rising) X(falling) X(induction) X(within) X(rounds)
+  X(rising) X(falling) X(induction) X(within) X(rounds) X(unshifted)
 // clang-format on
 
 enum class Op {
@@ -143,6 +143,16 @@ inline Interval bitwise(Op op, int bits, Interval a, Interval b) {
   Wide used = a.low | a.stride | b.low | b.stride, step = used & -used;
   Wide high = std::min(ones, a.high + b.high) / step * step;
   return {0, high, high ? uint64_t(step) : 0};
+}
+
+// The values of `a` that a left shift can take into `result`.
+inline Interval unshifted(Interval a, Interval shift, Interval result, int bits) {
+  if (result.is_empty()) return result;
+  if (!shift.is_point() || shift.low < 0 || shift.low >= std::min(bits, 63)) return a;
+  Wide factor = Wide(1) << shift.low;
+  Interval all = Interval::any(bits);
+  if (a.low * factor < all.low || a.high * factor > all.high) return a;
+  return clipped(a, (result.low + factor - 1) >> shift.low, result.high >> shift.low);
 }
 
 // `a` and `b` are not empty.
@@ -241,6 +251,8 @@ void evaluate(const std::vector<Node>& nodes, Leaf leaf, std::vector<Interval>& 
       bool is_exact = input(0).low > any.low && input(1).low > any.low && !input(2).is_empty();
       result =
           is_exact ? clipped(input(0), input(0).low, std::max<Wide>(input(2).high, -1)) : input(0);
+    } else if (node.op == Op::unshifted_) {  // a value, a shift, and what it can be once shifted
+      result = unshifted(input(0), input(1), input(2), node.bits);
     } else if (node.op == Op::rounds_) {  // a counter's whole range, its distance so far, its step
       Interval whole = input(0), travel = input(1), step = input(2);
       Wide least = Interval::any(nodes[node.inputs[0]].bits).low;

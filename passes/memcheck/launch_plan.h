@@ -5,7 +5,7 @@
 
 #include <cstdio>
 
-#include "intervals.h"
+#include "claims.h"
 
 namespace memcheck {
 
@@ -19,25 +19,7 @@ struct ResolvedPointer {
 
 class LaunchPlan {
  public:
-  explicit LaunchPlan(const instrument::Event& launch) : module(launch.module) {
-    const instrument::Json& plan = plan_for(launch);
-    std::string name = launch.symbol + std::string("__memcheck");
-    resolved_ = launch.module->kernel(name + "_resolved");
-    proved_ = launch.module->kernel(name + "_proved");
-    uses_table = plan["uses_table"].number;
-    parameters_ = plan["parameters"].number;
-    for (const instrument::Json& pointer : plan["pointers"].items)
-      pointers_.push_back({pointer.at(0).number, pointer.at(1).number, pointer.at(2).number});
-    for (const instrument::Json& node : plan["nodes"].items) {
-      nodes_.push_back({op_named(node.at(0).text),
-                        int(node.at(1).number),
-                        {node.at(2).number, node.at(3).number, node.at(4).number}});
-    }
-    for (const instrument::Json& claim : plan["claims"].items)
-      claims_.push_back({claim.at(0).number, claim.at(1).number, claim.at(2).number,
-                         claim.at(3).number, claim.at(4).number != 0,
-                         unsigned(launch.module->first_device_site() + claim.at(5).number)});
-  }
+  explicit LaunchPlan(const instrument::Event& launch) : LaunchPlan(launch, plan_for(launch)) {}
 
   std::vector<ResolvedPointer> read_pointers(const instrument::Event& launch) const {
     std::vector<ResolvedPointer> found;
@@ -84,11 +66,17 @@ class LaunchPlan {
   struct Pointer {
     int64_t argument, offset, alignment;
   };
-  struct Claim {
-    int64_t offset, length, size, alignment;
-    bool is_declared;
-    unsigned site;
-  };
+
+  LaunchPlan(const instrument::Event& launch, const instrument::Json& plan)
+      : module(launch.module), claims_(plan, module->first_device_site()) {
+    std::string name = launch.symbol + std::string("__memcheck");
+    resolved_ = module->kernel(name + "_resolved");
+    proved_ = module->kernel(name + "_proved");
+    uses_table = plan["uses_table"].number;
+    parameters_ = plan["parameters"].number;
+    for (const instrument::Json& pointer : plan["pointers"].items)
+      pointers_.push_back({pointer.at(0).number, pointer.at(1).number, pointer.at(2).number});
+  }
 
   static const instrument::Json& plan_for(const instrument::Event& launch) {
     const instrument::Json& by_arch = launch.module->data("memcheck")["plans"];
@@ -127,53 +115,26 @@ class LaunchPlan {
   }
 
   void test_claims(const instrument::Event& launch, const std::vector<ResolvedPointer>& pointers) {
-    const unsigned extents[] = {launch.block.x, launch.block.y, launch.block.z,
-                                launch.grid.x,  launch.grid.y,  launch.grid.z};
-    auto leaf = [&](const Node& node) {
-      int64_t which = node.inputs[0];
-      switch (node.op) {
-        case Op::dimension_:
-          return which < 6 ? Interval::between(0, Wide(extents[which]) - 1)
-                           : Interval::point(extents[which - 6]);
+    unproved_ = claims_.unproved(launch.grid, launch.block, [&](const Node& leaf) -> Wide {
+      int64_t which = leaf.inputs[0];
+      switch (leaf.op) {
         case Op::argument_:
-          return Interval::point(read(launch, which, node.inputs[1], node.bits));
+          return read(launch, which, leaf.inputs[1], leaf.bits);
         case Op::start_:
-          return Interval::point(int64_t(pointers[which].start));
+          return int64_t(pointers[which].start);
         case Op::size_:
-          return Interval::point(pointers[which].size);
+          return pointers[which].size;
         default:
-          return Interval::point(launch.shared_bytes);
+          return launch.shared_bytes;
       }
-    };
-    // Most launches repeat the last one, and then so does the answer.
-    std::vector<Wide> inputs(extents, extents + 6);
-    for (const Node& node : nodes_)
-      if (node.op > Op::dimension_ && node.op < Op::any_) inputs.push_back(leaf(node).low);
-    if (inputs == last_inputs_) return;
-    last_inputs_ = inputs;
-    evaluate(nodes_, leaf, values_);
-    unproved_ = nullptr;
-    for (const Claim& claim : claims_)
-      if ((!unproved_ || claim.is_declared > unproved_->is_declared) && !holds(claim))
-        unproved_ = &claim;
-  }
-
-  bool holds(Claim claim) const {
-    Interval offset = values_[claim.offset], length = values_[claim.length],
-             size = values_[claim.size];
-    if (offset.is_empty() || length.is_empty() || size.is_empty()) return true;
-    return offset.low >= 0 && length.low >= 0 && offset.high + length.high <= size.low &&
-           offset.low % claim.alignment == 0 && offset.stride % claim.alignment == 0;
+    });
   }
 
   size_t parameters_;
   std::vector<Pointer> pointers_;
-  std::vector<Node> nodes_;
-  std::vector<Claim> claims_;
+  Claims claims_;
   const void *resolved_, *proved_;
-  std::vector<Interval> values_;
-  std::vector<Wide> last_inputs_;
-  const Claim* unproved_ = nullptr;  // about a declared object, if any of those failed
+  const Claim* unproved_ = nullptr;
   const char* last_shown_ = nullptr;
 };
 

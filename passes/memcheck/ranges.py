@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from instrument import ir
 
 _MAX_NODES = 20_000
 _MAX_DEPTH = 120
 _MOST_STAGES = 100
+_MOST_STEPS_BACK = 3
 _ARITHMETIC = (
     *("add", "sub", "mul", "sdiv", "udiv", "srem", "urem"),
     *("shl", "lshr", "ashr", "and", "or", "xor"),
@@ -48,9 +49,21 @@ class _Fact:
     subject: int
     predicate: str
     other: ir.Value
+    value: ir.Value = field(compare=False)
+    """The subject, as this comparison has it."""
 
 
-_Facts = tuple[_Fact, ...]
+@dataclass(frozen=True)
+class _Part:
+    """The subject went into one side of a comparison, and so is limited by it too."""
+
+    subject: int
+    whole: _Fact
+    path: tuple[tuple[ir.Instruction, int], ...]
+    """From that side down: each operation, and which of its operands leads on."""
+
+
+_Facts = tuple[_Fact | _Part, ...]
 _Assumed = tuple[tuple[ir.Value, Range], ...]
 Node = tuple[str | int, ...]
 
@@ -73,7 +86,8 @@ class Ranges:
         """Its range whenever `block` runs and `given` holds; None if no launch could bound it."""
         if block not in self._reachable or not self._flow.is_reducible:
             return None
-        facts = *self._facts_at(block), *(self._implied(given, True) if given else ())
+        mask = [*self._implied(given, True)] if given else []
+        facts = *self._facts_at(block), *mask, *self._parts(mask)
         found = self._range(value, tuple(dict.fromkeys(facts)), ())
         return found if found.is_bounded else None
 
@@ -130,7 +144,45 @@ class Ranges:
             return tuple(dict.fromkeys((*facts, *implied)))
         return facts
 
-    def _implied(self, condition: ir.Value, holds: bool) -> Iterator[_Fact]:
+    def _parts(self, facts: list[_Fact | _Part]) -> Iterator[_Part]:
+        """One mask often serves several accesses, which share only parts of what it tests."""
+        for fact in facts:
+            if not isinstance(fact, _Fact):
+                continue
+            pending = [(fact.value, _Part(fact.subject, fact, ()))]
+            while pending:
+                value, outer = pending.pop()
+                source = self._kernel.definition(value)
+                if not source or len(outer.path) >= _MOST_STEPS_BACK:
+                    continue
+                for position in _invertible_operands(source):
+                    operand = source.operands[position]
+                    if self._kernel.definition(operand) and operand not in self._leaves:
+                        part = _Part(self._number(operand), fact, (*outer.path, (source, position)))
+                        pending.append((operand, part))
+                        yield part
+
+    def _limit_of(self, part: _Part, assumed: _Assumed) -> Range:
+        """Works back from the comparison. Sums wrap, so this is right even if one did."""
+        found = self._range(part.path[0][0].value, (part.whole,), assumed)
+        for source, position in part.path:
+            bits = _bits(source.value)
+            own, other = (
+                self._range(source.operands[each], (), assumed) for each in (position, 1 - position)
+            )
+            if source.opcode == "shl":
+                found = self._strict("unshifted", bits, own, other, found)
+                continue
+            if source.opcode != "sub":
+                limit = self._strict("sub", bits, found, other)
+            elif position:
+                limit = self._strict("sub", bits, other, found)
+            else:
+                limit = self._strict("add", bits, found, other)
+            found = self._strict("eq", bits, own, limit)
+        return found
+
+    def _implied(self, condition: ir.Value, holds: bool) -> Iterator[_Fact | _Part]:
         """What follows from a boolean's value."""
         source = self._kernel.definition(condition)
         if not source:
@@ -138,8 +190,9 @@ class Ranges:
         opcode, operands = source.opcode, source.operands
         if opcode == "icmp" and isinstance(operands[0].type, ir.IntType):
             predicate = source.flags[-1] if holds else _NEGATED[source.flags[-1]]
-            yield _Fact(self._number(operands[0]), predicate, operands[1])
-            yield _Fact(self._number(operands[1]), _SWAPPED.get(predicate, predicate), operands[0])
+            left, right = operands
+            yield _Fact(self._number(left), predicate, right, left)
+            yield _Fact(self._number(right), _SWAPPED.get(predicate, predicate), left, right)
             if predicate in ("eq", "ne") and operands[1].as_int == 0:
                 yield from self._implied_by_widened(operands[0], predicate == "ne")
         elif opcode == "trunc":
@@ -156,7 +209,7 @@ class Ranges:
                 yield from self._edge_facts(ways[0][1], source.block)
                 yield from self._implied(ways[0][0], holds)
 
-    def _implied_by_widened(self, value: ir.Value, holds: bool) -> Iterator[_Fact]:
+    def _implied_by_widened(self, value: ir.Value, holds: bool) -> Iterator[_Fact | _Part]:
         source = self._kernel.definition(value)
         if source and source.opcode == "zext":
             is_boolean = source.operands[0].type == ir.I1
@@ -185,7 +238,7 @@ class Ranges:
     def _refined(self, value: ir.Value, found: Range, key: tuple[int, _Facts, _Assumed]) -> Range:
         number, facts, assumed = key
         others = tuple(fact for fact in facts if fact.subject != number)
-        own = [fact for fact in facts if fact.subject == number]
+        own = [fact for fact in facts if fact.subject == number and isinstance(fact, _Fact)]
         # These two kinds help only once the ends are known.
         for fact in sorted(own, key=lambda fact: fact.predicate in ("ne", "ugt", "uge")):
             limit, test = self._range(fact.other, others, assumed), fact.predicate
@@ -195,6 +248,10 @@ class Ranges:
                 high = below or (test in ("slt", "sle", "eq") and limit.has_high)
                 low, high = low or found.has_low, high or found.has_high
                 found = self._node(test, _bits(value), found, limit, low=low, high=high)
+        for part in facts if found.is_bounded else ():
+            if isinstance(part, _Part) and part.subject == number:
+                limit = self._limit_of(part, assumed)
+                found = self._node("eq", _bits(value), found, limit, low=True, high=True)
         return found
 
     def _computed(self, value: ir.Value, facts: _Facts, assumed: _Assumed) -> Range:
@@ -318,7 +375,9 @@ class Ranges:
         ways = self._ways_in(phi, from_inside=False)
         for fact in facts if len(ways) == 1 else ():
             # Running from `first` to `first + n`, it comes no further than n, wherever `first` is.
-            if fact.subject == number and fact.predicate in ("slt", "sle"):
+            if isinstance(fact, _Part) or fact.subject != number:
+                continue
+            if fact.predicate in ("slt", "sle"):
                 terms = self._terms(fact.other)
                 terms.subtract(self._terms(ways[0][0]))
                 span = self._intern(("constant", bits, -(fact.predicate == "slt")))
@@ -375,7 +434,7 @@ class Ranges:
         tests = tuple(
             replace(fact, predicate=short_of) if fact.predicate == "ne" else fact
             for fact in facts
-            if fact.subject == number
+            if fact.subject == number and isinstance(fact, _Fact)
         )
         unknown = (*assumed, (phi.value, self._anything(_bits(phi.value))))
         found = self._refined(update.value, guess, (number, tests, unknown))
@@ -402,6 +461,12 @@ class Ranges:
             guess = self._union(bits, [start, self._intern(("below", bits, _MOST_STAGES))])
         after = self._over(self._ways_in(phi, from_inside=True), (*assumed, (phi.value, guess)))
         return self._strict("induction", bits, start, after, Range(guess.index, True, True))
+
+
+def _invertible_operands(source: ir.Instruction) -> tuple[int, ...]:
+    if source.opcode in ("add", "sub") or (source.opcode == "or" and "disjoint" in source.flags):
+        return 0, 1
+    return (0,) if source.opcode == "shl" else ()
 
 
 def _bits(value: ir.Value) -> int:

@@ -76,13 +76,16 @@ def test_softmax_and_matrix_products_are_right_and_clean(kernels, torch, cuda_de
     assert {each.line for each in run.results().findings} == {line_of(SOURCE, "left = ")}
 
 
-def test_a_pipelined_loop_is_proved_only_if_it_is_right(kernels, torch, cuda_device, capfd):
-    a, b = (torch.randint(-4, 5, shape).half() for shape in ((64, 256), (256, 64)))
-    c, tiles = torch.empty(64, 64), {"HEIGHT": 32, "WIDTH": 32, "DEPTH": 32}
+@pytest.mark.parametrize("k", [256, 240])
+def test_a_pipelined_loop_is_proved_only_if_it_is_right(kernels, torch, cuda_device, capfd, k):
+    a, b = (torch.randint(-4, 5, shape).half() for shape in ((48, k), (k, 48)))
+    c, tiles = torch.empty(48, 48), {"HEIGHT": 32, "WIDTH": 32, "DEPTH": 32}
+    launches = 2000 if cuda_device == "gpu" else 1  # a GPU tries each thread once that pays
     for cut_a, cut_b, faulty in ((0, 0, []), (1, 0, ["first = "]), (0, 1, ["second = "])):
         left, right = a.view(-1)[: a.numel() - cut_a], b.view(-1)[: b.numel() - cut_b]
         with instrument.TritonKernels("memcheck:show_variants=true", cuda_device) as run:
-            kernels.banded_matmul[(4,)](left, right, c, 64, 64, 256, **tiles)
+            for _ in range(launches):
+                kernels.banded_matmul[(4,)](left, right, c, 48, 48, k, **tiles)
         lines = {each.line for each in run.results().findings}
         assert lines == {line_of(SOURCE, each) for each in faulty}
         assert ("proved variant" in capfd.readouterr().err) == (not faulty)

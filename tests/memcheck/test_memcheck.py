@@ -90,6 +90,7 @@ def test_proofs_hide_no_fault(cuda):
         "BumpedAtLeastOnce",
         "RestByHand",
         "WrappedInSteps",
+        "SharedMask",
     }
 
 

@@ -99,6 +99,31 @@ SHAPE(BackAndForth) {
   for (int i = t.thread, round = 0; round < n % 7; ++round) p[i] = 1, i += round % 2 ? -5 : 3;
 }
 
+// A predicated store, as Triton makes them.
+template <class Pointer>
+__host__ __device__ void store_if(bool mask, Pointer p) {
+  if (mask) p[0] = 1;
+}
+#ifdef __CUDA_ARCH__
+__device__ void store_if(bool mask, int* p) { asm volatile("{ .reg .pred p; setp.ne.s32 p, %1, 0; @p st.s32 [%0], 1; }" ::"l"(p), "r"(int(mask))); }
+#endif
+
+SHAPE(SharedMask) {
+  int top = t.block << 4;
+  store_if(top + 3 < n, p + (top + t.thread));
+}
+SHAPE(MaskOfWhatRemains) {
+  p = p + t.thread;
+  for (int round = 0; round < 9; ++round, p = p + 8) store_if(t.thread < n - (round << 3), p);
+}
+SHAPE(MaskOfTooLittle) {
+  for (int round = 0; round < 9; ++round) store_if(n - round > t.thread - 2, p + 2 * round);
+}
+SHAPE(MaskThatWraps) {
+  unsigned i = t.thread;
+  store_if(int(i << 29) < n, p + i), store_if(int(i + 0x7ffffffb) < n, p + 2 * i);
+}
+
 template <class Shape>
 __global__ void kernel(int* p, int n) {
   Shape::run(p, n, Place{int(threadIdx.x), int(blockDim.x), int(blockIdx.x), int(gridDim.x)});
@@ -166,4 +191,8 @@ int main() {
   SWEEP(WrappedInSteps);
   SWEEP(Triangle);
   SWEEP(BackAndForth);
+  SWEEP(SharedMask);
+  SWEEP(MaskOfWhatRemains);
+  SWEEP(MaskOfTooLittle);
+  SWEEP(MaskThatWraps);
 }
