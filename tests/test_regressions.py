@@ -1,5 +1,6 @@
 """What has broken instrumentation tools before."""
 
+import json
 import re
 import subprocess
 
@@ -153,3 +154,57 @@ def test_a_launch_by_the_driver_is_checked_or_incomplete(cuda):
     run = cuda.run(source, tools=["memcheck", "racecheck"], flags=["-DDRIVER"])
     run.assert_finding("out-of-bounds", line=line_of(source, "// overruns"))
     assert ["racecheck" in reason for reason in run.report.reasons] == [True], run
+
+
+# Six levels fit the default stack of 1 KB, of which racecheck's own state would take most.
+RECURSIVE = """
+__device__ __noinline__ int descend(int* data, int level) {
+  volatile int own[12];
+  own[level] = data[level];
+  return level ? descend(data, level - 1) * 2 + own[level] : 0;
+}
+extern "C" __global__ void deep(int* data, int levels) {
+  __syncwarp();
+  __threadfence();
+  atomicAdd(data + 8, descend(data, levels));
+}
+extern "C" __global__ void flat(int* data) { data[threadIdx.x] = 1; }
+int main(int count, char**) {
+  int *data, total = 0;
+  cudaMalloc(&data, 9 * sizeof(int));
+  flat<<<1, 9>>>(data);
+  cudaGraph_t graph;
+  cudaGraphExec_t executable;
+  if (count > 1) cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeGlobal);
+  deep<<<1, 32, 0, cudaStreamPerThread>>>(data, 5);
+  if (count > 1) {
+    cudaStreamEndCapture(cudaStreamPerThread, &graph);
+    cudaGraphInstantiate(&executable, graph);
+    cudaGraphLaunch(executable, cudaStreamPerThread);
+  }
+  cudaMemcpy(&total, data + 8, sizeof total, cudaMemcpyDefault);
+  printf("%d", total);
+}
+"""
+
+
+@pytest.mark.parametrize("level", ["-O0", "-O3"])
+def test_hooks_leave_a_recursive_kernel_its_stack(cuda, level):
+    program = cuda.build(RECURSIVE, tools=["racecheck"], flags=[level])
+    for arguments in ([], ["captured"]):
+        assert program.run(*arguments).assert_clean().stdout == str(1 + 32 * (2**5 - 1))
+
+
+def test_the_site_table_names_the_kernels_that_recurse(tmp_path):
+    (source := tmp_path / "k.cu").write_text(RECURSIVE)
+    cli(
+        "build",
+        source,
+        "--tool=initcheck",
+        "--device=gpu",
+        "--keep",
+        tmp_path,
+        "-o",
+        tmp_path / "k",
+    )
+    assert json.loads((tmp_path / "k.sites.json").read_text())["recursive_kernels"] == ["deep"]

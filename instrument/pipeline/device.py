@@ -18,6 +18,7 @@ from instrument.plugin.loading import blaming
 from instrument.plugin.tool import Pass, Placement
 from instrument.targets import nvlink
 from instrument.targets.base import DeviceCode
+from instrument.targets.calls import Calls
 
 _SENDERS = ("__instrument_send", "__instrument_begin_message")
 _CLEAN_UP = ["always_inliner", "sroa", "global_dead_code_eliminate"]
@@ -85,6 +86,10 @@ class DeviceBuild:
                     work(module)
                 module = self._transform(module, _CLEAN_UP)
         module = self._backend.bind_state(module, job, self._arch)
+        if self._recipe.device == "gpu":
+            calls = Calls(module)
+            recursing = calls.reaching(calls.is_recursive)
+            self._table.recursive_kernels |= {each.name for each in recursing if each.is_kernel}
         return DeviceCode(
             self._arch,
             self._checked(module, is_whole_program),

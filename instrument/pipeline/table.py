@@ -30,6 +30,7 @@ class Table:
         """Fields for which every site has a counter, when the site is not known statically."""
         self.added_variables: dict[str, int] = {}
         self.added_kernels: list[str] = []
+        self.recursive_kernels: set[str] = set()
         self.imports: list[str] = []
         """Variables of the hooks file that this module reaches through pointers."""
         self.is_hooks_file = False
@@ -80,6 +81,7 @@ class Table:
             "indexed_counters": self.indexed_counters,
             "added_variables": self.added_variables,
             "added_kernels": self.added_kernels,
+            "recursive_kernels": sorted(self.recursive_kernels),
             "imports": self.imports,
             "is_hooks_file": self.is_hooks_file,
             "sends_messages": self.sends_messages,

@@ -207,8 +207,11 @@ extern "C" void __instrument_register_unit(Unit* unit) { register_unit(*unit, nu
 extern "C" void __instrument_register_kernel(Unit* unit, const void* stub, const char* name) {
   std::unique_lock lock(registry().mutex);
   unit->module->kernels[name] = stub;
+  const std::vector<Json>& recursive = unit->module->table["recursive_kernels"].items;
+  auto is_named = [&](const Json& each) { return each.text == name; };
+  bool is_recursive = std::any_of(recursive.begin(), recursive.end(), is_named);
   // A template's stub is shared by the modules that instantiate it, and CUDA takes the first.
-  registry().kernels.emplace(stub, Kernel{unit->module, name, demangle(name)});
+  registry().kernels.emplace(stub, Kernel{unit->module, name, demangle(name), is_recursive});
 }
 
 extern "C" void __instrument_register_variable(Unit* unit, const void* shadow, const char* name,

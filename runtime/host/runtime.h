@@ -103,6 +103,7 @@ class LoadedModule final : public Module {
 struct Kernel {
   LoadedModule* module;
   std::string symbol, signature;
+  bool is_recursive;
 };
 
 // modules.cpp
@@ -139,6 +140,9 @@ void unbind(LoadedModule& module);
 void collect_late_launch();
 void collect_after_crash();
 void forget_devices();
+
+// stack.cpp
+void make_stack_room(const Kernel* kernel, const Event& launch);
 
 // ring.cpp
 detail::Ring* open_ring();

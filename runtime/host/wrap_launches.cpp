@@ -23,6 +23,7 @@ cudaError_t launch(Event& event, const std::function<cudaError_t()>& call) {
   }
   const void* foreign = kernel ? nullptr : event.function;
   bind_modules();
+  make_stack_room(kernel, event);
   if (LoadedModule* hooks = hooks_file(); event.function && hooks && hooks->unit->on_launch) {
     if (Outermost once; once) hooks->unit->on_launch(event.kernel, event.grid, event.block);
   }

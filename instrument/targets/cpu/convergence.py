@@ -11,8 +11,8 @@ import itertools
 from collections.abc import Iterator
 
 from instrument import ir
+from instrument.targets.calls import Calls, is_cold
 from instrument.targets.cpu import abi
-from instrument.targets.cpu.calls import Calls, is_cold
 from instrument.targets.cpu.emitter import Emitter, Word
 from instrument.targets.cpu.ptx_threads import active_lanes
 

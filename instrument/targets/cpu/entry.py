@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass, replace
 
 from instrument import ir
+from instrument.targets.calls import Calls
 from instrument.targets.cpu import abi, intrinsics
-from instrument.targets.cpu.calls import Calls
 from instrument.targets.cpu.emitter import PURE_FUNCTIONS, Emitter
 from instrument.targets.cpu.shared_memory import round_up
 

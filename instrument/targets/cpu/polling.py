@@ -13,8 +13,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from instrument import ir
+from instrument.targets.calls import Calls, is_cold
 from instrument.targets.cpu import abi
-from instrument.targets.cpu.calls import Calls, is_cold
 from instrument.targets.cpu.emitter import Emitter
 
 _POLLING_CALLS = {abi.RUNTIME_PREFIX + name for name in ("nanoseconds", "mbarrier_passed")}

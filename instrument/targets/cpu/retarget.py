@@ -9,6 +9,7 @@ from instrument import ir
 from instrument.errors import InstrumentError
 from instrument.ir import used_lists
 from instrument.names import demangle
+from instrument.targets.calls import Calls
 from instrument.targets.cpu import (
     abi,
     children,
@@ -19,7 +20,6 @@ from instrument.targets.cpu import (
     lowering,
     polling,
 )
-from instrument.targets.cpu.calls import Calls
 from instrument.targets.cpu.descriptor import KernelRecord, add_descriptor, make_variables_local
 from instrument.targets.cpu.shared_memory import SharedMemory, unlock_atomics
 from instrument.targets.cpu.stack import Stacks

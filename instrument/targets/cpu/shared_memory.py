@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from instrument import ir
 from instrument.errors import InstrumentError
+from instrument.targets.calls import Calls
 from instrument.targets.cpu import abi
-from instrument.targets.cpu.calls import Calls
 from instrument.targets.cpu.emitter import Emitter
 
 _DYNAMIC_ALIGNMENT = 16

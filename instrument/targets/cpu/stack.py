@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from instrument import ir
+from instrument.targets.calls import Calls
 from instrument.targets.cpu import abi
-from instrument.targets.cpu.calls import Calls
 from instrument.targets.cpu.emitter import Emitter, Word
 
 
