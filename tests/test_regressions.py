@@ -188,11 +188,11 @@ int main(int count, char**) {
 """
 
 
+@pytest.mark.parametrize("arguments", [[], ["captured"]], ids=["launched", "captured"])
 @pytest.mark.parametrize("level", ["-O0", "-O3"])
-def test_hooks_leave_a_recursive_kernel_its_stack(cuda, level):
+def test_hooks_leave_a_recursive_kernel_its_stack(cuda, level, arguments):
     program = cuda.build(RECURSIVE, tools=["racecheck"], flags=[level])
-    for arguments in ([], ["captured"]):
-        assert program.run(*arguments).assert_clean().stdout == str(1 + 32 * (2**5 - 1))
+    assert program.run(*arguments).assert_clean().stdout == str(1 + 32 * (2**5 - 1))
 
 
 def test_the_site_table_names_the_kernels_that_recurse(tmp_path):

@@ -69,6 +69,7 @@ _WRAPPERS: dict[Kind | None, dict[str, tuple[str, ...]]] = {
         "device_reset": ("cudaDeviceReset",),
         "device_synchronize": ("cudaDeviceSynchronize",),
         "stream_synchronize": ("cudaStreamSynchronize", "cudaEventSynchronize"),
+        "begin_capture": ("cudaStreamBeginCapture",),
         "graph_add_kernel": ("cudaGraphAddKernelNode",),
         "graph_set_kernel": ("cudaGraphKernelNodeSetParams",),
         "graph_update_kernel": ("cudaGraphExecKernelNodeSetParams",),

@@ -90,6 +90,15 @@ const Kernel* find_kernel(const void* function) {
   return found == registry().kernels.end() ? nullptr : &found->second;
 }
 
+std::vector<const void*> recursive_kernels() {
+  std::shared_lock lock(registry().mutex);
+  std::vector<const void*> found;
+  for (const LoadedModule* module : registry().modules)
+    for (const Json& name : module->table["recursive_kernels"].items)
+      if (auto* function = module->kernel(name.text)) found.push_back(function);
+  return found;
+}
+
 void add_kernel_handle(const void* handle, const void* function) {
   std::unique_lock lock(registry().mutex);
   auto& kernels = registry().kernels;

@@ -120,6 +120,7 @@ LoadedModule* hooks_file();
 void note_missing_tools();
 void note_foreign_launch();
 const Kernel* find_kernel(const void* function);
+std::vector<const void*> recursive_kernels();
 void add_kernel_handle(const void* handle, const void* function);
 struct SiteRow {
   const Json* table;
@@ -142,7 +143,9 @@ void collect_after_crash();
 void forget_devices();
 
 // stack.cpp
-void make_stack_room(const Kernel* kernel, const Event& launch);
+// It may wait for the device, and a graph keeps the stack that it was made with. So call it before
+// a capture or a node is made, and not within a capture.
+void make_stack_room();
 
 // ring.cpp
 detail::Ring* open_ring();

@@ -12,6 +12,11 @@ static bool is_kernel(const void* function, cudaError_t status) {
          status != cudaErrorInvalidResourceHandle;
 }
 
+static bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  return cudaStreamIsCapturing(stream, &status) || status;
+}
+
 cudaError_t launch(Event& event, const std::function<cudaError_t()>& call) {
   launcher.store(current_tenant(), std::memory_order_relaxed);
   const Kernel* kernel = find_kernel(event.function);
@@ -23,7 +28,7 @@ cudaError_t launch(Event& event, const std::function<cudaError_t()>& call) {
   }
   const void* foreign = kernel ? nullptr : event.function;
   bind_modules();
-  make_stack_room(kernel, event);
+  if (kernel && kernel->is_recursive && !is_capturing(event.stream)) make_stack_room();
   if (LoadedModule* hooks = hooks_file(); event.function && hooks && hooks->unit->on_launch) {
     if (Outermost once; once) hooks->unit->on_launch(event.kernel, event.grid, event.block);
   }
@@ -53,7 +58,12 @@ cudaError_t then_receive(cudaError_t status) {
 }
 
 // A graph's launch does not say which kernels it runs, so they are looked at as they go in.
-cudaError_t check_node(const void* function, cudaError_t status) {
+template <class... Arguments>
+cudaError_t put_node(const void* function, Arguments... arguments) {
+  Forward real = forward();
+  if (const Kernel* kernel = find_kernel(function); kernel && kernel->is_recursive)
+    make_stack_room();
+  cudaError_t status = real(arguments...);
   if (is_kernel(function, status) && !find_kernel(function)) note_foreign_launch();
   return status;
 }
@@ -98,32 +108,39 @@ cudaError_t __instrument_graph_launch(cudaGraphExec_t graph, cudaStream_t stream
 cudaError_t __instrument_graph_add_kernel(cudaGraphNode_t* node, cudaGraph_t graph,
                                           const cudaGraphNode_t* after, size_t count,
                                           const cudaKernelNodeParams* with) {
-  return check_node(kernel_of(with), forward()(node, graph, after, count, with));
+  return put_node(kernel_of(with), node, graph, after, count, with);
 }
 cudaError_t __instrument_graph_set_kernel(cudaGraphNode_t node, const cudaKernelNodeParams* with) {
-  return check_node(kernel_of(with), forward()(node, with));
+  return put_node(kernel_of(with), node, with);
 }
 cudaError_t __instrument_graph_update_kernel(cudaGraphExec_t graph, cudaGraphNode_t node,
                                              const cudaKernelNodeParams* with) {
-  return check_node(kernel_of(with), forward()(graph, node, with));
+  return put_node(kernel_of(with), graph, node, with);
 }
 cudaError_t __instrument_graph_add_node(cudaGraphNode_t* node, cudaGraph_t graph,
                                         const cudaGraphNode_t* after,
                                         const cudaGraphEdgeData* edges, size_t count,
                                         cudaGraphNodeParams* with) {
-  return check_node(kernel_of(with), forward()(node, graph, after, edges, count, with));
+  return put_node(kernel_of(with), node, graph, after, edges, count, with);
 }
 cudaError_t __instrument_graph_set_node(cudaGraphNode_t node, cudaGraphNodeParams* with) {
-  return check_node(kernel_of(with), forward()(node, with));
+  return put_node(kernel_of(with), node, with);
 }
 cudaError_t __instrument_graph_update_node(cudaGraphExec_t graph, cudaGraphNode_t node,
                                            cudaGraphNodeParams* with) {
-  return check_node(kernel_of(with), forward()(graph, node, with));
+  return put_node(kernel_of(with), graph, node, with);
+}
+
+cudaError_t __instrument_begin_capture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  Forward real = forward();
+  make_stack_room();
+  return real(stream, mode);
 }
 
 cudaError_t __instrument_get_function(void** handle, const void* function) {
   Forward real = forward();
   bind_modules();  // the driver can launch through the handle without our seeing it
+  make_stack_room();
   cudaError_t status = real(handle, function);
   if (status == cudaSuccess) add_kernel_handle(*handle, function);
   return status;
