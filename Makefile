@@ -3,6 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE = $(shell find runtime passes examples benchmarks tests -name '*.cu' -o -name '*.hip' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 
+# Without bytecode, each of the tests' many commands would compile this package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-sycl lint format
 
 demo: .venv/installed
