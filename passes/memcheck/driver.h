@@ -8,13 +8,8 @@
 
 namespace memcheck {
 
-inline bool is_capturing(cudaStream_t stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  if (stream != cudaStreamLegacy) cudaStreamIsCapturing(stream, &status);
-  return status != cudaStreamCaptureStatusNone;
-}
-
 using instrument::current_device;
+using instrument::is_capturing;
 
 inline bool is_known_to_cuda(const void* pointer) {
   cudaPointerAttributes attributes{};

@@ -187,8 +187,7 @@ class Profiler final : public instrument::Observer {
   }
 
   static bool is_capturing(const Event& event) {
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    return event.is_asynchronous && (cudaStreamIsCapturing(event.stream, &status) || status);
+    return event.is_asynchronous && instrument::is_capturing(event.stream);
   }
 
   void note_pending_free(cudaStream_t stream) {

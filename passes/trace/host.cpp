@@ -56,8 +56,7 @@ class Tracer {
   // the CPU device lasts until its kernel ends.
   void before_launch(const Event& event) {
     instrument::Outermost inside;
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    if (cudaStreamIsCapturing(event.stream, &capture) || capture) return;
+    if (instrument::is_capturing(event.stream)) return;
     if (!is_launching_) is_launching_ = launch_mutex_.try_lock_for(kLongestWaitToLaunch);
     if (event.arrays)
       arrays_.replace(

@@ -194,6 +194,22 @@ void unbind(LoadedModule& module) {
     if (auto binding = device.bindings.extract(&module)) free_counters(binding.mapped());
 }
 
+void* LoadedModule::address(const std::string& symbol) const {
+  void* found = nullptr;
+  size_t size = 0;
+  auto shadow = symbols.find(symbol);
+  cudaError_t status = shadow == symbols.end() ? cudaErrorInvalidSymbol
+                       : library ? cudaLibraryGetGlobal(&found, &size, library, symbol.c_str())
+                                 : cudaGetSymbolAddress(&found, shadow->second);
+  if (status && library) {
+    cudaGetLastError();
+    status = cudaLibraryGetManaged(&found, &size, library, symbol.c_str());
+  }
+  if (!status) return found;
+  mark_incomplete("finding the variable " + symbol + " failed: " + cudaGetErrorString(status));
+  return nullptr;
+}
+
 void LoadedModule::set(const std::string& name, const void* value, size_t size) {
   OutsideCapture outside;
   void* place = symbols.count(name) ? address(name) : nullptr;

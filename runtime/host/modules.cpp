@@ -141,22 +141,6 @@ const void* LoadedModule::kernel(const std::string& name) const {
   return found == kernels.end() ? nullptr : found->second;
 }
 
-void* LoadedModule::address(const std::string& symbol) const {
-  void* found = nullptr;
-  size_t size = 0;
-  auto shadow = symbols.find(symbol);
-  cudaError_t status = shadow == symbols.end() ? cudaErrorInvalidSymbol
-                       : library ? cudaLibraryGetGlobal(&found, &size, library, symbol.c_str())
-                                 : cudaGetSymbolAddress(&found, shadow->second);
-  if (status && library) {
-    cudaGetLastError();
-    status = cudaLibraryGetManaged(&found, &size, library, symbol.c_str());
-  }
-  if (!status) return found;
-  mark_incomplete("finding the variable " + symbol + " failed: " + cudaGetErrorString(status));
-  return nullptr;
-}
-
 LoadedModule& register_unit(Unit& unit, Tenant* tenant) {
   auto* module = new LoadedModule;
   std::optional<Json> table = Json::parse({unit.table, unit.table_size});

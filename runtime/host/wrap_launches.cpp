@@ -12,11 +12,6 @@ static bool is_kernel(const void* function, cudaError_t status) {
          status != cudaErrorInvalidResourceHandle;
 }
 
-static bool is_capturing(cudaStream_t stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  return cudaStreamIsCapturing(stream, &status) || status;
-}
-
 cudaError_t launch(Event& event, const std::function<cudaError_t()>& call) {
   launcher.store(current_tenant(), std::memory_order_relaxed);
   const Kernel* kernel = find_kernel(event.function);

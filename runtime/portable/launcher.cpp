@@ -185,6 +185,11 @@ void end(bool is_dying) {
 
 namespace instrument::runtime {
 
+void* LoadedModule::address(const std::string& symbol) const {
+  mark_incomplete("the variable " + symbol + " can be found only under CUDA");
+  return nullptr;
+}
+
 void LoadedModule::set(const std::string& name, const void*, size_t) {
   mark_incomplete("a tool's variable " + name + " can be set only under CUDA");
 }

@@ -186,6 +186,11 @@ class OutsideCapture {
  private:
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
+// Whether work that goes into the stream now will not run now: it is captured, or will be refused.
+inline bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  return stream != cudaStreamLegacy && (cudaStreamIsCapturing(stream, &status) || status);
+}
 // Binds the modules on the current device now, for a tool that needs its kernels before a launch.
 void bind_now();
 // Takes all messages that the device has sent so far.
