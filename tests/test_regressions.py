@@ -196,15 +196,9 @@ def test_hooks_leave_a_recursive_kernel_its_stack(cuda, level, arguments):
 
 
 def test_the_site_table_names_the_kernels_that_recurse(tmp_path):
-    (source := tmp_path / "k.cu").write_text(RECURSIVE)
-    cli(
-        "build",
-        source,
-        "--tool=initcheck",
-        "--device=gpu",
-        "--keep",
-        tmp_path,
-        "-o",
-        tmp_path / "k",
-    )
-    assert json.loads((tmp_path / "k.sites.json").read_text())["recursive_kernels"] == ["deep"]
+    launching = "__global__ void again(int n) { if (n) again<<<1, 1>>>(n - 1); }"
+    (tmp_path / "k.cu").write_text(RECURSIVE + launching)
+    options = "-rdc=true", "--tool=initcheck", "--device=gpu", "--keep=."
+    cli("build", "k.cu", *options, "-o", "k", cwd=tmp_path)
+    table = json.loads((tmp_path / "k.linked.sites.json").read_text())
+    assert table["recursive_kernels"] == ["deep"]

@@ -87,8 +87,8 @@ class DeviceBuild:
                 module = self._transform(module, _CLEAN_UP)
         module = self._backend.bind_state(module, job, self._arch)
         if self._recipe.device == "gpu":
-            calls = Calls(module)
-            recursing = calls.reaching(calls.is_recursive)
+            calls = Calls(module)  # a kernel that launches itself gets a new stack each time
+            recursing = calls.reaching(lambda each: not each.is_kernel and calls.is_recursive(each))
             self._table.recursive_kernels |= {each.name for each in recursing if each.is_kernel}
         return DeviceCode(
             self._arch,

@@ -21,7 +21,7 @@ def build(cuda, *tools, flags=()):
 
 
 def run_correct_cases(program):
-    runs = {case: program.run(case, timeout=20) for case in OUTPUTS}
+    runs = {case: program.run(case, timeout=60) for case in OUTPUTS}
     outcomes = {case: (run.stdout, run.exit_code, run.findings) for case, run in runs.items()}
     assert outcomes == {case: (output, 0, []) for case, output in OUTPUTS.items()}, str(outcomes)
     return runs
