@@ -1,10 +1,27 @@
-"""Keeps the tests that need DPC++, a large download, out of every run that does not ask."""
+"""Keeps tests that need DPC++, a large download, or much time out of runs that do not ask."""
 
 import pytest
+
+# Each has a quicker sibling that always runs, and runs itself on a GPU or with --slow.
+SLOW = {
+    "test_workloads_are_clean[cpu-thrust_sort]",
+    "test_a_workload_is_clean[cpu-thrust_sort]",
+    "test_a_trace_adds_up_to_what_count_gives[cpu-thrust_sort]",
+    "test_cases[cpu-libraries.cu-default]",
+    "test_pointers_are_followed[cpu--O0-proved]",
+    "test_pointers_are_followed[cpu--O3-general]",
+    "test_barriers[cpu--O0]",
+    "test_flags_and_locks[cpu--O0]",
+    "test_beside_memcheck[cpu-bytes]",
+    "test_beside_memcheck[cpu-runtime]",
+    "test_hooks_in_hard_places[cpu--O3 -g]",
+    "test_cmake_with_make_the_toolkit_and_a_link_by_another_compiler[cpu]",
+}
 
 
 def pytest_addoption(parser):
     parser.addoption("--dpcpp", action="store_true", help="run only the tests that need DPC++")
+    parser.addoption("--slow", action="store_true", help="also run the slowest tests on the CPU")
 
 
 def pytest_configure(config):
@@ -16,5 +33,8 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         return bool(item.get_closest_marker("dpcpp")) == config.getoption("dpcpp")
 
+    for item in items:
+        if item.name in SLOW and not config.getoption("slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
