@@ -15,7 +15,7 @@ _ARITHMETIC = (
     *("shl", "lshr", "ashr", "and", "or", "xor"),
 )
 _CASTS = ("sext", "zext", "trunc")
-_PLAIN_ELEMENT = re.compile(r"\bi\d+ (-?\d+|true|false|poison|undef)[,>)]")
+_SPLAT = re.compile(r"splat \(i\d+ (-?\w+)\)")
 
 
 def split_integer_vectors(function: ir.Function) -> None:
@@ -78,10 +78,9 @@ class _Lanes:
 
 def _constant(vector: ir.Value, lane: int) -> ir.Value | None:
     assert isinstance(vector.type, ir.VectorType)
-    words = _PLAIN_ELEMENT.findall(vector.text)
-    if vector.text == "zeroinitializer" and isinstance(vector.type.element, ir.IntType):
-        return ir.Value.integer(vector.type.element, 0)
-    if vector.text.startswith("splat") and len(words) == vector.text.count("(") == 1:
-        return ir.Value(vector.type.element, words[0])
-    is_list = vector.text[0] == "<" and "(" not in vector.text and len(words) == vector.type.count
-    return ir.Value(vector.type.element, words[lane]) if is_list else None
+    type = vector.type.element
+    if vector.text == "zeroinitializer" and isinstance(type, ir.IntType):
+        return ir.Value.integer(type, 0)
+    if splat := _SPLAT.fullmatch(vector.text):
+        return ir.Value(type, splat[1])
+    return ir.elements(vector)[lane] if vector.text[0] == "<" else None
