@@ -137,7 +137,7 @@ int __instrument_cpu_vprintf(const char* pattern, const char* buffer) {
                line, function, block.x, block.y, block.z, thread.x, thread.y, thread.z, condition)
             .c_str(),
         stderr);
-  self.block->worker().grid().fail({cudaErrorAssert, nullptr, "", "", 0});
+  self.block->worker().grid().fail({cudaErrorAssert, nullptr, "", "", 0}, block);
   self.block->exit_thread(self);
 }
 

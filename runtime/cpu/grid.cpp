@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <condition_variable>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 #include "diagnosis.h"
@@ -147,8 +148,8 @@ bool Grid::run(bool may_suspend) {
   }
   while (!immortal<Helpers>().dismiss(*this, Clock::now() + kSuspendAfter))
     if (may_suspend && polling_.load()) return false;
-  if (!stuck_threads_.empty())
-    fail(describe_deadlock(stuck_threads_, spin_is_deadlock_ ? unclaimed_blocks() : 0));
+  if (!failure_ && !stuck_threads_.empty())
+    failure_ = describe_deadlock(stuck_threads_, spin_is_deadlock_ ? unclaimed_blocks() : 0);
   return true;
 }
 
@@ -162,9 +163,13 @@ std::vector<Operation> Grid::take_children() {
   return std::move(children_);
 }
 
-void Grid::fail(KernelFailure failure) {
+void Grid::fail(KernelFailure failure, Index block) {
+  auto order = [](const Index& index) { return std::tie(index.z, index.y, index.x); };
   std::lock_guard lock(failure_mutex_);
-  if (!failure_) failure_ = std::move(failure);
+  if (!failure_ || order(block) < order(failed_block_)) {
+    failure_ = std::move(failure);
+    failed_block_ = block;
+  }
   failed_ = true;
 }
 
@@ -259,10 +264,11 @@ void Worker::run_rows() {
   enter(fiber);
   if (fault_) {
     KernelFailure in_row = describe_fault(*fault_, fiber, *grid_, /*thread_known=*/false);
+    Index row_start = fiber.block_index;
     fault_.reset();
     fiber.prepare(replay_row);
     enter(fiber);
-    grid_->fail(fault_ ? describe_fault(*fault_, fiber, *grid_, true) : in_row);
+    grid_->fail(fault_ ? describe_fault(*fault_, fiber, *grid_, true) : in_row, row_start);
   }
   fibers_.give_back(&fiber);
 }
@@ -354,7 +360,7 @@ bool Worker::run_round() {
     uint32_t ended = block.threads_ended();
     block.run_round();
     if (fault_) {
-      grid_->fail(describe_fault(*fault_, *faulting_fiber_, *grid_, true));
+      grid_->fail(describe_fault(*fault_, *faulting_fiber_, *grid_, true), block.index());
       return true;
     }
     progressed |= block.threads_ended() != ended;

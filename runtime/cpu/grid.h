@@ -65,7 +65,9 @@ class Grid {
   void add_child(Operation operation, bool is_tail);
   std::vector<Operation> take_children();
 
-  void fail(KernelFailure failure);  // the first one counts
+  // The lowest block's failure counts, not the earliest. Blocks are claimed in order and a claimed
+  // one always gets a turn, so the report does not depend on which OS thread was quicker.
+  void fail(KernelFailure failure, Index block);
   bool failed() const { return failed_.load(std::memory_order_relaxed); }
 
  private:
@@ -89,6 +91,7 @@ class Grid {
   std::vector<Operation> children_, tail_children_;
   std::mutex failure_mutex_;
   std::optional<KernelFailure> failure_;
+  Index failed_block_{};
   std::vector<StuckThreads> stuck_threads_;  // from each worker, in a deadlock
   std::atomic<bool> polling_{false};         // some worker's threads have long done nothing else
   std::atomic<bool> spin_is_deadlock_{false};

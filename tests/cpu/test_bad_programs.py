@@ -64,9 +64,16 @@ def test_diagnoses(cuda: Harness, flags: list[str], tools: list[str]) -> None:
         run = program.run(case, environment=IMPATIENT, timeout=30)
         finding = run.assert_finding(kind, file="faults.cu", line=line_of(f"at {case}"))
         assert finding.kernel.startswith(f"{case}("), run
-        assert all(part in finding.message for part in parts), run
+        for part in parts:
+            assert part in finding.message
         assert run.stdout == ERRORS[kind] + "\n", run
         assert not run.report.complete
+
+
+@pytest.mark.parametrize("case", ["slow_first_loop", "slow_first_fiber"])
+def test_the_lowest_block_that_faults_is_named(cuda: Harness, case: str) -> None:
+    run = cuda.build(SOURCE).run(case, environment={"INSTRUMENT_CPU_THREADS": "2"})
+    assert "of block (0,0,0)" in run.assert_finding("wild-access").message, run
 
 
 def test_a_deadlock_gives_the_line_of_each_wait(cuda: Harness) -> None:

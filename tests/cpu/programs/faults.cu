@@ -121,6 +121,15 @@ __global__ void supervised(volatile int* done, int rounds) {
   }
 }
 
+// Both blocks fault, the first one long after the second.
+template <bool kMeetsBarrier>
+__global__ void slow_first_block(unsigned* cells, unsigned* nowhere, int rounds) {
+  if (kMeetsBarrier) __syncthreads();
+  unsigned state = *cells;
+  for (int round = blockIdx.x * rounds; round < rounds; ++round) state = state * state + round;
+  *nowhere = state;
+}
+
 __global__ void warm_up(int* cells) { cells[threadIdx.x] = 0; }  // counted before the fault
 
 int main(int, char** argv) {
@@ -129,11 +138,14 @@ int main(int, char** argv) {
   cudaMalloc(&cells, 1 << 16);
   warm_up<<<1, 100>>>(cells);
   auto* reals = reinterpret_cast<float*>(cells);
+  auto* words = reinterpret_cast<unsigned*>(cells);
   if (is("stray_write")) stray_write<<<5, dim3(64, 4)>>>(reals, reals + 4096, 1 << 26);
   if (is("stray_atomic")) stray_atomic<<<1, 100>>>(cells);
   if (is("stray_shared")) stray_shared<<<1, 2>>>(cells, 1 << 20);
   if (is("stray_copy")) stray_copy<<<1, 1>>>(reinterpret_cast<char*>(cells), nullptr, 999);
   if (is("stray_string")) stray_string<<<1, 1>>>(reinterpret_cast<char*>(8));
+  if (is("slow_first_loop")) slow_first_block<false><<<2, 1>>>(words, nullptr, 50'000'000);
+  if (is("slow_first_fiber")) slow_first_block<true><<<2, 1>>>(words, nullptr, 50'000'000);
   if (is("double_free")) double_free<<<1, 1>>>(reinterpret_cast<void**>(cells));
   if (is("runaway_recursion")) runaway_recursion<<<1, 8>>>(cells);
   if (is("huge_alloca")) huge_alloca<<<1, 1>>>(cells, 64 << 20);
@@ -144,7 +156,7 @@ int main(int, char** argv) {
   if (is("nested_spin")) nested_spin<<<1, 2>>>(cells, 3);
   if (is("converging")) converging<<<1, 1>>>(cells, 5'000'000);
   if (is("supervised")) supervised<<<1, 2>>>(cells, 2'000'000);
-  if (is("too_many_blocks")) too_many_blocks<<<600, 1>>>(reinterpret_cast<unsigned*>(cells));
+  if (is("too_many_blocks")) too_many_blocks<<<600, 1>>>(words);
   if (is("unknown_instruction")) unknown_instruction<<<1, 1>>>(cells, true);
   if (is("unreached_instruction")) unknown_instruction<<<1, 1>>>(cells, false);
   if (is("texture_fetch")) texture_fetch<<<1, 1>>>(0, reals);
