@@ -3,9 +3,12 @@
 import shlex
 
 import pytest
-from support import cli
+from support import ROOT, cli
 
 from instrument import cache
+from instrument.pipeline import units
+from instrument.pipeline.build import Request, compile_object
+from instrument.plugin.loading import load_all
 from instrument.toolchain import find_clang
 
 TOOL = """from instrument import Pass, ir
@@ -87,3 +90,18 @@ def test_a_damaged_entry_is_made_again(tmp_path, monkeypatch, damage):
     assert cache.obtain("key", pytest.fail) == cache.Product(b"old", [], "a warning")
     (tmp_path / "products" / "key").write_bytes(damage)
     assert cache.obtain("key", lambda: cache.Product(b"new")).data == b"new"
+
+
+def test_an_object_does_not_depend_on_which_side_is_quicker(tmp_path, monkeypatch):
+    def compile_in_order(step):
+        monkeypatch.setattr(
+            units, "together", lambda *sides: [side() for side in sides[::step]][::step]
+        )
+        tools = load_all(["memcheck"])
+        # With `keep`, the object is not taken from the cache.
+        request = Request([ROOT / "examples/demo.cu"], plugins=tools, device="cpu", keep=tmp_path)
+        (table,) = compile_object(request, tmp_path / "out.o").tables
+        assert table["device_sites"] and table["host_sites"]
+        return table, cache.digest_file(tmp_path / "out.o")
+
+    assert compile_in_order(1) == compile_in_order(-1)

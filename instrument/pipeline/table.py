@@ -21,8 +21,6 @@ class Table:
         self._job = job
         self._device = device
         self._tools = tools
-        self._frames: dict[ir.Frame, int] = {}
-        self._kernels: dict[str, int] = {}
         self.sites: dict[Side, list[dict[str, Any]]] = {"device": [], "host": []}
         self.counters: list[list[tuple[str, int, int]]] = []
         """For each physical counter, what it adds to: a field, a site and a weight."""
@@ -49,8 +47,8 @@ class Table:
                 "space": site.space,
                 "size": site.size,
                 "operation": site.operation,
-                "kernel": self._kernels.setdefault(kernel, len(self._kernels)),
-                "stack": [self._frames.setdefault(f, len(self._frames)) for f in site.stack],
+                "kernel": kernel,
+                "stack": site.stack,
                 "own": site.stack.index(site.location) if site.location else 0,
             }
         )
@@ -63,20 +61,29 @@ class Table:
         return f"{self._job.display(where.file)}:{where.line}"
 
     def encode(self) -> bytes:
-        frames = [
-            [self._job.display(f.file), f.line, f.column, demangle(f.function)]
-            for f in self._frames
-        ]
+        # Numbered here, and not in `add`, which the two sides' threads call at the same time.
+        kernels: dict[str, int] = {}
+        frames: dict[ir.Frame, int] = {}
+
+        def numbered(site: dict[str, Any]) -> dict[str, Any]:
+            return site | {
+                "kernel": kernels.setdefault(site["kernel"], len(kernels)),
+                "stack": [frames.setdefault(each, len(frames)) for each in site["stack"]],
+            }
+
+        sites = {side: list(map(numbered, added)) for side, added in self.sites.items()}
         content = {
             "format": FORMAT,
             "source": str(self._job.source),
             "directory": os.getcwd(),
             "device": self._device,
             "tools": self._tools,
-            "kernels": list(self._kernels),
-            "frames": frames,
-            "device_sites": self.sites["device"],
-            "host_sites": self.sites["host"],
+            "kernels": list(kernels),
+            "frames": [
+                [self._job.display(f.file), f.line, f.column, demangle(f.function)] for f in frames
+            ],
+            "device_sites": sites["device"],
+            "host_sites": sites["host"],
             "counters": self.counters,
             "indexed_counters": self.indexed_counters,
             "added_variables": self.added_variables,
