@@ -171,7 +171,13 @@ class Harness:
         plugins = self._load(tools)
         files = [self._file(source) for source in sources]
         hooks_file = self._file(hooks) if hooks else None
-        request = Request(files, sort_flags(flags)[1], plugins, hooks_file, self.device)
+        given = sort_flags(flags)[1]
+        # A suite builds many small programs with the same flags, so their headers are parsed once.
+        # That adds unused declarations to debug information, so debug builds go the ordinary way.
+        precompiles = not given.debug and not cuda.may_replace_headers(given)
+        request = Request(
+            files, given, plugins, hooks_file, self.device, precompiles_headers=precompiles
+        )
         self._programs += 1
         output = self._scratch / f"program{self._programs}"
         try:

@@ -1,5 +1,6 @@
 """The fixtures, in a project of a user's own."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -7,7 +8,11 @@ import sys
 import pytest
 from support import ROOT
 
+from instrument.flags import Flags
+from instrument.frontends import cuda as cuda_frontend
+from instrument.job import Job
 from instrument.testing import IR
+from instrument.toolchain import Toolchain
 from instrument.toolchain.gpu import present_gpu
 
 TESTS = """import pytest
@@ -55,6 +60,28 @@ def test_a_run_that_is_not_clean(cuda):
     for how, shown in (("status", "exit code 7"), ("_exit", "did not end normally")):
         with pytest.raises(AssertionError, match=shown):
             program.run(how).assert_clean()
+
+
+@pytest.mark.parametrize(
+    "translate",
+    [cuda_frontend.host_ir, lambda job: cuda_frontend.device_ir(job, "sm_90", for_tools=True)],
+    ids=["host", "device"],
+)
+def test_precompiled_headers_give_the_code_of_an_ordinary_build(translate):
+    def lines(**choice):
+        job = Job(
+            ROOT / "tests/projects/programs/dialect.cu", Toolchain(), Flags(), ("sm_90",), **choice
+        )
+        # Inline assembly carries offsets into clang's buffers, which are only for its diagnostics.
+        return re.sub(r"!\{i64 \d+(, i64 \d+)*\}", "", translate(job).text).splitlines()
+
+    assert lines(precompiles_headers=True) == lines()
+
+
+@pytest.mark.devices("cpu")
+def test_a_users_header_may_replace_one_that_cuda_includes(cuda, tmp_path):
+    (tmp_path / "math.h").write_text("#include_next <math.h>\n#define STATUS 7\n")
+    assert cuda.run("int main() {\n  return STATUS;\n}", flags=[f"-I{tmp_path}"]).exit_code == 7
 
 
 def test_expected_lines():

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from instrument import cache, process
+from instrument.flags import Flags
 from instrument.frontends import macros, managed, openmp, precompiled, repairs
 from instrument.job import Job
 from instrument.toolchain import RUNTIME, Toolchain, native
@@ -147,6 +148,12 @@ def _cuda_options(toolchain: Toolchain, arch: str) -> list[str]:
 def search_paths() -> list[str | None]:
     """The part of the environment that decides which headers clang finds."""
     return [os.environ.get(name) for name in _SEARCH_PATHS]
+
+
+def may_replace_headers(flags: Flags) -> bool:
+    """Whether the user's own headers could take the place of those that are precompiled."""
+    given = (*flags.compiler, *flags.host, *flags.device)
+    return any(flag.startswith(("-I", "-i")) for flag in given) or any(search_paths())
 
 
 def _translate_source(job: Job, options: Sequence[str], what: str) -> Translation:

@@ -43,6 +43,7 @@ class Request:
     """Where the executable puts its results, unless INSTRUMENT_RESULTS says otherwise."""
     is_shared: bool = False
     """Whether `build` makes a shared library."""
+    precompiles_headers: bool = False
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,15 @@ class _Steps:
         inputs = [*request.sources, *filter(None, [request.hooks])]
         stems = [path.stem for path in inputs]
         jobs = [
-            Job(path, toolchain, request.flags, archs, request.keep, _stem(stems, index))
+            Job(
+                path,
+                toolchain,
+                request.flags,
+                archs,
+                request.keep,
+                _stem(stems, index),
+                precompiles_headers=request.precompiles_headers,
+            )
             for index, path in enumerate(inputs)
         ]
         with ThreadPoolExecutor(1) as background, ThreadPoolExecutor(os.cpu_count()) as pool:

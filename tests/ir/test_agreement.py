@@ -15,7 +15,9 @@ SOURCES = [*sorted(WORKLOADS.glob("*.cu")), PROGRAMS / "accesses.cu", PROGRAMS /
 
 
 def compiled(source, side, flags):
-    job = Job(source, Toolchain(), sort_flags(flags.split())[1], ("sm_90",))
+    given = sort_flags(flags.split())[1]
+    # As the harness does, so that the workloads' other tests share these translations.
+    job = Job(source, Toolchain(), given, ("sm_90",), precompiles_headers=not given.debug)
     if side == "host":
         text = cuda.host_ir(job).text
         machine = llvm.Machine(ir.Module(text).triple, "x86-64")
