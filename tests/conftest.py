@@ -2,6 +2,9 @@
 
 import pytest
 
+from instrument.toolchain import find_clang
+from instrument.toolchain.dpcpp import find_dpcpp
+
 # Each has a quicker sibling that always runs, and runs itself on a GPU or with --slow.
 SLOW = {
     "test_workloads_are_clean[cpu-thrust_sort]",
@@ -38,3 +41,11 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def sycl_compilers(pytestconfig):
+    """Fetching one is announced, which would fail the first test that expects a silent build."""
+    if pytestconfig.getoption("dpcpp"):
+        find_clang()
+        find_dpcpp()
