@@ -20,7 +20,7 @@ Kind = Literal[
 ]  # fmt: skip
 Space = Literal["generic", "global", "shared", "local", "constant", "param", "host"]
 Ordering = Literal["plain", "volatile", "relaxed", "acquire", "release", "acq_rel", "seq_cst"]
-Scope = Literal["none", "block", "cluster", "device", "system"]
+Scope = Literal["none", "thread", "block", "cluster", "device", "system"]
 Side = Literal["device", "host"]
 
 ACCESS_KINDS = frozenset[Kind](["read", "write", "atomic"])
@@ -46,14 +46,23 @@ class Site:
     """What it is in the IR: `load`, `memcpy`, `ld.global.nc.u32`, the name of a callee..."""
     side: Side = "device"
     space: Space = "generic"
-    """`generic` if it is not known until the program runs."""
+    """`generic` if it is not known until the program runs. `shared` is the block's own."""
     size: int | None = 0
     """The bytes that one thread accesses; None if that is not constant."""
     alignment: int = 1
     ordering: Ordering = "plain"
+    """Of an access, a fence or a barrier. A `relaxed` barrier orders no other access."""
     scope: Scope = "none"
+    """The threads that the ordering holds among. A signal fence has the scope `thread`."""
+    is_non_coherent: bool = False
+    """Whether it reads through the read-only cache, as `__ldg` does, and may miss any write that
+    the same launch makes."""
+    in_cluster: bool = False
+    """Whether its memory, or its `mbarrier`, may be the shared memory of another block."""
     address: Operand | None = None
     """A generic pointer."""
+    own_address: Operand | None = None
+    """For an access that is `in_cluster`, the same place in this block's own shared memory."""
     length: Operand | None = None
     """The size, where it is not constant."""
     value: Operand | None = None

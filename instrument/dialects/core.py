@@ -18,6 +18,7 @@ _ORDERINGS: dict[str | None, Ordering] = {
     "seq_cst": "seq_cst",
 }
 _SCOPES: dict[str, Scope] = {
+    "singlethread": "thread",
     "block": "block",
     "cluster": "cluster",
     "device": "device",
@@ -61,7 +62,9 @@ def memory_instruction(instruction: ir.Instruction) -> tuple[Site, ir.Value | No
         kind: Kind = "read" if opcode == "load" else "write" if opcode == "store" else "atomic"
         site, address = access(kind, instruction, int(opcode == "store"), size, opcode)
         site.alignment = instruction.alignment or 1
-        if opcode != "load":
+        if opcode == "load":
+            site.is_non_coherent = _is_from_ldg(instruction)
+        else:
             site.value = operand(instruction, 0 if opcode == "store" else -1)
         if opcode == "cmpxchg":
             site.result = lambda builder: builder.extract(instruction.value, 0)
@@ -78,6 +81,13 @@ def memory_instruction(instruction: ir.Instruction) -> tuple[Site, ir.Value | No
     elif "volatile" in instruction.flags:
         site.ordering = "volatile"
     return site, address
+
+
+def _is_from_ldg(load: ir.Instruction) -> bool:
+    """clang spells `__ldg` as an invariant load from global memory."""
+    is_nvvm = address_spaces.of(load.function.module).family == "nvvm"
+    is_global = load.operands[0].type == ir.PointerType(1)
+    return is_nvvm and is_global and "invariant.load" in load.metadata
 
 
 def _is_from_cuda_function(atomic: ir.Instruction) -> bool:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from instrument import ir
 from instrument.dialects import (
     address_spaces,
     amdgcn_assembly,
     amdgcn_intrinsics,
+    clusters,
     core,
     device_runtime,
     mangling,
@@ -39,6 +41,10 @@ class Dialect:
         """Whether it leads to the runtime's own data, such as thread ids, and not the program's."""
         return False
 
+    def place(self, site: Site, pointer: ir.Value, spaces: Spaces) -> None:
+        """Fill in the space of a site whose instruction names none."""
+        site.space = spaces.of(pointer)
+
     def intrinsic(self, call: ir.Instruction, callee: str) -> Sites:
         yield from core.memory_intrinsic(call, callee)
 
@@ -54,6 +60,17 @@ class Dialect:
 
 
 class NvvmDialect(Dialect):
+    @cached_property
+    def _mapping_functions(self) -> set[ir.Function]:
+        functions = self.module.definitions
+        return {each for each in functions if any("mapa" in i.text for i in each.instructions)}
+
+    def place(self, site: Site, pointer: ir.Value, spaces: Spaces) -> None:
+        super().place(site, pointer, spaces)
+        may_be_mapped = site.space == "generic" and site.function in self._mapping_functions
+        if may_be_mapped and clusters.is_mapped(site.function, pointer):
+            clusters.mark(site)
+
     def intrinsic(self, call: ir.Instruction, callee: str) -> Sites:
         if callee.startswith("llvm.nvvm."):
             return nvvm.intrinsic(call, callee)

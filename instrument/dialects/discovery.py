@@ -83,7 +83,7 @@ class _FunctionSites:
         if self._side == "host":
             site.space = "host"
         elif pointer and site.space == "generic":
-            site.space = self._spaces.of(pointer)
+            self._dialect.place(site, pointer, self._spaces)
         self._found.sites.append(site)
 
     def _is_in_plain_variable(self, pointer: ir.Value) -> bool:

@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from instrument import ir
 from instrument.dialects import core
-from instrument.sites import Scope, Site
+from instrument.sites import Ordering, Scope, Site
 
-SCOPES: dict[str, Scope] = {
+_SCOPES: dict[str, Scope] = {
     "cta": "block",
     "cluster": "cluster",
     "gl": "device",
     "gpu": "device",
     "sys": "system",
+}
+_ORDERINGS: dict[str, Ordering] = {
+    "volatile": "volatile",
+    "relaxed": "relaxed",
+    "acquire": "acquire",
+    "release": "release",
+    "acq_rel": "acq_rel",
+    "sc": "seq_cst",
+}
+# What a barrier operation orders unless it says otherwise. The first word that stands here decides.
+_BARRIER_ORDERINGS: dict[str, Ordering] = {
+    **dict.fromkeys(("sync", "red"), "acq_rel"),
+    **dict.fromkeys(("arrive", "arrive_drop"), "release"),
+    **dict.fromkeys(("wait", "test_wait", "try_wait"), "acquire"),
+    **dict.fromkeys(("expect_tx", "complete_tx"), "relaxed"),
 }
 _WARP_OPERATIONS = ("shfl.", "vote.", "match.", "redux.", "bar.warp.sync", "elect.")
 _BARRIERS = ("barrier", "bar.sync", "mbarrier.", "cp.async.mbarrier")
@@ -35,23 +50,22 @@ def intrinsic(call: ir.Instruction, callee: str) -> Iterator[tuple[Site, ir.Valu
             site.value = core.operand(call, 1 if words[0] == "redux" else 0)
         yield site, None
     elif name.startswith(_BARRIERS):
-        site = Site("barrier", call, name, scope="cluster" if "cluster" in words else "block")
+        site = qualified(Site("barrier", call, name), _as_in_ptx(name))
         if words[:2] == ["barrier", "cta"] and "count" in words:
             site.value = core.operand(call, 1)
         yield site, None
     elif words[0] in ("membar", "fence"):
-        scope: Scope = next((SCOPES[word] for word in words if word in SCOPES), "none")
-        yield Site("fence", call, name, ordering="seq_cst", scope=scope), None
+        yield qualified(Site("fence", call, name), _as_in_ptx(name)), None
     elif name == "exit":
         yield Site("exit", call, name), None
     elif words[0] in ("ldg", "ldu"):
         site, address = core.access("read", call, 0, layout.store_size(call.type), words[0])
         site.alignment, site.result = call.arguments[1].as_int or 1, lambda _: call.value
+        site.is_non_coherent = True
         yield site, address
     elif words[0] == "atomic":
         site, address = core.access("atomic", call, 0, layout.store_size(call.type), name)
-        site.alignment, site.ordering = site.size or 1, "relaxed"
-        site.scope = next((SCOPES[word] for word in words if word in SCOPES), "device")
+        qualified(site, words).alignment = site.size or 1
         site.value, site.result = core.operand(call, len(call.arguments) - 1), lambda _: call.value
         yield site, address
     elif name.startswith(("cp.async.ca.", "cp.async.cg.")):
@@ -65,6 +79,30 @@ def intrinsic(call: ir.Instruction, callee: str) -> Iterator[tuple[Site, ir.Valu
         and any(isinstance(argument.type, ir.PointerType) for argument in call.arguments)
     ):
         raise core.Undecodable(callee)
+
+
+def _as_in_ptx(name: str) -> list[str]:
+    """An intrinsic's name has a dot wherever PTX has `_` or `::`."""
+    for spelling in ("expect_tx", "complete_tx"):
+        name = name.replace(spelling.replace("_", "."), spelling)
+    return name.replace("space.", "shared::").split(".")
+
+
+def qualified(site: Site, words: Sequence[str]) -> Site:
+    """The site, with the ordering and scope that an opcode and its modifiers state or imply."""
+    if site.kind == "atomic":
+        site.ordering, site.scope = "relaxed", "device"
+    elif site.kind == "fence":  # a proxy fence orders one thread's own accesses
+        site.ordering = "seq_cst" if words[0] == "membar" else "acq_rel"
+        site.scope = "none" if "proxy" in words else "device"
+    elif site.kind == "barrier":
+        implied = (_BARRIER_ORDERINGS[word] for word in words if word in _BARRIER_ORDERINGS)
+        site.ordering, site.scope = next(implied, "plain"), "block"
+        site.in_cluster = "shared::cluster" in words
+    for word in words:
+        site.ordering = _ORDERINGS.get(word, site.ordering)
+        site.scope = _SCOPES.get(word, site.scope)
+    return site
 
 
 def supplies_matrix_row(builder: ir.Builder, modifiers: list[str] | tuple[str, ...]) -> ir.Value:

@@ -12,7 +12,7 @@ Sites = Iterator[tuple[Site, ir.Value | None]]
 
 # The values of `memory_order` and `memory_scope`, as clang's opencl-c-base.h has them.
 _ORDERINGS: dict[int | None, Ordering] = {0: "relaxed", 2: "acquire", 3: "release", 4: "acq_rel"}
-_SCOPES: dict[int | None, Scope] = {0: "none", 1: "block", 2: "device", 3: "system", 4: "block"}
+_SCOPES: dict[int | None, Scope] = {0: "thread", 1: "block", 2: "device", 3: "system", 4: "block"}
 _FENCES: dict[str, Ordering] = {
     "mem_fence": "acq_rel",
     "read_mem_fence": "acquire",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from instrument import ir
-from instrument.dialects import nvvm
+from instrument.dialects import clusters, nvvm
 from instrument.dialects.core import Undecodable
 from instrument.dialects.ptx_registers import Registers, type_bits
 from instrument.dialects.ptx_syntax import (
@@ -17,7 +17,7 @@ from instrument.dialects.ptx_syntax import (
     Statement,
     parse,
 )
-from instrument.sites import Kind, Operand, Ordering, Site, Space
+from instrument.sites import Kind, Operand, Site, Space
 
 _SPACES: dict[str, Space] = {
     "global": "global",
@@ -25,14 +25,6 @@ _SPACES: dict[str, Space] = {
     "local": "local",
     "const": "constant",
     "param": "param",
-}
-_ORDERINGS: dict[str, Ordering] = {
-    "volatile": "volatile",
-    "relaxed": "relaxed",
-    "acquire": "acquire",
-    "release": "release",
-    "acq_rel": "acq_rel",
-    "sc": "seq_cst",
 }
 _VECTOR_LENGTHS = {"v2": 2, "v4": 4, "v8": 8}
 
@@ -45,9 +37,12 @@ class _Access:
     address: int
     value: int | None = None
     result: int | None = None
-    space: Space | None = None
+    space: int = 0
+    """Which of the state spaces that the mnemonic names is this operand's."""
     size: Callable[[Operation, Registers], int | Operand] | None = None
     """Without this, the size follows from the type and vector modifiers."""
+    alignment: int | None = None
+    """Without this, it is the size; or for a copy, the size of its destination."""
 
 
 def _matrix_row(operation: Operation, _: Registers) -> int:
@@ -74,6 +69,7 @@ def _copied_from_source(operation: Operation, registers: Registers) -> int | Ope
     return lambda builder: builder.select(ignore(builder), ir.Value(ir.I64, "0"), whole(builder))
 
 
+_BULK_SOURCE = _Access("read", 1, space=1, size=_copied, alignment=16)
 # The longest prefix of a mnemonic that stands here decides.
 _ACCESSES: dict[str, tuple[_Access, ...]] = {
     "ld": (_Access("read", 1, result=0),),
@@ -81,28 +77,20 @@ _ACCESSES: dict[str, tuple[_Access, ...]] = {
     "st": (_Access("write", 0, value=1),),
     "atom": (_Access("atomic", 1, value=2, result=0),),
     "red": (_Access("atomic", 0, value=1),),
-    "ldmatrix": (_Access("read", 1, size=_matrix_row),),
-    "stmatrix": (_Access("write", 0, size=_matrix_row),),
+    "ldmatrix": (_Access("read", 1, size=_matrix_row, alignment=16),),
+    "stmatrix": (_Access("write", 0, size=_matrix_row, alignment=16),),
     **dict.fromkeys(
         ("cp.async.ca", "cp.async.cg"),
         (
-            _Access("read", 1, space="global", size=_copied_from_source),
-            _Access("write", 0, space="shared", size=_copied),
+            _Access("read", 1, space=1, size=_copied_from_source),
+            _Access("write", 0, size=_copied),
         ),
     ),
-    **dict.fromkeys(
-        ("cp.async.bulk.shared::cluster.global", "cp.async.bulk.shared::cta.global"),
-        (
-            _Access("read", 1, space="global", size=_copied),
-            _Access("write", 0, space="shared", size=_copied),
-        ),
-    ),
-    "cp.async.bulk.global.shared::cta": (
-        _Access("read", 1, space="shared", size=_copied),
-        _Access("write", 0, space="global", size=_copied),
-    ),
+    "cp.async.bulk": (_BULK_SOURCE, _Access("write", 0, size=_copied, alignment=16)),
+    "cp.reduce.async.bulk": (_BULK_SOURCE, _Access("atomic", 0, size=_copied, alignment=16)),
     **dict.fromkeys(("prefetch", "prefetchu", "applypriority", "discard", "createpolicy"), ()),
     **dict.fromkeys(("cp.async.bulk.prefetch", "txq", "suq"), ()),
+    **dict.fromkeys(("cp.async.bulk.commit_group", "cp.async.bulk.wait_group"), ()),
 }
 _OTHERS: dict[str, Kind] = {
     **dict.fromkeys(("bar", "barrier", "mbarrier", "cp.async.mbarrier"), "barrier"),
@@ -112,6 +100,7 @@ _OTHERS: dict[str, Kind] = {
 }
 # These touch memory through descriptors or other code, not through a bracketed address.
 _OPAQUE = ("wgmma.mma_async", "tcgen05", "call", "st.bulk")
+_OPAQUE += ("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor")
 
 
 def _prefixes(operation: Operation) -> Iterator[str]:
@@ -182,33 +171,35 @@ def _thread_count(barrier: Operation, registers: Registers) -> Operand | None:
 
 
 def _site(kind: Kind, call: ir.Instruction, operation: Operation) -> Site:
-    site = Site(kind, call, operation.mnemonic)
-    if kind in ("atomic", "fence"):
-        weak: Ordering = "relaxed" if kind == "atomic" else "acq_rel"
-        site.ordering, site.scope = "seq_cst" if operation.opcode == "membar" else weak, "device"
-    elif kind == "barrier":
-        site.scope = "block"
-    for modifier in operation.modifiers:
-        site.ordering = _ORDERINGS.get(modifier, site.ordering)
-        site.scope = nvvm.SCOPES.get(modifier, site.scope)
-    return site
+    return nvvm.qualified(Site(kind, call, operation.mnemonic), operation.mnemonic.split("."))
 
 
 def _access(
     form: _Access, call: ir.Instruction, operation: Operation, registers: Registers
 ) -> tuple[Site, ir.Value | None]:
     site = _site(form.kind, call, operation)
-    for modifier in operation.modifiers:
-        site.space = form.space or _SPACES.get(modifier.partition("::")[0], site.space)
+    named = [each for each in operation.modifiers if each.partition("::")[0] in _SPACES]
+    space = named[form.space] if named else ""
+    site.space = _SPACES.get(space.partition("::")[0], "generic")
+    site.is_non_coherent = "nc" in operation.modifiers or operation.opcode == "ldu"
+    if form.kind == "read" and operation.opcode == "cp":  # a reduction qualifies its destination
+        site.ordering, site.scope = "plain", "none"
     memory = operation.operands[form.address]
     if not isinstance(memory, Memory) or len(memory.items) != 1 or site.space == "param":
         raise Undecodable
     site.address, origin = registers.address(memory.items[0], site.space)
+    if space == "shared::cluster" and not (origin and clusters.is_own(call.function, origin)):
+        site.address, origin = registers.address_in_cluster(memory.items[0]), None
+        clusters.mark(site)
     conditions = [registers.read(operation.predicate, ir.I1)] if operation.predicate else []
 
     size = form.size(operation, registers) if form.size else _typed_size(operation)
+    whole = _copied(operation, registers) if form.size is _copied_from_source else size
+    site.alignment = (
+        form.alignment or (min(whole & -whole, 32) if isinstance(whole, int) else 0) or 1
+    )
     if isinstance(size, int):
-        site.size, site.alignment = size, min(size & -size, 32 if not form.size else 16) or 1
+        site.size = size
     else:
         site.size, site.length = None, size
         conditions.append(lambda builder: builder.compare("ne", size(builder), 0))

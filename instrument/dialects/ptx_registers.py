@@ -10,6 +10,7 @@ import struct
 from dataclasses import dataclass
 
 from instrument import ir
+from instrument.dialects import clusters
 from instrument.dialects import ptx_syntax as ptx
 from instrument.dialects.core import Undecodable
 from instrument.sites import Operand, Space
@@ -62,7 +63,7 @@ class Registers:
         return None
 
     def is_predicate(self, operand: ptx.Operand) -> bool:
-        return self._content(operand).is_predicate
+        return self.constant(operand) is None and self._content(operand).is_predicate
 
     def read(self, operand: ptx.Operand, type: ir.IntType) -> Operand:
         """Raises Undecodable if the operand's value is not known before the statement runs."""
@@ -110,6 +111,11 @@ class Registers:
             return builder.offset(builder.convert(builder.convert(base, type), ir.PTR), offset)
 
         return build, content.origin
+
+    def address_in_cluster(self, operand: ptx.Operand) -> Operand:
+        """A generic pointer for an address that may be in any block's shared memory."""
+        bits = self.read(operand, ir.I64)
+        return lambda builder: clusters.to_generic(builder, bits(builder))
 
     def result(self, at: ptx.Operation, operand: ptx.Operand, type: ir.IntType) -> Operand | None:
         """What `at` left in `operand`, if the statement hands that out unchanged."""
@@ -167,6 +173,10 @@ class Registers:
             )
         if opcode == "cvta":
             return self._convert_address(modifiers, sources[0], type)
+        if opcode == "mapa":
+            given, rank = self.read(sources[0], ir.I64), self.read(sources[1], ir.I32)
+            space = ".shared::cluster" * ("shared::cluster" in modifiers)
+            return _Content(lambda at: clusters.map_to_rank(at, given(at), rank(at), space))
         if opcode == "cvt" and len(modifiers) == 2 and modifiers[0][0] in "su":
             source, wanted = self.read(sources[0], type), ir.IntType(type_bits(modifiers[0]) or 64)
             if signed and wanted.bits > bits:
@@ -191,6 +201,8 @@ class Registers:
         self, modifiers: tuple[str, ...], source: ptx.Operand, type: ir.IntType
     ) -> _Content:
         content = self._content(source)
+        if modifiers[0] == "shared::cluster":
+            return _Content(self.address_in_cluster(source))
         space = ir.PointerType(_ADDRESS_SPACES.get(modifiers[-2].partition("::")[0], 0))
         before, after = (ir.PTR, space) if modifiers[0] == "to" else (space, ir.PTR)
 

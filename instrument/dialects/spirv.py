@@ -8,7 +8,7 @@ from instrument.sites import Kind, Ordering, Scope, Site
 
 PREFIX = "__spirv_"
 _SUBGROUP = 3
-_SCOPES: dict[int | None, Scope] = {0: "system", 1: "device", 2: "block", 3: "block", 4: "none"}
+_SCOPES: dict[int | None, Scope] = {0: "system", 1: "device", 2: "block", 3: "block", 4: "thread"}
 _ORDERINGS: dict[int, Ordering] = {0: "relaxed", 2: "acquire", 4: "release", 8: "acq_rel"}
 _ORDERING_BITS = 0x1E
 _HARMLESS = ("GenericCastToPtr", "GenericPtrMemSemantics", "ocl_printf", "ocl_prefetch")

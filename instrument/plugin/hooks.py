@@ -81,6 +81,7 @@ def describe(site: Site, *, has_value: bool = False, spaces: frozenset[Space] | 
         | get_args(Scope).index(site.scope) << 12
         | has_value << 15
         | sum(1 << get_args(Space).index(space) for space in unwanted) << 16
+        | site.is_non_coherent << 24
     )
 
 

@@ -26,6 +26,7 @@ LLVM_OPTIONS = ("-unroll-partial-threshold=400", "-unroll-max-count=16", "-bonus
 _ENTRY_REGISTERS = re.compile(r"entry function '([^']+)'.*?Used (\d+) registers", re.DOTALL)
 _LAUNCH_BOUNDS = ('"nvvm.maxntid"', '"nvvm.reqntid"', '"nvvm.maxnreg"')
 _REGISTERS_FOR_FULL_BLOCK = 64
+_SIGNAL_FENCE = 'fence syncscope("singlethread")'
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,8 @@ def _ptxas_options(job: Job) -> list[str]:
 def _emit_ptx(text: str, arch: str, job: Job) -> str:
     module = ir.Module(text)
     _fit_debug_info_to_ptxas(module, job)
+    if _SIGNAL_FENCE in text:
+        _lower_signal_fences(module)
     exposed = busy_functions.expose(module, text)
     try:
         ptx = llvm.emit_assembly(str(module), machine(arch), job.flags.device_level)
@@ -182,6 +185,14 @@ def _emit_ptx(text: str, arch: str, job: Job) -> str:
             f"if the code uses an instruction that {arch} lacks, pass a newer --arch",
         ) from None
     return busy_functions.hide(ptx, exposed)
+
+
+def _lower_signal_fences(module: ir.Module) -> None:
+    """LLVM's back end aborts on them. They bind only the compiler."""
+    for function in module.definitions:
+        for fence in [each for each in function.instructions if _SIGNAL_FENCE in each.text]:
+            ir.Builder.before(fence).emit('call void asm sideeffect "", "~{memory}"()')
+            fence.erase()
 
 
 def _fit_debug_info_to_ptxas(module: ir.Module, job: Job) -> None:

@@ -44,6 +44,8 @@ _FIXED = {
     "fshl.clamp.i32": "shf.l.clamp.b32 $0, $2, $1, $3",
     "fshr.clamp.i32": "shf.r.clamp.b32 $0, $2, $1, $3",
     "elect.sync": "elect.sync $0|$1, $2",
+    "mapa": "mapa.u64 $0, $1, $2",
+    "getctarank": "getctarank.u64 $0, $1",
     "nanosleep": "nanosleep.u32 $0",
     "is_explicit_cluster": "mov.pred $0, %is_explicit_cluster",
     "mbarrier.pending.count": "mbarrier.pending_count.b64 $0, $1",

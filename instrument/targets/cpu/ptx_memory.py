@@ -117,6 +117,13 @@ def _convert_address(step: Step) -> None:
     step.write(word)
 
 
+@instruction("mapa", "getctarank")
+def _in_cluster(step: Step) -> None:
+    """Every cluster is one block, whose rank is zero."""
+    step.has(*SHARED)
+    step.write(step.read(1) if step.opcode == "mapa" else step.code.integer(0))
+
+
 def _lies_between(word: Word, start: Word, end: Word) -> Word:
     return (word - start).compare("ult", end - start)
 

@@ -41,7 +41,7 @@ enum class Kind : uint8_t {
 };
 enum class Space : uint8_t { generic, global, shared, local, constant, param, host };
 enum class Ordering : uint8_t { plain, volatile_, relaxed, acquire, release, acq_rel, seq_cst };
-enum class Scope : uint8_t { none, block, cluster, device, system };
+enum class Scope : uint8_t { none, thread, block, cluster, device, system };
 
 // The space that a generic pointer points into.
 INSTRUMENT_ANYWHERE Space space_of(const void* address) {
@@ -66,12 +66,24 @@ INSTRUMENT_ANYWHERE Space space_of(const void* address) {
 #endif
 }
 
+// Whether a generic pointer leads into the shared memory of another block of the cluster.
+// `space_of` takes that for global memory.
+INSTRUMENT_ANYWHERE bool is_in_other_block([[maybe_unused]] const void* address) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  return __nvvm_isspacep_shared_cluster(address) && !__nvvm_isspacep_shared(address);
+#else
+  return false;
+#endif
+}
+
 struct Access {
   Kind kind;
   Space space;  // never generic for a memory access
   Ordering ordering;
   Scope scope;
   bool has_value;
+  bool is_non_coherent;    // a read through the read-only cache
+  bool is_remote = false;  // it is to the shared memory of another block
   const void* address;
   size_t size;
   uint64_t bits;       // the value's first 8 bytes; for a warp operation, its mask
@@ -84,11 +96,15 @@ struct Access {
         ordering(Ordering(description >> 8 & 15)),
         scope(Scope(description >> 12 & 7)),
         has_value(description >> 15 & 1),
+        is_non_coherent(description >> 24 & 1),
         address(address),
         size(size),
         bits(bits),
         high_bits(high_bits) {
-    if (space == Space::generic && kind <= Kind::atomic) space = space_of(address);
+    if (space == Space::generic && kind <= Kind::atomic) {
+      is_remote = is_in_other_block(address);
+      space = is_remote ? Space::shared : space_of(address);
+    }
   }
 
   template <class T>
@@ -102,7 +118,7 @@ struct Access {
 
   // Whether the hook's selector wants this space, which a generic site shows only at run time.
   INSTRUMENT_ANYWHERE bool is_selected(unsigned description) const {
-    return description >> 16 == 0 || !(description >> 16 >> unsigned(space) & 1);
+    return uint8_t(description >> 16) == 0 || !(description >> 16 >> unsigned(space) & 1);
   }
 };
 
