@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from typing import Literal, Protocol, get_args
 
 from instrument import ir
@@ -28,6 +28,8 @@ RUNTIME_KINDS = frozenset[Kind](["launch", "allocate", "free", "copy"])
 
 Operand = Callable[[ir.Builder], ir.Value]
 """Builds a value, with a builder that is placed at the site."""
+Verdicts = Mapping["Site", ir.Value]
+"""For each guarded access of one instruction, an i1 that says whether it may go ahead."""
 
 
 class _Registry(Protocol):
@@ -72,6 +74,10 @@ class Site:
     """What was read. Build it after the instruction."""
     predicate: Operand | None = None
     """Whether the thread makes the access, if the instruction is predicated."""
+    fallback: Callable[[Verdicts, ir.Builder], ir.Value | None] | None = None
+    """Builds what stands in for the instruction when it is skipped, where zero will not do."""
+    agreement: Callable[[ir.Builder, ir.Value], ir.Value] | None = None
+    """For an access that a warp makes together, turns a lane's verdict into the warp's."""
     _registry: _Registry = field(init=False, repr=False)
     _starts: ir.Block | None = field(default=None, init=False, repr=False)
 
@@ -122,6 +128,29 @@ class Site:
     def kernels(self) -> tuple[str, ...]:
         """The signatures of the kernels that can reach it."""
         return self._registry.kernels_reaching(self.function)
+
+
+def skip_unless(verdicts: Sequence[tuple[Site, ir.Value]]) -> None:
+    """Let each access go ahead only if its i1 is true, as it must be where the site is inactive.
+
+    A skipped read gives zero, into the destination of a copy too, and a skipped asynchronous
+    write still completes on its `mbarrier`.
+    """
+    grouped: dict[ir.Instruction, dict[Site, ir.Value]] = {}
+    for site, allowed in verdicts:
+        own = grouped.setdefault(site.instruction, {})
+        own[site] = site.before().binary("and", own[site], allowed) if site in own else allowed
+    for instruction, own in reversed(grouped.items()):  # so that each split moves few instructions
+        builder = ir.Builder.before(instruction)
+        agreed = {s: s.agreement(builder, each) if s.agreement else each for s, each in own.items()}
+        fallback = next((site.fallback for site in own if site.fallback), None)
+        otherwise = partial(fallback, agreed) if fallback else None
+        ir.make_conditional(instruction, all_hold(builder, agreed.values()), otherwise)
+
+
+def all_hold(builder: ir.Builder, conditions: Iterable[ir.Value]) -> ir.Value:
+    """The conjunction of one or more i1s."""
+    return reduce(partial(builder.binary, "and"), conditions)
 
 
 @dataclass(frozen=True)

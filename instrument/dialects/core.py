@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
 
 from instrument import ir
 from instrument.dialects import address_spaces
 from instrument.dialects.address_spaces import to_generic
-from instrument.sites import Kind, Operand, Ordering, Scope, Site
+from instrument.sites import Kind, Operand, Ordering, Scope, Site, Verdicts
 
 _ORDERINGS: dict[str | None, Ordering] = {
     "unordered": "relaxed",
@@ -68,6 +70,7 @@ def memory_instruction(instruction: ir.Instruction) -> tuple[Site, ir.Value | No
             site.value = operand(instruction, 0 if opcode == "store" else -1)
         if opcode == "cmpxchg":
             site.result = lambda builder: builder.extract(instruction.value, 0)
+            site.fallback = partial(_exchange_with_zero, instruction)
         elif opcode != "store":
             site.result = lambda _: instruction.value
         if opcode == "atomicrmw":
@@ -81,6 +84,15 @@ def memory_instruction(instruction: ir.Instruction) -> tuple[Site, ir.Value | No
     elif "volatile" in instruction.flags:
         site.ordering = "volatile"
     return site, address
+
+
+def _exchange_with_zero(exchange: ir.Instruction, _: Verdicts, builder: ir.Builder) -> ir.Value:
+    """It succeeds if zero was expected, or else a loop that retries it would never end."""
+    expected = exchange.operands[1]
+    succeeds = builder.compare("eq", expected, ir.Value(expected.type, "zeroinitializer"))
+    return builder.emit(
+        f"insertvalue {exchange.type} zeroinitializer, {succeeds}, 1", exchange.type
+    )
 
 
 def _is_from_ldg(load: ir.Instruction) -> bool:
@@ -105,8 +117,10 @@ def memory_intrinsic(call: ir.Instruction, callee: str) -> Iterator[tuple[Site, 
         return
     size = call.arguments[2].as_int
     parts: list[tuple[Kind, int]] = [("read", 1), ("write", 0)]
+    found: list[tuple[Site, ir.Value]] = []
     for kind, index in parts[operation == "memset" :]:
         site, address = access(kind, call, index, size, operation)
+        found.append((site, address))
         site.alignment = _alignment(call, index)
         if size is None:
             site.length = lambda builder: builder.convert(call.arguments[2], ir.I64)
@@ -115,7 +129,33 @@ def memory_intrinsic(call: ir.Instruction, callee: str) -> Iterator[tuple[Site, 
         elif size:
             site.value = _leading_bytes(call, 1, size) if kind == "write" else None
             site.result = _leading_bytes(call, 0, size) if kind == "read" else None
-        yield site, address
+    if operation != "memset":
+        (read, _), (write, _) = found
+        read.fallback = partial(fill_destination, read, write)
+    yield from found
+
+
+def fill_destination(read: Site, write: Site, verdicts: Verdicts, builder: ir.Builder) -> None:
+    """Stands in for a copy: where only its source is refused, it writes zeros."""
+    if read not in verdicts:
+        return
+    assert write.address
+    is_intrinsic = write.operation in ("memcpy", "memmove")
+    fills = None if is_intrinsic else builder.binary("xor", verdicts[read], 1)
+    if write in verdicts:
+        fills = builder.binary("and", fills, verdicts[write]) if fills else verdicts[write]
+    with builder.when(fills) if fills else nullcontext(builder) as at:
+        destination = write.instruction.arguments[0] if is_intrinsic else write.address(at)
+        _fill(at, destination, write.build_size(at), write.alignment)
+
+
+def _fill(builder: ir.Builder, destination: ir.Value, size: ir.Value, alignment: int) -> None:
+    assert isinstance(destination.type, ir.PointerType)
+    arguments = [destination, ir.Value.integer(ir.I8, 0), size, ir.Value.integer(ir.I1, 0)]
+    name = f"llvm.memset.p{destination.type.address_space}.i64"
+    builder.module.declare(name, ir.FunctionType(ir.VOID, tuple(each.type for each in arguments)))
+    pointer = f"{destination.type} align {alignment} {destination.text}"
+    builder.emit(f"call void @{name}({pointer}, {', '.join(map(str, arguments[1:]))})")
 
 
 def branch(jump: ir.Instruction) -> Site:
@@ -141,11 +181,28 @@ def branch(jump: ir.Instruction) -> Site:
 
 def by_value_arguments(call: ir.Instruction) -> Iterator[tuple[Site, ir.Value]]:
     """A struct that is passed by value is read by the call."""
+    structs: dict[Site, int] = {}
+
+    def call_with_zeros(verdicts: Verdicts, builder: ir.Builder) -> ir.Value | None:
+        pointers = {}
+        for site, allowed in verdicts.items():
+            given = call.arguments[structs[site]]
+            bytes = ir.ArrayType(site.size or 0, ir.I8)
+            zeros = builder.alloca(bytes, _alignment(call, structs[site]))
+            _fill(builder, zeros, site.build_size(builder), 1)
+            pointers[site] = builder.select(allowed, given, builder.convert(zeros, given.type))
+        again = builder.repeat(call)
+        for site, chosen in pointers.items():
+            again.set_operand(structs[site], chosen)
+        return again.value if again.reference else None
+
     if "byval(" in call.text:
         for index, attributes in enumerate(call.argument_attributes):
             if passed := ir.Parameter(ir.PTR, "", tuple(attributes)).by_value:
                 size = call.function.module.layout.size(passed)
-                yield access("read", call, index, size, "byval")
+                site, address = access("read", call, index, size, "byval")
+                site.fallback, structs[site] = call_with_zeros, index
+                yield site, address
 
 
 def _alignment(call: ir.Instruction, index: int) -> int:

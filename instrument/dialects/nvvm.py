@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from instrument import ir
 from instrument.dialects import core
@@ -73,6 +74,7 @@ def intrinsic(call: ir.Instruction, callee: str) -> Iterator[tuple[Site, ir.Valu
     elif words[0] in ("ldmatrix", "stmatrix") and "m8n8" in words:
         site, address = core.access("read" if name[0] == "l" else "write", call, 0, 16, name)
         site.alignment, site.predicate = 16, lambda builder: supplies_matrix_row(builder, words)
+        site.agreement = in_all_lanes
         yield site, address
     elif name.startswith(_TEXTURES) or (
         not name.startswith(_HARMLESS)
@@ -112,6 +114,16 @@ def supplies_matrix_row(builder: ir.Builder, modifiers: list[str] | tuple[str, .
     return builder.compare("ult", lane, 8 * matrices)
 
 
+def in_all_lanes(builder: ir.Builder, condition: ir.Value) -> ir.Value:
+    """Whether it holds in the whole warp. There is no vote if it turns out to be a constant."""
+    varies = builder.binary("xor", builder.call("llvm.is.constant.i1", [condition], ir.I1), 1)
+    head = builder.block
+    with builder.when(varies) as at:
+        everyone = ir.Value.integer(ir.I32, -1)
+        vote = at.call("llvm.nvvm.vote.all.sync", [everyone, condition], ir.I1)
+    return builder.phi(ir.I1, [(vote, at.block), (condition, head)]).value
+
+
 def _asynchronous_copy(
     call: ir.Instruction, name: str, size: int
 ) -> Iterator[tuple[Site, ir.Value]]:
@@ -121,5 +133,6 @@ def _asynchronous_copy(
     if len(call.arguments) > 2:  # only this many bytes are read; the rest are filled with zeros
         read.size, read.length = None, lambda builder: builder.convert(call.arguments[2], ir.I64)
         read.predicate = lambda builder: builder.compare("ne", call.arguments[2], 0)
+    read.fallback = partial(core.fill_destination, read, write)
     yield read, source
     yield write, destination

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from instrument import ir
 from instrument.dialects import clusters, nvvm
 from instrument.dialects.core import Undecodable
+from instrument.dialects.ptx_fallback import Completion, Fallback, Step
 from instrument.dialects.ptx_registers import Registers, type_bits
 from instrument.dialects.ptx_syntax import (
     Label,
@@ -17,7 +18,7 @@ from instrument.dialects.ptx_syntax import (
     Statement,
     parse,
 )
-from instrument.sites import Kind, Operand, Site, Space
+from instrument.sites import Kind, Operand, Site, Space, all_hold
 
 _SPACES: dict[str, Space] = {
     "global": "global",
@@ -114,14 +115,43 @@ def assembly(call: ir.Instruction, template: str) -> Iterator[tuple[Site, ir.Val
         statements = parse(template)
     except PTXSyntaxError as error:
         raise Undecodable(f"{' '.join(template.split())[:80]} ({error.cause})") from None
-    registers = Registers(call)
+    registers, fallback = Registers(call), Fallback(call)
     for position, statement in enumerate(statements):
         if isinstance(statement, Operation):
             try:
-                yield from _sites(call, statement, registers, _may_jump(statements, position))
+                found = list(_sites(call, statement, registers, _may_jump(statements, position)))
+                _add_to_fallback(fallback, statement, [site for site, _ in found], registers)
+                yield from found
             except (IndexError, Undecodable):
                 raise Undecodable(statement.mnemonic) from None
         registers.execute(statement)
+
+
+def _add_to_fallback(
+    fallback: Fallback, operation: Operation, sites: list[Site], registers: Registers
+) -> None:
+    if not (sites and sites[0].address):
+        fallback.synchronises |= bool(sites)
+        return
+    predicate = registers.read(operation.predicate, ir.I1) if operation.predicate else None
+    completes = "mbarrier::complete_tx::bytes" in operation.modifiers
+    completion = _completion(operation, sites[-1], registers) if completes else None
+    fallback.steps.append(Step(operation, sites, predicate, completion))
+    for site in sites:
+        site.fallback = fallback
+
+
+def _completion(operation: Operation, write: Site, registers: Registers) -> Completion:
+    position = 3 if operation.opcode == "cp" else 2
+    barrier = operation.operands[position]
+    if not isinstance(barrier, Memory):
+        raise Undecodable
+    multicasts = "multicast::cluster" in operation.modifiers
+    mask = registers.read(operation.operands[position + 1], ir.I32) if multicasts else None
+    if any(each.startswith("shared") for each in operation.modifiers):
+        return Completion(registers.read(barrier.items[0], ir.I32), write.build_size, mask)
+    generic, shared = registers.address(barrier.items[0], "generic")[0], ir.PointerType(3)
+    return Completion(lambda at: at.convert(generic(at), shared), write.build_size, mask)
 
 
 def _may_jump(statements: tuple[Statement, ...], position: int) -> bool:
@@ -205,8 +235,9 @@ def _access(
         conditions.append(lambda builder: builder.compare("ne", size(builder), 0))
     if form.size is _matrix_row:
         conditions.append(lambda builder: nvvm.supplies_matrix_row(builder, operation.modifiers))
+        site.agreement = nvvm.in_all_lanes
     if conditions:
-        site.predicate = lambda builder: _all(builder, conditions)
+        site.predicate = lambda builder: all_hold(builder, [each(builder) for each in conditions])
 
     if site.size and not form.size:
         bits = ir.IntType(8 * site.size)
@@ -224,10 +255,3 @@ def _typed_size(operation: Operation) -> int:
         raise Undecodable
     lengths = (_VECTOR_LENGTHS.get(modifier, 1) for modifier in operation.modifiers)
     return bits // 8 * max(lengths)
-
-
-def _all(builder: ir.Builder, conditions: list[Operand]) -> ir.Value:
-    result, *rest = (condition(builder) for condition in conditions)
-    for condition in rest:
-        result = builder.binary("and", result, condition)
-    return result

@@ -124,7 +124,7 @@ class Registers:
         later = [
             each for each in self._statements[position + 1 :] if isinstance(each, ptx.Operation)
         ]
-        overwritten = {written for each in later for written in _destinations(each)}
+        overwritten = {written for each in later for written in destinations(each)}
         parts = []
         for item in items:
             if not isinstance(item, ptx.Placeholder) or item in overwritten:
@@ -155,12 +155,12 @@ class Registers:
             computed = None if statement.predicate else self._compute(statement)
         except (Undecodable, IndexError, ValueError):
             computed = None
-        destinations = _destinations(statement)
-        self._written.update(destinations)
-        for destination in destinations:
+        written = destinations(statement)
+        self._written.update(written)
+        for destination in written:
             self._contents.pop(destination, None)
-        if computed and len(destinations) == 1:
-            self._contents[destinations[0]] = computed
+        if computed and len(written) == 1:
+            self._contents[written[0]] = computed
 
     def _compute(self, operation: ptx.Operation) -> _Content | None:
         opcode, modifiers, sources = operation.opcode, operation.modifiers, operation.operands[1:]
@@ -226,7 +226,8 @@ class Registers:
         return self._contents[operand]
 
 
-def _destinations(operation: ptx.Operation) -> tuple[ptx.Operand, ...]:
+def destinations(operation: ptx.Operation) -> tuple[ptx.Operand, ...]:
+    """The registers that an instruction writes."""
     is_barrier = operation.opcode in ("bar", "barrier") and "red" not in operation.modifiers
     if operation.opcode in _NO_DESTINATION or is_barrier or not operation.operands:
         return ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from instrument import ir
 from instrument.errors import InstrumentError
@@ -90,6 +90,8 @@ class Operation:
     modifiers: tuple[str, ...]
     operands: tuple[Operand, ...]
     predicate: Operand | None = None
+    span: tuple[int, int, int] = field(default=(0, 0, 0), compare=False)
+    """Where in the template it starts, where its opcode does, and where it ends."""
 
     @property
     def mnemonic(self) -> str:
@@ -192,8 +194,9 @@ def fold(operator: str, left: int, right: int) -> int:
 
 class _Parser:
     def __init__(self, template: str) -> None:
-        tokens = [(found.lastgroup or "", found[0]) for found in _TOKEN.finditer(template)]
-        self.tokens = [token for token in reversed(tokens) if token[0] != "skip"]
+        found = [each for each in _TOKEN.finditer(template) if each.lastgroup != "skip"][::-1]
+        self.tokens = [(each.lastgroup or "", each[0]) for each in found]
+        self.spans = [each.span() for each in found]
 
     def peek(self) -> str:
         return self.tokens[-1][1] if self.tokens else ""
@@ -256,8 +259,10 @@ class _Parser:
         return Declaration(tuple(modifiers), tuple(names))
 
     def operation(self) -> Operation | Label:
+        start = self.spans[len(self.tokens) - 1][0]
         predicate = self.primary(0) if self.accept("@") else None
         name = self.word()
+        middle = self.spans[len(self.tokens)][0]
         if self.accept(":"):
             return Label(name)
         opcode, *modifiers = name.split(".")
@@ -270,7 +275,9 @@ class _Parser:
             operands.append(operand)
             if self.peek() not in (";", "}", ""):
                 self.expect(",")
-        return Operation(opcode, tuple(modifiers), tuple(operands), predicate)
+        self.accept(";")
+        span = start, middle, self.spans[len(self.tokens)][1]
+        return Operation(opcode, tuple(modifiers), tuple(operands), predicate, span)
 
     def expression(self, depth: int, weakest: int = 1) -> Operand:
         left = self.primary(depth)

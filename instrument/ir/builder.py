@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from instrument.ir.function import Block, Function
@@ -94,11 +94,11 @@ class Builder:
         listed = ", ".join(map(str, arguments))
         return self.emit(f"call {written} {callee.value.text}({listed})", result)
 
-    def alloca(self, type: Type) -> Value:
+    def alloca(self, type: Type, alignment: int | None = None) -> Value:
         """A stack slot, placed in the entry block wherever the builder is."""
         entry, reference = self.function.blocks[0], self.function.new_reference()
         space = self.module.layout.stack_address_space
-        where = f", addrspace({space})" if space else ""
+        where = f", align {alignment}" * bool(alignment) + f", addrspace({space})" * bool(space)
         return entry.insert(f"{reference} = alloca {type}{where}", entry.first).value
 
     def load(self, type: Type, address: Value) -> Value:
@@ -158,6 +158,13 @@ class Builder:
             return self.binary(head, operands[0], operands[1])
         return self.emit(f"{head} {operands[0]} to {expression.type}", expression.type)
 
+    def repeat(self, instruction: Instruction) -> Instruction:
+        """A copy of an instruction, with a result of its own."""
+        text = str(instruction)
+        if instruction.reference:
+            text = self.function.new_reference() + text.removeprefix(instruction.reference)
+        return self.block.insert(text, self._before)
+
     def phi(self, type: Type, incoming: Sequence[tuple[Value, Block]] = ()) -> Instruction:
         """A phi at the top of the current block; `add_incoming` gives it more values."""
         pairs = ", ".join(f"[ {value.text}, {block.label.text} ]" for value, block in incoming)
@@ -190,18 +197,30 @@ class Builder:
         return Builder(block, before, self._attachment.rpartition(" ")[2] or None)
 
 
-def make_conditional(instruction: Instruction, condition: Value) -> None:
-    """Run an instruction only if `condition` holds; otherwise its result is zero."""
+def make_conditional(
+    instruction: Instruction,
+    condition: Value,
+    otherwise: Callable[[Builder], Value | None] | None = None,
+) -> None:
+    """Run an instruction only if `condition` holds.
+
+    If it does not, what `otherwise` builds runs. The result is what that gives, or else zero.
+    """
     if not instruction.next:
         raise ValueError(f"a terminator cannot be skipped: {instruction}")
     head, location = _block_of(instruction), instruction.metadata.get("dbg")
     rest = head.split(instruction.next)
     body = head.split(instruction)
-    Builder(head, None, location).branch_if(condition, body, rest, likely=True)
+    detour = head.function.add_block(after=body) if otherwise else rest
+    Builder(head, None, location).branch_if(condition, body, detour, likely=True)
     Builder(body, None, location).branch(rest)
+    instead, last = None, head
+    if otherwise:
+        jump = Builder(detour, None, location).branch(rest)
+        instead, last = otherwise(Builder.before(jump)), _block_of(jump)
     if instruction.reference:
-        zero = Value(instruction.type, "zeroinitializer")
-        merged = Builder(rest).phi(instruction.type, [(instruction.value, body), (zero, head)])
+        instead = instead or Value(instruction.type, "zeroinitializer")
+        merged = Builder(rest).phi(instruction.type, [(instruction.value, body), (instead, last)])
         head.function.replace_uses(instruction.value, merged.value, keep=[merged])
 
 

@@ -55,6 +55,13 @@ def _store(step: Step) -> None:
     word = step.read(1, _data_type(step))
     before, after = _access_words(step, word.bits, False)
     step.code.builder.emit(f"store {before}{word.value}, {address(step, 0).value}{after}")
+    _complete_if_asynchronous(step)
+
+
+def _complete_if_asynchronous(step: Step) -> None:
+    """`st.async` and `red.async` report their bytes to an `mbarrier`."""
+    if step.has("async") and step.has("mbarrier::complete_tx::bytes"):
+        _arrive(step, address(step, 2), bytes=-_data_type(step).bits // 8)
 
 
 def _read_modify_write(step: Step, operation: str, pointer: Word, bits: Word) -> Word:
@@ -86,6 +93,7 @@ def _atomic(step: Step) -> None:
         olds.append(_read_modify_write(step, operation, element, piece))
     if first:
         step.write(join(olds))
+    _complete_if_asynchronous(step)
 
 
 @instruction("fence", "membar")

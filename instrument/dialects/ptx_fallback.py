@@ -1,0 +1,126 @@
+"""What runs in place of an asm statement when a guard refuses one of its accesses.
+
+It is the same statement, with each refused instruction predicated off. Such an instruction still
+zeroes its destination, and still completes its bytes on an `mbarrier`, for which others wait.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from instrument import ir
+from instrument.dialects import core
+from instrument.dialects import ptx_syntax as ptx
+from instrument.dialects.ptx_registers import destinations, type_bits
+from instrument.ir.values import quote
+from instrument.sites import Operand, Site, Verdicts, all_hold
+
+_CONSTRAINT_BITS = {"c": 16, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64, "q": 128}
+_LARGEST_CLUSTER = 16
+_GOES, _IS_REFUSED = "instrument_goes", "instrument_is_refused"
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The bytes that an asynchronous write reports to an `mbarrier`."""
+
+    barrier: Operand
+    bytes: Operand
+    multicast: Operand | None
+    """A mask of the blocks whose barriers it reports to."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """An instruction that accesses memory."""
+
+    operation: ptx.Operation
+    sites: Sequence[Site]
+    predicate: Operand | None
+    completion: Completion | None
+
+
+class Fallback:
+    def __init__(self, call: ir.Instruction) -> None:
+        assert call.assembly
+        self._call, self._assembly = call, call.assembly
+        self._statements = ptx.parse(self._assembly.template)
+        self._bindings = ptx.bindings(self._assembly)
+        self.steps: list[Step] = []
+        self.synchronises = False
+        """Whether the statement also holds a barrier, a fence or a warp operation."""
+
+    def __call__(self, verdicts: Verdicts, builder: ir.Builder) -> ir.Value | None:
+        for step in self.steps:
+            if len(step.sites) == 2 and step.sites[1].kind == "write":
+                core.fill_destination(step.sites[0], step.sites[1], verdicts, builder)
+        braces = sum(1 if s.opens else -1 for s in self._statements if isinstance(s, ptx.Scope))
+        if braces or self._only_gives_what_it_reads():
+            return None
+        template, added = self._assembly.template, list[ir.Value]()
+        for step in reversed(self.steps):
+            if given := [verdicts[site] for site in step.sites if site in verdicts]:
+                lines = self._guarded(builder, step, all_hold(builder, given), added)
+                start, _, end = step.operation.span
+                template = f"{template[:start]}{{ {' '.join(lines)} }}{template[end:]}"
+        inputs = [each for each in self._assembly.constraints if each[0] != "~"]
+        constraints = ",".join([*inputs, *["r"] * len(added), "~{memory}"])
+        arguments = ", ".join(map(str, [*self._call.arguments, *added]))
+        text = quote(f"{{\n{template}\n}}".encode())
+        call = f'call {self._call.type} asm sideeffect {text}, "{constraints}"({arguments})'
+        return builder.emit(f"{call} convergent nounwind", self._call.type)
+
+    def _only_gives_what_it_reads(self) -> bool:
+        """Then skipping the whole statement, which gives zeros, comes to the same."""
+        step, *others = self.steps
+        outputs = {ptx.Placeholder(n) for n, b in enumerate(self._bindings) if b.result is not None}
+        does_more = others or self.synchronises or step.completion
+        return not does_more and outputs <= set(destinations(step.operation))
+
+    def _guarded(
+        self, builder: ir.Builder, step: Step, allowed: ir.Value, added: list[ir.Value]
+    ) -> Iterator[str]:
+        def placeholder(value: ir.Value) -> str:
+            added.append(builder.convert(value, ir.I32))
+            return f"${len(self._bindings) + len(added) - 1}"
+
+        goes = all_hold(builder, [allowed, step.predicate(builder)]) if step.predicate else allowed
+        _, opcode, end = step.operation.span
+        yield f".reg .pred {_GOES}, {_IS_REFUSED};"
+        yield f"setp.ne.b32 {_GOES}, {placeholder(goes)}, 0;"
+        yield f"setp.eq.b32 {_IS_REFUSED}, {placeholder(allowed)}, 0;"
+        yield f"@{_GOES} {self._assembly.template[opcode:end].removesuffix(';')};"
+        for register in destinations(step.operation):
+            name, bits = self._register(register)
+            if bits > 8:
+                yield f"@{_IS_REFUSED} mov.b{bits} {name}, {'{0, 0}' if bits > 64 else 0};"
+        if not (completion := step.completion):
+            return
+        barrier, bytes = (
+            placeholder(each(builder)) for each in (completion.barrier, completion.bytes)
+        )
+        complete = "mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64"
+        yield f"@{_IS_REFUSED} fence.acq_rel.cluster;"
+        if not completion.multicast:
+            yield f"@{_IS_REFUSED} {complete} [{barrier}], {bytes};"
+            return
+        mask = placeholder(completion.multicast(builder))
+        yield ".reg .b32 instrument_word;"
+        for rank in range(_LARGEST_CLUSTER):
+            yield f"and.b32 instrument_word, {mask}, {1 << rank};"
+            yield f"setp.ne.and.b32 {_GOES}, instrument_word, 0, {_IS_REFUSED};"
+            yield f"@{_GOES} mapa.shared::cluster.u32 instrument_word, {barrier}, {rank};"
+            yield f"@{_GOES} {complete} [instrument_word], {bytes};"
+
+    def _register(self, operand: ptx.Operand) -> tuple[str, int]:
+        """Its spelling and its width, which is zero if this statement does not show it."""
+        if isinstance(operand, ptx.Placeholder):
+            constraint = self._bindings[operand.index].constraint
+            return f"${operand.index}", _CONSTRAINT_BITS.get(constraint, 0)
+        if isinstance(operand, ptx.Name) and "$" not in operand.text:
+            for each in self._statements:
+                if isinstance(each, ptx.Declaration) and operand.text in each.names:
+                    is_scalar = len(each.modifiers) == 2
+                    return operand.text, is_scalar * (type_bits(each.modifiers[-1]) or 0)
+        return "", 0
