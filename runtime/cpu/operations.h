@@ -25,6 +25,7 @@ struct KernelLaunch {
   uint32_t resident_limit;  // how many blocks the device holds at once
   bool cooperative;
   std::vector<ParameterChunk> parameters;
+  const void* function = nullptr;  // as the host named it
 };
 
 // Rows of bytes, in slices.
