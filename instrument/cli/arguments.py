@@ -184,6 +184,11 @@ def _parser() -> argparse.ArgumentParser:
             "--source-root", type=Path, metavar="DIR", help="where the sources are, if they moved"
         )
         each.add_argument(
+            "--allow-incomplete",
+            action="store_true",
+            help="exit with 0, not 67, if a checker's run is incomplete",
+        )
+        each.add_argument(
             "--baseline",
             type=Path,
             metavar="RESULTS|FILE.json",

@@ -26,7 +26,7 @@ from instrument.pipeline.recipe import Recipe
 from instrument.plugin import loading
 from instrument.plugin.tool import Tool, option_fields
 from instrument.results import export, folder, merging
-from instrument.results.raw import make_report
+from instrument.results.raw import make_report, require_tools
 from instrument.sites import ACCESS_KINDS
 from instrument.toolchain import Toolchain
 from instrument.toolchain.gpu import find_gpu, present_gpu
@@ -213,6 +213,7 @@ def report(arguments: Namespace) -> int:
     outputs = Outputs(arguments, folder.find_journals(arguments.results))
     plugins = loading.load_all(arguments.tool)
     recording = merging.read(*arguments.results)
+    require_tools(recording, plugins)
     if arguments.parquet:
         export.write_parquet(recording, plugins, arguments.parquet)
     return outputs.deliver(make_report(recording, plugins))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from argparse import Namespace
 from collections.abc import Collection
 from pathlib import Path
@@ -14,7 +15,7 @@ from instrument.plugin import loading
 from instrument.reports import sarif, text
 from instrument.reports.sources import Sources
 from instrument.results import comparison, folder, merging
-from instrument.results.model import Finding, Report
+from instrument.results.model import ALLOW_INCOMPLETE, Finding, Report
 from instrument.results.raw import make_report
 
 
@@ -34,6 +35,8 @@ class Outputs:
             raise InstrumentError("two reports would be written to the same file")
         for path in self._files.values():
             check_output(path, [*inputs, *filter(None, [arguments.baseline])])
+        if arguments.allow_incomplete:
+            os.environ[ALLOW_INCOMPLETE] = "1"
         self._baseline = _read_baseline(arguments) if arguments.baseline else None
 
     def deliver(self, report: Report, already_printed: Collection[Finding] = ()) -> int:

@@ -14,6 +14,7 @@ from instrument.pipeline.normalise import normalise_host
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.registration import tie_to_device_code
 from instrument.pipeline.table import Table
+from instrument.pipeline.unseen import note_unseen_kernels
 from instrument.plugin import codegen
 from instrument.plugin.hooks import Hook
 from instrument.plugin.tool import Pass, Placement, Tool, members
@@ -60,12 +61,12 @@ def instrument_host(
         return instrumenter
 
     calls = list(cuda_api.runtime_calls(module, job.is_users))
-    if recipe.plugins_for("device"):
-        _note_loaded_kernels([call for call, _ in calls], job, table)
     instrumenter = run("source", [site for _, sites in calls for site in sites])
     for call, sites in calls:
         if call.block:
             _announce(call, sites, instrumenter)
+    if recipe.plugins_for("device"):
+        note_unseen_kernels(module, job)
     _wrap_driver_calls(module)
     if recipe.plugins_for("host", "optimized"):
         module = ir.Module(llvm.transform(str(module), machine, [f"O{job.flags.host_level}"]))
@@ -92,16 +93,6 @@ def instrument_host_hooks(module: ir.Module, job: Job, recipe: Recipe, table: Ta
     return llvm.link(
         str(module), [*libraries, *filter(None, [recipe.hooks_host_ir])], only_needed=True
     )
-
-
-def _note_loaded_kernels(calls: list[ir.Instruction], job: Job, table: Table) -> None:
-    for call in calls:
-        if cuda_api.loads_kernels(call.callee or ""):
-            own = next((each for each in call.stack if job.is_users(each.file)), None)
-            place = f"{job.display(own.file)}:{own.line}" if own else str(job.source)
-            reason = f"{place}: no tool sees the kernels that {call.callee} loads"
-            table.incomplete.append(reason)
-            job.warn(f"reports will be incomplete: {reason}")
 
 
 def _sees_accesses(plugin: Pass) -> bool:

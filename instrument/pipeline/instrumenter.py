@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -22,9 +23,11 @@ from instrument.plugin.hooks import Hook
 from instrument.plugin.loading import blaming
 from instrument.plugin.tool import Pass, Tool
 from instrument.sites import ACCESS_KINDS, RUNTIME_KINDS, Side, Site
+from instrument.targets.calls import Calls
 
 MARK = "!instrument.tools"
 UNIT = "__instrument_unit"
+_ASSERTION_HOOK = "__instrument_assertion_failed"
 _HOST_BASE_OFFSET = 0  # of `Unit::host_base`, in runtime/host/runtime.h
 # A hook can do what these say that a function does not.
 _STALE_ON_FUNCTIONS = ("memory(", "nosync", "nofree", "willreturn", "speculatable", "nocallback")
@@ -78,11 +81,41 @@ class Instrumenter:
             self._finish()
             self.__dict__.pop("discovery", None)
             self.__dict__.pop("_reaching_kernels", None)
-        for plugin in (each for each in plugins if isinstance(each, Tool)):
+            self.__dict__.pop("_calls", None)
+        tools = [each for each in plugins if isinstance(each, Tool)]
+        kernels = [each.name for each in self.module.kernels]
+        if self.side == "device":
+            self._note_filters(tools)
+        for plugin in tools:
             self._run_one(plugin)
+        if any(each.is_checker for each in tools) and _ASSERTION_HOOK in self._library:
+            self._hook_assertions()
         self._finish()
+        self.table.add_variants(kernels, self.module)
         if plugins:
             self._drop_stale_attributes()
+
+    def _note_filters(self, tools: Sequence[Tool]) -> None:
+        for tool in tools:
+            if (tool.kernel, tool.file, tool.function) != ("*", "*", "*"):
+                chosen = {site.function for site in self.discovery.sites if tool.selects(site)}
+                seen = {name for each in chosen for name in self.launches_reaching(each)}
+                for kernel in self.module.kernels:
+                    if kernel.name not in seen:
+                        self.table.leave_out(kernel.name, tool.name)
+
+    def _hook_assertions(self) -> None:
+        for site in self.discovery.sites:
+            if site.kind == "call" and site.operation == "__assertfail":
+                start = ir.decompose(site.function, site.instruction.arguments[0]).base
+                variable = self.module.variable(start.name)
+                condition = os.fsdecode((variable and variable.data) or b"").rstrip("\0")
+                failure = dataclasses.replace(
+                    site, operation="assertion failed" + f": {condition}" * bool(condition)
+                )
+                failure._registry = self
+                builder = site.before()
+                builder.call(_ASSERTION_HOOK, [self.site_number(failure, builder)])
 
     def _run_one(self, plugin: Pass) -> None:
         context = _PluginContext(self, plugin)
@@ -131,6 +164,19 @@ class Instrumenter:
 
     def is_users(self, file: str) -> bool:
         return self.job.is_users(file)
+
+    def launches_reaching(self, function: ir.Function) -> list[str]:
+        """The kernels' symbols under whose launch it may run, in a child kernel too."""
+        calls, kernels = self._calls, self.module.kernels
+        return [
+            each.name
+            for each in kernels
+            if each in calls.callees and function in calls.reached_from(each)
+        ]
+
+    @cached_property
+    def _calls(self) -> Calls:
+        return Calls(self.module)
 
     def kernels_reaching(self, function: ir.Function) -> tuple[str, ...]:
         return self._reaching_kernels.get(function, ())
@@ -285,20 +331,23 @@ class _PluginContext:
     def warn(self, message: str) -> None:
         self._owner.job.warn(f"{self._plugin.name}: {message}")
 
-    def mark_incomplete(self, reason: str) -> None:
-        if reason not in self._owner.table.incomplete:
-            self._owner.table.incomplete.append(reason)
-            self._owner.job.warn(f"reports will be incomplete: {reason}")
+    def mark_incomplete(self, reason: str, at: Site | ir.Function | None = None) -> None:
+        function = at.function if isinstance(at, Site) else at
+        if function and self.side == "device":
+            self._owner.table.add_gap(reason, self._owner.launches_reaching(function))
+        else:
+            self._owner.table.add_gap(reason)
 
     def require_all_accesses(self) -> None:
         for site in self._owner.discovery.undecoded:
             if not isinstance(self._plugin, Tool) or self._plugin.selects(site):
                 place = self._owner.table.place(site)
-                self.mark_incomplete(f"{place}: cannot decode the access made by {site.operation}")
+                reason = f"{place}: cannot decode the access made by {site.operation}"
+                self.mark_incomplete(reason, at=site)
 
     def _insert(self, hook: Hook, site: Site) -> None:
         is_spir = address_spaces.of(self._owner.module) is address_spaces.SPIR
         if is_spir and site.kind in ACCESS_KINDS and site.space == "generic":
             reason = "cannot tell which memory an access is to; it may be taken for global"
-            self.mark_incomplete(f"{self._owner.table.place(site)}: {reason}")
+            self.mark_incomplete(f"{self._owner.table.place(site)}: {reason}", at=site)
         self._owner.insert(self._plugin, hook, site)

@@ -75,8 +75,7 @@ class SyclLink:
             source = _source_of(function)
             is_dpcpps_own = "/libdevice/" in source
             if source and not is_dpcpps_own and f'"{AS_WRITTEN}"' not in function.attributes:
-                _mark_incomplete(
-                    build,
+                build.table.add_gap(
                     f"{source} was not compiled by instrument-cc, "
                     "so the optimiser may have removed its accesses",
                 )
@@ -90,7 +89,7 @@ class SyclLink:
                 if frames:
                     place = "{}:{}".format(*frames[site["own"]])
                 reason = "cannot tell which memory an access is to; it may be taken for global"
-                _mark_incomplete(build, f"{place}: {reason}")
+                build.table.add_gap(f"{place}: {reason}")
 
     @property
     def messages(self) -> str:
@@ -133,8 +132,3 @@ def _source_of(function: ir.Function) -> str:
     """Of a kernel or a `SYCL_EXTERNAL` function, as it was named to the compiler."""
     named = (word for word in function.attributes if word.startswith(_SOURCE))
     return os.fsdecode(unquote(next(named, '""').removeprefix(_SOURCE)))
-
-
-def _mark_incomplete(build: portable.PortableBuild, reason: str) -> None:
-    build.table.incomplete.append(reason)
-    build.job.warn(f"reports will be incomplete: {reason}")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 from instrument import ir
@@ -36,7 +38,34 @@ class Table:
         self.hooked: set[str] = set()
         """The tools that found a site."""
         self.incomplete: list[str] = []
+        """The reasons that hold for every run."""
         self.data: dict[str, dict[str, Any]] = {}
+        self._coverage: defaultdict[str, defaultdict[str, set[str]]] = defaultdict(
+            lambda: defaultdict(set)
+        )
+        self._variants: dict[str, str] = {}
+
+    def add_gap(self, reason: str, kernels: Collection[str] | None = None) -> None:
+        """Make every run incomplete, or only those that launch one of these kernels."""
+        if kernels is None:
+            self.incomplete.append(reason)
+            self._job.warn(f"reports will be incomplete: {reason}")
+        elif kernels:
+            for symbol in kernels:
+                self._coverage[symbol]["gaps"].add(reason)
+            self._job.warn(f"reports will be incomplete if this runs: {reason}")
+
+    def leave_out(self, kernel: str, tool: str) -> None:
+        self._coverage[kernel]["left_out_by"].add(tool)
+
+    def add_variants(self, originals: Collection[str], module: ir.Module) -> None:
+        """Note the kernels that passes copied, and named as the original with `__` and a suffix."""
+        for name in {kernel.name for kernel in module.kernels}.difference(originals):
+            stem = name
+            while stem and stem not in originals:
+                stem = stem.rpartition("__")[0]
+            if stem:
+                self._variants[name] = stem
 
     def add(self, site: Site) -> int:
         kernels = site.kernels if site.side == "device" else ()
@@ -94,6 +123,11 @@ class Table:
             "sends_messages": self.sends_messages,
             "hooked": sorted(self.hooked),
             "incomplete": list(dict.fromkeys(self.incomplete)),
+            "coverage": {
+                kernel: {key: sorted(texts) for key, texts in facts.items()}
+                for kernel, facts in self._coverage.items()
+            },
+            "variants": dict(sorted(self._variants.items())),
             "data": self.data,
         }
         return json.dumps(content, separators=(",", ":")).encode()

@@ -59,10 +59,13 @@ class Context(Protocol):
 
     def warn(self, message: str) -> None: ...
 
-    def mark_incomplete(self, reason: str) -> None:
-        """Make every report of this program say that it is incomplete, and why."""
+    def mark_incomplete(self, reason: str, at: Site | ir.Function | None = None) -> None:
+        """Make reports say that they are incomplete, and why.
+
+        With `at`, that holds only for a run that launches a kernel which can reach that code.
+        """
 
     def require_all_accesses(self) -> None:
-        """Make reports incomplete if the module has an access that could not be decoded."""
+        """Make reports incomplete when a kernel runs that has an undecoded access."""
 
     def _insert(self, hook: Hook, site: Site) -> None: ...

@@ -216,6 +216,7 @@ def describe(plugin: Pass) -> dict[str, Any]:
         "digest": cache.digest_file(file) if file else None,
         "reports": type(plugin).report is not Pass.report,
         "keeps_files": plugin.keeps_files,
+        "is_checker": plugin.is_checker,
         "options": {k: str(v) for k, v in options(plugin).items() if v is not None},
     }
 

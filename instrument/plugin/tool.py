@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 Placement = Literal["source", "optimized"]
 _Member = TypeVar("_Member")
-_SETTINGS = ("name", "placement", "sides", "cuda", "cpp", "keeps_files", "devices")
+_SETTINGS = ("name", "placement", "sides", "cuda", "cpp", "keeps_files", "is_checker", "devices")
 DEVICE_NAMES = {
     "gpu": "NVIDIA GPUs",
     "cpu": "the CPU device",
@@ -48,6 +48,8 @@ class Pass:
     """Host code, as text or a file beside the plugin. It is linked once into the program."""
     keeps_files: ClassVar[bool] = False
     """Whether its own files are worth keeping when `instrument run` is given no results folder."""
+    is_checker: ClassVar[bool] = False
+    """Whether a run with no findings is taken for a verdict, so that an incomplete one fails."""
     devices: ClassVar[tuple[str, ...]] = tuple(DEVICE_NAMES)
     """Those that it works on. A build for any other is refused."""
 

@@ -80,6 +80,4 @@ class Recorder:
 
 
 def _is_news(reason: str) -> bool:
-    """That a step lacks a tool which came later is no gap; the interpreter notes the real ones."""
-    is_of_switch = reason.startswith("<") and " was built without " in reason
-    return not is_of_switch and not reason.endswith(" is still running")
+    return not reason.endswith(" is still running")

@@ -32,6 +32,9 @@ def render(report: Report) -> str:
         for row in sorted(report.sites, key=lambda row: -row.count)
     ]
     parts += _table("Lines", ["kernel", "line", "access", "space", "size", *names], rows)
+    if any(each.reason for each in report.coverage):
+        table = text.coverage_table(report)
+        parts += _table(table.title, table.columns, [map(text.cell_text, r) for r in table.rows])
     parts += (f"<p><i>Modelled: {escape(each)}</i></p>" for each in report.modelled)
     # The classes stop a notebook from taking dollar signs for mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

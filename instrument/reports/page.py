@@ -45,6 +45,7 @@ def render(report: Report, sources: Sources) -> str:
         severities=[(name, severities[name]) for name in SEVERITIES if severities[name]],
         findings_at_line=_FINDINGS_AT_LINE,
         name_processes=text.name_processes,
+        checked=text.coverage_summary(report),
         plain_text=text.render(report),
         version=version("gpu-instrument"),
         data=data.as_json(),
@@ -78,8 +79,10 @@ class _Data:
         report = self._report
         figures = list(dict.fromkeys(name for row in report.sites for name in row.figures))
         tables = {f"table-{n}": self._table(t.columns, t.rows) for n, t in enumerate(self.tables)}
+        coverage = text.coverage_table(report)
         tables |= {
             "findings": self._findings(),
+            "coverage": self._table(coverage.columns, coverage.rows),
             "sites": self._sites(figures),
             "processes": self._processes(),
         }

@@ -6,6 +6,7 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,12 @@ def render(report: Report, sources: Sources) -> Json:
             {"executionSuccessful": report.complete, "toolExecutionNotifications": notices}
         ],
         "results": entries,
-        "properties": {"device": report.device, "programExitCode": report.exit_code},
+        "properties": {
+            "device": report.device,
+            "programExitCode": report.exit_code,
+            "coverage": [asdict(each) for each in report.coverage],
+            "suppressed": report.suppressed,
+        },
     }
     return {"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}
 
@@ -98,7 +104,15 @@ class _Results:
                 | self._location(each.file, each.line, _column(each.stack, each.file, each.line))
                 for number, each in enumerate(related, 1)
             ],
-            "stacks": len(finding.stack) > 1 and [{"frames": [*map(self._frame, finding.stack)]}],
+            "stacks": [{"frames": [*map(self._frame, finding.stack)]}] * (len(finding.stack) > 1)
+            + [
+                {
+                    "message": _message(each.role),
+                    "frames": [*map(self._frame, each.stack + each.callers)],
+                }
+                for each in related
+                if each.callers
+            ],
         }
         return {
             "ruleId": _rule_id(finding),

@@ -14,6 +14,7 @@ from instrument.results.model import Finding, Measurement, Process, Report, Site
 _MAX_ROWS_FOR_KERNEL = 25
 _MAX_ROWS_FOR_TABLE = 15
 _MAX_PROCESSES_NAMED = 5
+_MAX_KERNELS_NAMED = 5
 _MAX_COMMAND = 60
 
 
@@ -34,6 +35,7 @@ def render(report: Report, already_printed: Collection[Finding] = ()) -> str:
             who = name_processes(report, finding.processes)
             lines.append(f"instrument: the {finding.kind} {finding.severity}{place} is in {who}")
     lines += _failed_processes(report)
+    lines += _unchecked(report)
     lines += (f"instrument: modelled: {explanation}" for explanation in report.modelled)
     lines += (f"instrument: incomplete: {reason}" for reason in report.reasons)
     lines.append(f"instrument: {summary(report)}")
@@ -49,6 +51,8 @@ def describe(finding: Finding) -> Iterator[str]:
         yield f"    in {frame.function} at {frame.file}:{frame.line}"
     for other in finding.related:
         yield f"    {other.role} at {other.file}:{other.line}"
+        for frame in other.callers:
+            yield f"        called from {frame.function} at {frame.file}:{frame.line}"
 
 
 def table(rows: Sequence[Sequence[str]], left: Collection[int], indent: str = "") -> Iterator[str]:
@@ -86,6 +90,49 @@ def _failed_processes(report: Report) -> Iterator[str]:
         yield f"instrument: {_identify(each)} ended with status {each.exit_code}"
     if len(failed) > _MAX_PROCESSES_NAMED:
         yield f"instrument: and {len(failed) - _MAX_PROCESSES_NAMED:,} more processes failed"
+
+
+def _unchecked(report: Report) -> Iterator[str]:
+    """Kernels that were passed over for a reason which leaves the run complete."""
+    rows = [
+        each
+        for each in report.coverage
+        if report.has_checker and not each.is_library and each.reason not in (None, *report.reasons)
+    ]
+    for each in rows[:_MAX_KERNELS_NAMED]:
+        launches, kernel = _launches(each.launches - each.checked), short_kernel_name(each.kernel)
+        yield f"instrument: not checked: {launches} of {kernel}: {each.reason}"
+    if len(rows) > _MAX_KERNELS_NAMED:
+        more = len(rows) - _MAX_KERNELS_NAMED
+        yield f"instrument: not checked: {more:,} more kernels; --json has them all"
+
+
+def _launches(count: int) -> str:
+    return f"{count:,} launch{'es' * (count != 1)}"
+
+
+def coverage_table(report: Report) -> Table:
+    rows = [
+        (short_kernel_name(each.kernel), each.launches, each.checked, each.reason)
+        for each in report.coverage
+    ]
+    return Table("Coverage", ["kernel", "launches", "checked", "why not all"], rows)
+
+
+def coverage_summary(report: Report) -> str:
+    """Such as `3 of 4 launches checked`; empty where the device's launches are not counted."""
+    own = [each for each in report.coverage if not each.is_library]
+    libraries = [each for each in report.coverage if each.is_library]
+    parts = []
+    if own or report.has_checker:
+        checked, launches = sum(each.checked for each in own), sum(each.launches for each in own)
+        parts.append(f"{checked:,} of {_launches(launches)} checked")
+    if libraries:
+        names = ", ".join(short_kernel_name(each.kernel) for each in libraries[:_MAX_KERNELS_NAMED])
+        names += ", ..." * (len(libraries) > _MAX_KERNELS_NAMED)
+        count = sum(each.launches for each in libraries)
+        parts.append(f"{count:,} in NVIDIA's libraries ({names})")
+    return ", and ".join(parts)
 
 
 def cell_text(cell: str | int | float | SiteInfo | None) -> str:
@@ -133,10 +180,14 @@ def summary(report: Report) -> str:
         counts[row.access] += row.count
     counts.update(finding.severity for finding in report.findings)
     parts = [f"{n:,} {name}{'s' * (n != 1)}" for name, n in counts.items() if n]
-    state = "" if report.complete else "; the run is incomplete"
+    notes = [
+        coverage_summary(report),
+        f"{report.suppressed:,} suppressed" * bool(report.suppressed),
+    ]
+    notes.append("the run is incomplete" * (not report.complete))
     where = _PLACES.get(report.device, f"on the {report.device.upper() or 'host'}")
     where += f", in {len(report.processes):,} processes" * (len(report.processes) > 1)
-    return f"{', '.join(parts) or 'no findings'} ({where}){state}"
+    return f"{', '.join(parts) or 'no findings'} ({where})" + "".join(f"; {n}" for n in notes if n)
 
 
 def printable(line: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from instrument.errors import InstrumentError
 from instrument.ir import Frame
 from instrument.results import folder
-from instrument.results.model import SEVERITIES, Finding, Process, Related, SiteInfo
+from instrument.results.model import SEVERITIES, Coverage, Finding, Process, Related, SiteInfo
 
 FORMAT = 1
 MAX_LINE_BYTES = 1 << 28
@@ -23,6 +23,8 @@ DAMAGE = (
 )
 """What malformed data raises, wherever a reader first touches it."""
 _HEADER = struct.Struct("<IHBB")  # a message's site, type, words of payload and magic byte
+# Site tables did not always say which tools are checkers.
+_FIRST_CHECKERS = ("memcheck", "initcheck", "racecheck", "synccheck")
 _Value = TypeVar("_Value")
 
 
@@ -46,6 +48,15 @@ class Journal:
         default_factory=lambda: defaultdict(list)
     )
     findings: dict[int, Finding] = field(default_factory=dict)
+    access_kinds: dict[int, str] = field(default_factory=dict)
+    """For each finding, the kind of its site."""
+    shown: list[Finding] = field(default_factory=list)
+    """The findings that it printed on the stderr of `instrument run`."""
+    suppressed: set[str] = field(default_factory=set)
+    launches: list[tuple[Coverage, list[str]]] = field(default_factory=list)
+    """Each count comes with the tools that saw any of the kernel."""
+    is_idle: bool = False
+    """Whether it ended without having used a device."""
     reasons: list[str] = field(default_factory=list)
 
 
@@ -65,8 +76,16 @@ def _tool(entry: dict[str, Any]) -> dict[str, Any]:
     return {
         **{key: must_be(str, entry[key] or "") for key in ("name", "file", "digest")},
         "reports": entry["reports"],
+        "is_checker": bool(entry.get("is_checker", entry["name"] in _FIRST_CHECKERS)),
         "options": {key: must_be(str, value) for key, value in entry["options"].items()},
     }
+
+
+def _coverage(entry: dict[str, Any]) -> Coverage:
+    launches, checked = must_be(int, entry["launches"]), must_be(int, entry["checked"])
+    reason = must_be(str, entry["reason"]) or None
+    kernel = must_be(str, entry["kernel"])
+    return Coverage(kernel, launches, checked, reason, bool(entry["is_library"]))
 
 
 def sites_of(table: dict[str, Any], side: str) -> list[SiteInfo]:
@@ -148,12 +167,20 @@ class Reader:
         elif "counters" in entry:
             self._take_counters(self._modules[entry["counters"]], entry["values"], entry["indexed"])
         elif "host_counter" in entry:
-            for site, amount in entry["values"]:
-                journal.counters[entry["host_counter"]][journal.sites[site]] += must_be(int, amount)
+            counter = journal.counters[entry["host_counter"]]
+            for number, amount in entry["values"]:
+                counter[journal.sites[number]] += must_be(int, amount)
         elif "records" in entry:
             self._take_records(bytes.fromhex(entry["records"]))
         elif "finding" in entry:
-            journal.findings[entry["id"]] = self._finding(entry["finding"])
+            journal.findings[entry["id"]] = finding = self._finding(entry["finding"])
+            site = journal.sites.get(entry["finding"]["site"])
+            journal.access_kinds[entry["id"]] = site.kind if site else ""
+            journal.shown += [finding] * bool(entry.get("is_shown"))
+        elif "suppressed" in entry:
+            journal.suppressed.add(must_be(str, entry["suppressed"]))
+        elif "launches" in entry:
+            journal.launches.append((_coverage(entry), [*map(str, entry["seen_by"])]))
         elif "repeats" in entry:
             first = journal.findings[entry["repeats"]]
             journal.findings[entry["repeats"]] = replace(first, count=must_be(int, entry["count"]))
@@ -163,6 +190,7 @@ class Reader:
             self._end(128 + must_be(int, entry["signal"]) % 128)
         else:
             self._end(must_be(int, entry["end"]) % 256)
+            journal.is_idle = bool(entry.get("is_idle"))
 
     def _take_header(self, entry: dict[str, Any]) -> None:
         journal = self._journal
@@ -239,6 +267,10 @@ class Reader:
         site = sites.get(entry["site"])
         related = {str(role): sites[n] for role, n in entry["related"] if n in sites}
         table = self._modules[0].table if self._modules else {}
+        callers = {
+            role: tuple(_frame(self._rebased(file, table), *rest) for file, *rest in frames)
+            for role, frames in entry.get("callers", {}).items()
+        }
         return Finding(
             str(entry["tool"]),
             str(entry["kind"]),
@@ -249,5 +281,8 @@ class Reader:
             must_be(int, entry["line"]),
             must_be(int, entry["count"]),
             site.stack if site else (),
-            tuple(Related(role, s.file, s.line, s.stack) for role, s in related.items()),
+            tuple(
+                Related(role, s.file, s.line, s.stack, callers.get(role, ()))
+                for role, s in related.items()
+            ),
         )

@@ -41,10 +41,11 @@ class Recording:
         """One fault is one finding, though its message has other addresses in each process."""
         if len(self.journals) == 1:
             return list(self.journals[0].findings.values())
-        groups: defaultdict[Finding, list[tuple[int, Finding]]] = defaultdict(list)
+        groups: defaultdict[tuple[Finding, str], list[tuple[int, Finding]]] = defaultdict(list)
         for index, journal in enumerate(self.journals):
-            for finding in journal.findings.values():
-                groups[replace(finding, message="", count=0)].append((index, finding))
+            for number, finding in journal.findings.items():
+                key = replace(finding, message="", count=0), journal.access_kinds[number]
+                groups[key].append((index, finding))
         return [
             replace(
                 group[0][1],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 SCHEMA = 1
 FINDINGS_EXIT_STATUS = 66
+INCOMPLETE_EXIT_STATUS = 67
+ALLOW_INCOMPLETE = "INSTRUMENT_ALLOW_INCOMPLETE"
 STANDARD_FIGURES = ("count", "requests", "sectors", "wavefronts")
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
@@ -74,6 +77,8 @@ class Related:
     file: str
     line: int
     stack: tuple[Frame, ...] = ()
+    callers: tuple[Frame, ...] = ()
+    """The host's calls that led there, innermost first."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,19 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """How many of one kernel's launches the tools checked."""
+
+    kernel: str
+    launches: int
+    checked: int
+    reason: str | None
+    """Why the others were not."""
+    is_library: bool = False
+    """Whether it is in one of NVIDIA's libraries, which no tool is expected to see."""
+
+
+@dataclass(frozen=True)
 class Process:
     pid: int = 0
     host: str = ""
@@ -151,6 +169,10 @@ class Report:
     directory: str = ""
     """What relative source paths start from."""
     comparison: Comparison | None = None
+    coverage: Sequence[Coverage] = ()
+    suppressed: int = 0
+    """The number of findings that suppressions left out."""
+    has_checker: bool = False
 
     @property
     def complete(self) -> bool:
@@ -162,7 +184,10 @@ class Report:
 
     @property
     def exit_status(self) -> int:
-        return self.exit_code or (FINDINGS_EXIT_STATUS if self.errors else 0)
+        if self.exit_code or self.errors:
+            return self.exit_code or FINDINGS_EXIT_STATUS
+        is_enough = self.complete or not self.has_checker or os.getenv(ALLOW_INCOMPLETE) == "1"
+        return 0 if is_enough else INCOMPLETE_EXIT_STATUS
 
     def __str__(self) -> str:
         from instrument.reports import text
@@ -185,6 +210,10 @@ class Report:
         has_several = len(self.processes) > 1
         for finding in () if has_several else findings:
             del finding["processes"]
+        coverage = [asdict(row) for row in self.coverage]
+        for row in coverage:
+            if not row["is_library"]:
+                del row["is_library"]
         optional = {
             "modelled": list(self.modelled),
             "tables": [each.as_json() for each in self.tables],
@@ -200,6 +229,8 @@ class Report:
             "exit_code": self.exit_code,
             "tools": list(self.tools),
             "findings": findings,
+            "suppressed": self.suppressed,
+            "coverage": coverage,
             "sites": rows,
             **{name: value for name, value in optional.items() if value},
         }

@@ -12,7 +12,7 @@ from instrument.errors import InstrumentError
 from instrument.plugin import loading
 from instrument.plugin.state import Counters, Records, record_type
 from instrument.plugin.tool import Pass
-from instrument.results import folder, merging
+from instrument.results import coverage, folder, merging
 from instrument.results.exhibits import Picture, Table, figure
 from instrument.results.journal import Journal
 from instrument.results.merging import Recording
@@ -110,10 +110,18 @@ def _named_tuple(fields: Sequence[str]) -> Any:
     return make("Row", fields)
 
 
+def require_tools(recording: Recording, asked: Iterable[Pass]) -> None:
+    """Make a recording incomplete where a program was built without a tool that was asked for."""
+    for plugin in asked:
+        recording.reasons += coverage.require_tool(recording.journals, plugin.name)
+
+
 def make_report(recording: Recording, given: Iterable[Pass] = ()) -> Report:
     """Tools that are not `given` are loaded again, as the program's site table describes them."""
     plugins = {plugin.name: plugin for plugin in given}
-    findings = recording.findings
+    journals, findings = recording.journals, recording.findings
+    checkers = [name for name, each in recording.tools.items() if each["is_checker"]]
+    recording.reasons += coverage.idle_checkers(journals, checkers)
     tables: list[Table] = []
     pictures: list[Picture] = []
     rows: dict[tuple[object, ...], Measurement] = {}
@@ -153,8 +161,11 @@ def make_report(recording: Recording, given: Iterable[Pass] = ()) -> Report:
         pictures,
         list(dict.fromkeys(recording.modelled)),
         list(recording.tools),
-        [journal.process for journal in recording.journals],
+        [journal.process for journal in journals],
         recording.directory,
+        coverage=coverage.by_kernel(journals),
+        suppressed=len({key for journal in journals for key in journal.suppressed}),
+        has_checker=bool(checkers) or any(each.is_checker for each in plugins.values()),
     )
 
 

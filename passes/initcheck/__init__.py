@@ -16,6 +16,7 @@ _ALLOCATORS = ("malloc", "__nv_aligned_device_malloc")
 class Initcheck(Tool):
     """Find reads of global and shared bytes that nothing wrote."""
 
+    is_checker = True
     devices = ("gpu", "cpu")
     cuda = Path("device.cu")
     cpp = Path("host.cpp")

@@ -26,6 +26,7 @@ class Memcheck(Tool):
     variant: Literal["proved", "resolved", "general"] = "proved"
     show_variants: bool = False
 
+    is_checker = True
     devices = ("gpu", "cpu", "opencl")
     cuda = Path("memcheck.cu")
     cpp = Path("memcheck.cpp")

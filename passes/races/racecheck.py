@@ -34,6 +34,7 @@ class Racecheck(Tool):
     shadow_mb: int = 0
     spare_mb: int = 1
 
+    is_checker = True
     devices = ("gpu", "cpu")
     cuda = Path("racecheck.cu")
     cpp = Path("racecheck.cpp")

@@ -22,6 +22,7 @@ from .returns import early_returns
 class Synccheck(Tool):
     """Find barriers that only part of a block reaches, and warp operations with a wrong mask."""
 
+    is_checker = True
     devices = ("gpu", "cpu")
     cuda = Path("synccheck.cu")
     cpp = Path("synccheck.cpp")

@@ -1,7 +1,7 @@
 // Packs records into chunks, and writes the trace file. The format is in docs/trace.md.
 #pragma once
 
-#include <fcntl.h>
+#include <instrument/own_file.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -82,9 +82,7 @@ class Writer {
     ++flushes_;
   }
 
-  void close_file() {
-    if (file_ >= 0) close(std::exchange(file_, -1));
-  }
+  void close_file() { file_.close(); }
 
   bool is_closed() const { return is_capped_ || !error_.empty(); }
   const std::string& error() const { return error_; }
@@ -135,7 +133,7 @@ class Writer {
   }
 
   void write_chunk(uint32_t type, uint64_t shapes, uint64_t rows, std::vector<iovec> pieces) {
-    if (file_ < 0 && error_.empty()) open_file();
+    if (!file_.is_open() && error_.empty()) open_file();
     uint64_t words = 0, sum = 0;
     for (const iovec& piece : pieces) {
       words += piece.iov_len / 8;
@@ -155,8 +153,8 @@ class Writer {
   void open_file() {
     path_ = instrument::results_file("trace", tenant_);
     if (path_.empty()) return fail("there is no results folder");
-    file_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0644);
-    if (file_ < 0) return fail(strerror(errno));
+    file_.adopt(open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0644), path_);
+    if (!file_.is_open()) return fail(strerror(errno));
     struct {
       char magic[8];
       uint32_t format, pid;
@@ -167,7 +165,8 @@ class Writer {
 
   void write_all(iovec piece) {
     for (size_t done = 0; done < piece.iov_len && error_.empty();) {
-      ssize_t count = write(file_, static_cast<char*>(piece.iov_base) + done, piece.iov_len - done);
+      ssize_t count = write(file_.descriptor(), static_cast<char*>(piece.iov_base) + done,
+                            piece.iov_len - done);
       if (count < 0 && errno != EINTR) return fail(strerror(errno));
       done += std::max<ssize_t>(count, 0);
     }
@@ -176,7 +175,8 @@ class Writer {
   void fail(const std::string& cause) {
     error_ = "cannot write the trace" + (path_.empty() ? "" : " " + path_) + ": " + cause;
     // Giving back the unfinished chunk leaves room on a full disk for the other results to say so.
-    if (file_ >= 0 && ftruncate(file_, whole_bytes_)) error_ += ", nor shorten it";
+    if (file_.is_open() && ftruncate(file_.descriptor(), whole_bytes_))
+      error_ += ", nor shorten it";
     instrument::mark_incomplete(error_);
   }
 
@@ -191,7 +191,7 @@ class Writer {
   std::array<Cached, 1 << kCacheBits> cache_{};
   uint64_t flushes_ = 1;
   std::string path_, error_;
-  int file_ = -1;
+  instrument::OwnFile file_;
   off_t whole_bytes_ = 0;
   bool is_capped_ = false;
   uint64_t capped_ = 0, unwritten_ = 0;

@@ -70,3 +70,14 @@ extern "C" __device__ __noinline__ void __instrument_send(uint64_t header,
   for (unsigned word = 0; word < words; ++word) message.put(word, payload[word]);
   message.finish(header);
 }
+
+// One lane of each warp sends, since the first thread to go on from here ends them all.
+extern "C" __device__ __noinline__ __attribute__((cold)) void __instrument_assertion_failed(
+    unsigned index) {
+  constexpr unsigned kFailedAssertionType = 0x7FFF;  // as in host/ring.cpp
+  LaneMask lanes = active_lanes();
+  if (is_leader(lanes)) OutgoingMessage(0).finish(kFailedAssertionType, Site{index});
+#if !INSTRUMENT_CPU
+  __syncwarp(lanes);
+#endif
+}

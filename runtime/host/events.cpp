@@ -25,6 +25,7 @@ void run_hooks(const CallSite* call, const Event& event, bool is_after) {
 }  // namespace
 
 extern "C" const CallSite* __instrument_enter(const CallSite* call) {
+  note_cuda_call(false);
   return std::exchange(current_call, call);
 }
 
@@ -63,6 +64,7 @@ Event make_event(Kind kind, Forward real, cudaStream_t stream, bool is_async) {
 
 cudaError_t dispatch(Event& event, const std::function<cudaError_t()>& call) {
   using Verdict = Observer::Verdict;
+  note_cuda_call(false);
   run_hooks(current_call, event, false);
   Verdict verdict = Verdict::proceed;
   for (Observer* observer : observers(tenant_now)) {
@@ -73,6 +75,7 @@ cudaError_t dispatch(Event& event, const std::function<cudaError_t()>& call) {
     for (Observer* observer : observers(tenant_now)) observer->failed(event);
     return status;
   }
+  note_cuda_call(true);
   note_cuda_use();
   for (Observer* observer : observers(tenant_now)) observer->after(event);
   run_hooks(current_call, event, true);

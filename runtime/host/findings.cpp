@@ -1,5 +1,6 @@
 // Prints and stores findings: folds repeats, and applies suppressions and the cap.
 #include <fnmatch.h>
+#include <sys/stat.h>
 
 #include <fstream>
 #include <sstream>
@@ -70,12 +71,6 @@ const Settings& settings() {
 }
 [[maybe_unused]] const Settings& checked_at_start = settings();
 
-struct Frame {
-  std::string function, file;
-  int64_t line;
-  std::string place() const { return file + ":" + std::to_string(line); }
-};
-
 std::vector<Frame> stack_of(unsigned site) {
   std::vector<Frame> frames;
   if (auto [table, row] = find_site(site); row) {
@@ -122,10 +117,28 @@ void print_finding(const Finding& finding, const Location& where) {
     text << "    in " << frame.function << " at " << frame.place() << '\n';
   for (const auto& [role, site] : finding.related) {
     Location other = locate(site);
-    if (!other.file.empty())
-      text << "    " << role << " at " << other.file << ':' << other.line << '\n';
+    if (other.file.empty()) continue;
+    text << "    " << role << " at " << other.file << ':' << other.line << '\n';
+    for (const Frame& frame : callers_of(site))
+      text << "        called from " << frame.function << " at " << frame.place() << '\n';
   }
   print(printable(text.str()));
+}
+
+// `instrument run` names its own stderr. A test runner may have given this process another.
+bool is_stderr_shown() {
+  const char* wanted = getenv("INSTRUMENT_STDERR");
+  struct stat own;
+  return wanted && !fstat(STDERR_FILENO, &own) &&
+         std::to_string(own.st_dev) + ":" + std::to_string(own.st_ino) == wanted;
+}
+
+std::string as_json(const std::vector<Frame>& frames) {
+  std::string items;
+  for (const Frame& frame : frames)
+    items += ",[" + Json::quote(frame.file) + "," + std::to_string(frame.line) + ",0," +
+             Json::quote(frame.function) + "]";
+  return "[" + items.erase(0, 1) + "]";
 }
 
 void store_finding(const Finding& finding, const Location& where, size_t id) {
@@ -134,13 +147,18 @@ void store_finding(const Finding& finding, const Location& where, size_t id) {
        << ",\"kind\":" << Json::quote(finding.kind) << ",\"severity\":\""
        << kSeverities[int(finding.severity)] << "\",\"message\":" << Json::quote(finding.message)
        << ",\"kernel\":" << Json::quote(where.kernel) << ",\"file\":" << Json::quote(where.file)
-       << ",\"line\":" << where.line << ",\"site\":" << finding.site
+       << ",\"line\":" << where.line << ",\"site\":" << without_callers(finding.site)
        << ",\"count\":" << finding.count << ",\"related\":[";
   for (const auto& entry : finding.related) {
     line << (&entry == finding.related.data() ? "[" : ",[") << Json::quote(entry.first) << ','
-         << entry.second << ']';
+         << without_callers(entry.second) << ']';
   }
-  line << "]},\"id\":" << id << '}';
+  line << "],\"callers\":{";
+  for (const auto& entry : finding.related) {
+    line << (&entry == finding.related.data() ? "" : ",") << Json::quote(entry.first) << ':'
+         << as_json(callers_of(entry.second));
+  }
+  line << "}},\"id\":" << id << ",\"is_shown\":" << is_stderr_shown() << '}';
   write_line(line.str(), current_tenant());
 }
 
@@ -149,9 +167,12 @@ void report_at(const Finding& finding, const Location& where) {
   std::string key = finding.tool + '\0' + finding.kind + '\0' + where.kernel + '\0' + where.file +
                     ':' + std::to_string(where.line);
   key += char(finding.severity);  // an error must not vanish into an earlier warning
+  if (const Json* row = find_site(finding.site).row) key += (*row)["kind"].text;  // nor a write
   for (const Frame& frame : stack_of(finding.site)) key += '\0' + frame.place();
-  for (const auto& [role, site] : finding.related)
+  for (const auto& [role, site] : finding.related) {
     key += '\0' + role + locate(site).file + ':' + std::to_string(locate(site).line);
+    for (const Frame& frame : callers_of(site)) key += '\0' + frame.place();
+  }
 
   std::lock_guard lock(findings().mutex);
   if (auto known = findings().folded.find(key); known != findings().folded.end()) {
@@ -161,7 +182,9 @@ void report_at(const Finding& finding, const Location& where) {
   if (findings().suppressed.count(key)) return;
   if (is_suppressed(finding, where)) {
     findings().suppressed.insert(key);
-    return;
+    return write_line(
+        "{\"suppressed\":" + Json::quote(std::to_string(std::hash<std::string>()(key))) + "}",
+        current_tenant());
   }
   bool is_first_error = finding.severity == Severity::error && !findings().has_errors;
   findings().has_errors |= is_first_error;
@@ -172,6 +195,14 @@ void report_at(const Finding& finding, const Location& where) {
   findings().folded[key] = {id, finding.count, finding.count};
   print_finding(finding, where);
   store_finding(finding, where, id);
+}
+
+// The symbol of the user's kernel, for one that a pass has copied.
+std::string original_of(const char* symbol) {
+  for (const LoadedModule* module : modules())
+    if (const Json& original = module->table["variants"][symbol]; !original.text.empty())
+      return original.text;
+  return symbol;
 }
 
 void store_repeats_of(Tenant* tenant) {
@@ -208,6 +239,19 @@ extern "C" void __instrument_unfold_findings() {
 
 bool has_errors() { return findings().has_errors; }
 
+bool is_incomplete() { return findings().is_incomplete; }
+
+void mark_incomplete_alone(const std::string& reason) {
+  findings().is_incomplete = true;
+  // `instrument run` prints the reasons itself, with its report.
+  if (!getenv("INSTRUMENT_RUN")) print("instrument: incomplete: " + reason + "\n");
+}
+
+void report_failed_assertion(unsigned site) {
+  if (const Json* row = find_site(site).row)
+    report({"cuda", "assertion", (*row)["operation"].text, Severity::error, site, {}, 1});
+}
+
 void forget_findings() { new (&findings()) Findings; }
 
 // The CPU device calls this when a kernel cannot go on.
@@ -217,13 +261,8 @@ extern "C" void __instrument_device_failure(const char* kind, const char* messag
   AsTenant launcher(latest_launcher());
   Finding finding{"cpu", kind, message, Severity::error, file ? kNoSite : current_site(), {}, 1};
   Location where = locate(finding.site);
-  if (file) where = {file, line, ""};
-  for (const LoadedModule* module : modules()) {  // shown as the module's sites are
-    std::string directory = module->table["directory"].text + "/";
-    if (module->table["source"].text[0] != '/' && where.file.rfind(directory, 0) == 0)
-      where.file.erase(0, directory.size());
-  }
-  where.kernel = kernel ? demangle(kernel) : "";
+  if (file) where = {as_in_sites(file), line, ""};
+  where.kernel = kernel ? demangle(original_of(kernel).c_str()) : "";
   if (Tenant* tenant = current_tenant())
     tenant->failure = (file ? where.file + ":" + std::to_string(line) + ": " : "") + message;
   report_at(finding, where);
@@ -241,8 +280,7 @@ void report(const Finding& finding) {
 void mark_incomplete(const std::string& reason) {
   std::lock_guard lock(runtime::findings().mutex);
   if (!runtime::findings().reasons.insert(reason).second) return;
-  // `instrument run` prints the reasons itself, with its report.
-  if (!getenv("INSTRUMENT_RUN")) runtime::print("instrument: incomplete: " + reason + "\n");
+  runtime::mark_incomplete_alone(reason);
   runtime::write_line("{\"incomplete\":" + Json::quote(reason) + "}", runtime::current_tenant());
 }
 

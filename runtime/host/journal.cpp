@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -17,7 +18,7 @@ namespace instrument::runtime {
 namespace {
 
 constexpr int kFormat = 1;
-constexpr int kFindingsStatus = 66;
+constexpr int kFindingsStatus = 66, kIncompleteStatus = 67;
 constexpr std::string_view kSuffix = ".instrument.jsonl";
 constexpr int kFatalSignals[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE,  SIGABRT,
                                  SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGXCPU};
@@ -52,26 +53,30 @@ bool write_all(int file, std::string_view text) {
 void note_write_error(ResultsFile& results, int error) {
   char digits[16];
   int size = snprintf(digits, sizeof digits, "%3d", error);
-  if (lseek(results.file, 0, SEEK_END) < results.write_error_offset + size) return;
-  lseek(results.file, results.write_error_offset, SEEK_SET);
-  write_all(results.file, digits);
+  int file = results.file.descriptor();
+  if (lseek(file, 0, SEEK_END) < results.write_error_offset + size) return;
+  lseek(file, results.write_error_offset, SEEK_SET);
+  write_all(file, digits);
+}
+
+void close_file(ResultsFile& results) {
+  results.file.close();
+  if (results.lock) munmap(std::exchange(results.lock, nullptr), 1);
 }
 
 void give_up(ResultsFile& results) {
   int error = errno;
   print("instrument: incomplete: cannot write results in " + results.folder + ": " +
         strerror(error) + "\n");
-  if (results.file >= 0) {
-    note_write_error(results, error);
-    close(results.file);
-  }
-  results.file = -1;
+  if (results.file.is_open()) note_write_error(results, error);
+  close_file(results);
   results.folder.clear();
   results.has_given_up = true;
 }
 
 void append(ResultsFile& results, const std::string& line) {
-  if (results.file >= 0 && !write_all(results.file, line + "\n")) give_up(results);
+  if (results.file.is_open() && !write_all(results.file.descriptor(), line + "\n"))
+    give_up(results);
 }
 
 void write_module(const LoadedModule& module) {
@@ -85,11 +90,14 @@ void write_module(const LoadedModule& module) {
 void open_file(ResultsFile& results) {
   std::string pid = std::to_string(getpid());
   std::string path = results.folder + "/" + pid + "-XXXXXX" + std::string(kSuffix);
-  results.file = mkostemps(path.data(), kSuffix.size(), O_CLOEXEC);
-  if (results.file < 0) return give_up(results);
+  int file = mkostemps(path.data(), kSuffix.size(), O_CLOEXEC);
+  if (file < 0) return give_up(results);
   results.stem = path.substr(0, path.rfind('.') + 1);
-  fchmod(results.file, 0644);
-  flock(results.file, LOCK_SH);
+  fchmod(file, 0644);
+  flock(file, LOCK_SH);
+  if (void* mapping = mmap(nullptr, 1, PROT_NONE, MAP_SHARED, file, 0); mapping != MAP_FAILED)
+    results.lock = mapping;
+  results.file.adopt(file, path);
   std::string start =
       "{\"format\":" + std::to_string(kFormat) + ",\"pid\":" + pid + ",\"write_error\":";
   results.write_error_offset = start.size();
@@ -117,6 +125,10 @@ void create_file_if_forked() {
   if (journal().is_forked && !journal().folder.empty()) create_file();
 }
 
+std::string last_line(int status, Tenant* tenant) {
+  return "{\"end\":" + std::to_string(status) + (is_idle(tenant) ? ",\"is_idle\":true}" : "}");
+}
+
 void save_after_signal(int signal) {
   mark_incomplete("the program was killed by signal " + std::to_string(signal) + " (" +
                   strsignal(signal) + ")");
@@ -140,27 +152,36 @@ void on_fatal_signal(int signal) {
   raise(signal);
 }
 
+int verdict() {
+  if (has_errors()) return kFindingsStatus;
+  const char* setting = getenv("INSTRUMENT_ALLOW_INCOMPLETE");
+  bool is_allowed = setting && !strcmp(setting, "1");
+  bool has_gaps = is_incomplete() || journal().has_given_up;
+  return has_gaps && has_checkers() && !is_allowed ? kIncompleteStatus : 0;
+}
+
 void on_exit_with(int status, void*) {
   if (journal().is_guest) return;
   for (Observer* observer : observers()) observer->finish();
-  note_missing_tools();
+  conclude_coverage();
   store_everything();
   if (journal().is_forked) journal().folder.clear();
-  write_line("{\"end\":" + std::to_string(status & 255) + "}");
+  write_line(last_line(status & 255, nullptr));
   if (journal().is_default_folder && !journal().folder.empty())
     print("instrument: to see the results, run: instrument report " + journal().folder + "\n");
   // `instrument run` needs the program's own status, and then sets this one from the results.
-  if (status == 0 && has_errors() && (!getenv("INSTRUMENT_RUN") || journal().has_given_up)) {
+  if (status == 0 && verdict() && (!getenv("INSTRUMENT_RUN") || journal().has_given_up)) {
     fflush(nullptr);
-    _exit(kFindingsStatus);
+    _exit(verdict());
   }
 }
 
 void after_fork_in_child() {
   std::string folder = journal().folder;
   bool is_guest = journal().is_guest;
-  if (journal().file >= 0) close(journal().file);
-  for (const auto& tenant : journal().tenants) close(std::exchange(tenant->results.file, -1));
+  // The parent's lock stays, which shows `instrument run` that this process may yet launch.
+  journal().file.close();
+  for (const auto& tenant : journal().tenants) close_file(tenant->results);
   new (&journal()) Journal;
   journal().folder = folder;
   journal().is_forked = true;
@@ -168,6 +189,7 @@ void after_fork_in_child() {
   forget_devices();
   forget_messages();
   forget_findings();
+  forget_coverage();
 }
 
 std::string choose_folder(const LoadedModule& module) {
@@ -196,10 +218,9 @@ void open_journal(const LoadedModule& module) {
       sigaction(signal, &action, nullptr);
     }
   });
+  for (const Json& reason : module.table["incomplete"].items) mark_incomplete_alone(reason.text);
   std::lock_guard lock(journal().mutex);
-  for (const Json& reason : module.table["incomplete"].items)
-    if (!getenv("INSTRUMENT_RUN")) print("instrument: incomplete: " + reason.text + "\n");
-  if (journal().file >= 0 || module.tenant()) return write_module(module);
+  if (journal().file.is_open() || module.tenant()) return write_module(module);
   if (journal().has_given_up) return;
   std::string folder = choose_folder(module);
   if (folder.empty()) return;
@@ -213,7 +234,7 @@ bool open_tenant(std::shared_ptr<Tenant> tenant, const std::string& folder) {
   journal().is_guest = true;
   tenant->results.folder = folder;
   open_file(tenant->results);
-  if (tenant->results.file < 0) return false;
+  if (!tenant->results.file.is_open()) return false;
   journal().tenants.push_back(tenant);
   lock.unlock();
   repeat_lasting_reasons(*tenant);
@@ -221,9 +242,10 @@ bool open_tenant(std::shared_ptr<Tenant> tenant, const std::string& folder) {
 }
 
 void close_tenant(Tenant& tenant) {
+  std::string line = last_line(0, &tenant);
   std::lock_guard lock(journal().mutex);
-  append(tenant.results, "{\"end\":0}");
-  if (tenant.results.file >= 0) close(std::exchange(tenant.results.file, -1));
+  append(tenant.results, line);
+  close_file(tenant.results);
   auto& all = journal().tenants;
   all.erase(
       std::find_if(all.begin(), all.end(), [&](auto& each) { return each.get() == &tenant; }));
@@ -247,6 +269,7 @@ void store_everything() {
   store_pending_records();
   store_host_counters();
   store_repeats();
+  store_coverage();
 }
 
 void start_service_thread() {
@@ -272,5 +295,5 @@ std::string instrument::results_file(const std::string& extension, const Tenant*
   std::lock_guard lock(journal.mutex);
   runtime::create_file_if_forked();
   const runtime::ResultsFile& results = tenant ? tenant->results : journal;
-  return results.file < 0 ? "" : results.stem + extension;
+  return results.file.is_open() ? results.stem + extension : "";
 }

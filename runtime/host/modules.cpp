@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
 #include <shared_mutex>
 #include <unordered_map>
 
@@ -60,30 +61,6 @@ size_t modules_loaded() { return registry().loaded; }
 
 LoadedModule* hooks_file() { return registry().hooks_file; }
 
-// A tool that some sources have cannot vouch for the kernels of the others.
-void note_missing_tools() {
-  std::vector<LoadedModule*> all = modules();
-  for (const LoadedModule* module : all) {
-    if (!module->has_launched || module->table["is_hooks_file"].number || module->tenant())
-      continue;
-    const std::vector<Json>& own = module->table["tools"].items;
-    for (const LoadedModule* other : all)
-      for (const Json& tool : other->table["tools"].items) {
-        auto is_same = [&](const Json& each) { return each["name"].text == tool["name"].text; };
-        if (std::none_of(own.begin(), own.end(), is_same))
-          mark_incomplete(module->table["source"].text + " was built without " + tool["name"].text +
-                          ", and its kernels ran");
-      }
-  }
-}
-
-void note_foreign_launch() {
-  std::vector<LoadedModule*> all = modules();
-  auto has_tool = [](const LoadedModule* module) { return !module->table["tools"].items.empty(); };
-  if (hooks_file() || std::any_of(all.begin(), all.end(), has_tool))
-    mark_incomplete("kernels that another compiler built were launched, and no tool sees them");
-}
-
 const Kernel* find_kernel(const void* function) {
   std::shared_lock lock(registry().mutex);
   auto found = registry().kernels.find(function);
@@ -107,6 +84,7 @@ void add_kernel_handle(const void* handle, const void* function) {
 }
 
 SiteRow find_site(unsigned site) {
+  site = without_callers(site);
   std::shared_lock lock(registry().mutex);
   if (const LoadedModule* module = module_of(site)) {
     const std::pair<const char*, uint64_t> sides[] = {{"device_sites", module->device_base},
@@ -134,6 +112,20 @@ std::string demangle(const char* symbol) {
   std::string result = text ? text : symbol;
   free(text);
   return result;
+}
+
+std::string as_in_sites(const std::string& file) {
+  std::filesystem::path path = std::filesystem::path(file).lexically_normal();
+  for (const LoadedModule* module : modules()) {
+    const std::string& directory = module->table["directory"].text;
+    if (module->table["source"].text[0] == '/' || !path.is_absolute()) continue;
+    std::string relative = path.lexically_relative(directory);
+    auto is_in = [&](const Json& frame) { return frame.at(0).text == relative; };
+    const std::vector<Json>& frames = module->table["frames"].items;
+    if (relative.rfind("../", 0) != 0 || std::any_of(frames.begin(), frames.end(), is_in))
+      return relative;
+  }
+  return path;
 }
 
 const void* LoadedModule::kernel(const std::string& name) const {

@@ -23,6 +23,7 @@ using detail::kRingWords;
 using detail::Ring;
 
 constexpr unsigned kFirstRecordType = 0x8000;
+constexpr unsigned kFailedAssertionType = 0x7FFF;  // as in device/device.cu
 constexpr size_t kBatchBytes = 1 << 16;
 
 struct Inbox {
@@ -41,6 +42,7 @@ Inbox& inbox() {
 void deliver(uint64_t header, const uint64_t* payload) {
   unsigned type = header >> 32 & 0xFFFF;
   if (type >= kFirstRecordType) return store_record(header, payload);
+  if (type == kFailedAssertionType) return report_failed_assertion(unsigned(header));
   AsTenant sender(tenant_of(unsigned(header)));
   for (Observer* observer : observers(current_tenant()))
     observer->on_message({type, unsigned(header), payload});

@@ -3,19 +3,23 @@
 #pragma once
 
 #include <instrument/host.h>
+#include <instrument/own_file.h>
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <set>
+#include <unordered_map>
 
 namespace instrument::runtime {
 
 struct ResultsFile {
   std::string folder;
   std::string stem;  // the file's path, up to and with its last dot
-  int file = -1;
+  OwnFile file;
+  void* lock = nullptr;  // a mapping, which holds the lock whatever becomes of the descriptor
   off_t write_error_offset = 0;
   bool has_given_up = false;
 };
@@ -29,7 +33,33 @@ struct Findings {
   std::map<std::string, Folded> folded;
   std::set<std::string> suppressed, reasons;
   size_t next_id = 0;
-  bool has_errors = false;
+  bool has_errors = false, is_incomplete = false;
+};
+
+class LoadedModule;
+
+struct Coverage {
+  struct Row {
+    std::string kernel;
+    const LoadedModule* module = nullptr;
+    std::vector<std::string> seen_by;  // tools
+    std::vector<std::string> gaps;     // each makes any launch incomplete
+    std::string excuse;                // why no launch is checked, and yet none is missed
+    std::string reason_in_graphs;
+    std::string reason;  // of the first launch that was not checked
+    bool is_library = false;
+    uint64_t launches = 0, checked = 0;  // since they were last stored
+  };
+  std::mutex mutex;
+  std::deque<Row> rows;
+  std::unordered_map<const void*, Row*> by_function;
+  std::map<std::string, Row*> by_name;
+};
+
+struct Frame {
+  std::string function, file;
+  int64_t line;
+  std::string place() const { return file + ":" + std::to_string(line); }
 };
 
 }  // namespace instrument::runtime
@@ -37,14 +67,13 @@ struct Findings {
 struct instrument::Tenant {
   runtime::ResultsFile results;
   runtime::Findings findings;
+  runtime::Coverage coverage;
   std::vector<Observer*> observers;
   unsigned module_count = 0;
   std::string failure;  // why the CPU device last stopped
 };
 
 namespace instrument::runtime {
-
-class LoadedModule;
 
 // One for each instrumented object; instrument/pipeline/registration.py defines it.
 struct Unit {
@@ -91,7 +120,7 @@ class LoadedModule final : public Module {
   Tenant* own_tenant = nullptr;
   Json table;
   unsigned index, device_base;  // the index counts the modules of its results file
-  std::atomic<bool> has_device_code{false}, has_launched{false};
+  std::atomic<bool> has_device_code{false};
   std::vector<Variable> own_variables;
   // Set if the code was loaded as a library; its variables then have no host addresses.
   cudaLibrary_t library = nullptr;
@@ -117,8 +146,6 @@ const void* register_variable(LoadedModule& module, void** handle, const char* n
 void unregister(LoadedModule* module);
 // The first one that was loaded; null if there is none.
 LoadedModule* hooks_file();
-void note_missing_tools();
-void note_foreign_launch();
 const Kernel* find_kernel(const void* function);
 std::vector<const void*> recursive_kernels();
 void add_kernel_handle(const void* handle, const void* function);
@@ -129,6 +156,26 @@ struct SiteRow {
 SiteRow find_site(unsigned site);
 Tenant* tenant_of(unsigned site);
 std::string demangle(const char* symbol);
+// An absolute path, relative if the site tables have it so.
+std::string as_in_sites(const std::string& file);
+
+// coverage.cpp
+void note_cuda_call(bool has_succeeded);
+// After a launch call. The function is null for a graph.
+void note_launch(const void* function, cudaError_t status, bool is_captured);
+// For a target other than CUDA. The symbol is null if any of the module's kernels may have run.
+void note_launch(const LoadedModule& module, const char* symbol);
+void store_coverage();
+// At the program's end, notes the gaps that only the whole run shows.
+void conclude_coverage();
+bool has_checkers();
+// Whether it has launched nothing, nor given a tool anything else to look at.
+bool is_idle(Tenant* tenant);
+void forget_coverage();
+
+// callers.cpp
+unsigned without_callers(unsigned site);
+std::vector<Frame> callers_of(unsigned site);
 
 // devices.cpp
 void note_cuda_use();
@@ -212,6 +259,10 @@ void print(const std::string& text);
 // findings.cpp
 void store_repeats();
 bool has_errors();
+bool is_incomplete();
+void report_failed_assertion(unsigned site);
+// For a reason that is not stored, since it may not hold once other processes' results are added.
+void mark_incomplete_alone(const std::string& reason);
 // A tool that could not set itself up stays so.
 void repeat_lasting_reasons(Tenant& tenant);
 void forget_findings();

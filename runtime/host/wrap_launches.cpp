@@ -6,29 +6,22 @@ namespace instrument::runtime {
 static std::atomic<Tenant*> launcher{nullptr};
 Tenant* latest_launcher() { return launcher; }
 
-// Going by the status of a call that was given `function`.
-static bool is_kernel(const void* function, cudaError_t status) {
-  return function && status != cudaErrorInvalidDeviceFunction &&
-         status != cudaErrorInvalidResourceHandle;
-}
-
 cudaError_t launch(Event& event, const std::function<cudaError_t()>& call) {
   launcher.store(current_tenant(), std::memory_order_relaxed);
   const Kernel* kernel = find_kernel(event.function);
   if (kernel) {
     event.module = kernel->module;
-    kernel->module->has_launched = true;
     event.kernel = kernel->signature.c_str();
     event.symbol = kernel->symbol.c_str();
   }
-  const void* foreign = kernel ? nullptr : event.function;
+  const void* function = event.function;  // an observer may swap it
   bind_modules();
   if (kernel && kernel->is_recursive && !is_capturing(event.stream)) make_stack_room();
   if (LoadedModule* hooks = hooks_file(); event.function && hooks && hooks->unit->on_launch) {
     if (Outermost once; once) hooks->unit->on_launch(event.kernel, event.grid, event.block);
   }
   cudaError_t status = dispatch(event, call);
-  if (is_kernel(foreign, status)) note_foreign_launch();
+  note_launch(function, status, !status && is_capturing(event.stream));
   collect_late_launch();
   return status;
 }
@@ -58,9 +51,7 @@ cudaError_t put_node(const void* function, Arguments... arguments) {
   Forward real = forward();
   if (const Kernel* kernel = find_kernel(function); kernel && kernel->is_recursive)
     make_stack_room();
-  cudaError_t status = real(arguments...);
-  if (is_kernel(function, status) && !find_kernel(function)) note_foreign_launch();
-  return status;
+  return real(arguments...);
 }
 const void* kernel_of(const cudaKernelNodeParams* with) { return with ? with->func : nullptr; }
 const void* kernel_of(const cudaGraphNodeParams* with) {

@@ -263,7 +263,7 @@ void instrument_collect(instrument_module* module, const instrument_launch* laun
   const auto* words = static_cast<const uint64_t*>(given);
   std::lock_guard lock(state().mutex);
   AsTenant inside(state().guest.get());
-  module->unit.module->has_launched = true;
+  note_launch(*module->unit.module, launch ? launch->kernel : nullptr);
   if (launch) announce(*module, *launch, words[buffer::kMessagesDropped]);
   bool is_intact = std::equal(words, words + buffer::kArgumentCount, module->header);
   if (is_intact) add_counters(*module, words);

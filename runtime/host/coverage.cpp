@@ -1,0 +1,297 @@
+// Counts each kernel's launches, and says why any of them were not checked.
+#include <dlfcn.h>
+#include <instrument/coverage.h>
+#include <link.h>
+
+#include <algorithm>
+
+#include "runtime.h"
+
+namespace instrument {
+namespace runtime {
+namespace {
+
+using Row = Coverage::Row;
+
+// Those that launch kernels through a CUDA runtime of their own.
+constexpr std::string_view kLibraries[] = {"libcublas",   "libcudnn",    "libcufft",
+                                           "libcurand",   "libcusolver", "libcusparse",
+                                           "libcutensor", "libnccl",     "libnpp"};
+constexpr const char* kInLibrary = "it is in one of NVIDIA's libraries";
+constexpr int kLeastDriver = CUDART_VERSION / 1000 * 1000;
+
+std::atomic<bool> has_called_cuda{false}, has_used_cuda{false};
+thread_local std::string reason_of_tool;
+thread_local bool is_in_library = false;
+
+Coverage& coverage_of(Tenant* tenant) {
+  static Coverage* of_process = new Coverage;
+  return tenant ? tenant->coverage : *of_process;
+}
+
+bool is_listed(const Json& list, const std::string& text) {
+  auto is_same = [&](const Json& each) { return each.text == text; };
+  return std::any_of(list.items.begin(), list.items.end(), is_same);
+}
+
+std::vector<std::string> tools_of(const LoadedModule& module, bool only_checkers = false) {
+  std::vector<std::string> names;
+  for (const Json& tool : module.table["tools"].items)
+    if (!only_checkers || tool["is_checker"].number) names.push_back(tool["name"].text);
+  return names;
+}
+
+std::set<std::string> programs_tools(bool only_checkers) {
+  std::set<std::string> names;
+  for (const LoadedModule* module : modules())
+    for (const std::string& name : tools_of(*module, only_checkers))
+      if (!module->tenant()) names.insert(name);
+  return names;
+}
+
+// A tool that some sources have cannot vouch for the kernels of the others. The REPL's inputs
+// differ on purpose, and it notes their gaps itself.
+std::string missing_tool(const LoadedModule* module) {
+  if (!module || module->tenant() || module->table["is_hooks_file"].number) return "";
+  const std::string& source = module->table["source"].text;
+  std::set<std::string> lacking = programs_tools(false);
+  for (const std::string& name : tools_of(*module)) lacking.erase(name);
+  if (lacking.empty() || source[0] == '<') return "";
+  return source + " was built without " + *lacking.begin() + ", and its kernels ran";
+}
+
+void* driver_function(const char* name) {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  return driver ? dlsym(driver, name) : nullptr;
+}
+
+// A failure here must not become the program's last error, nor take the place of one.
+std::string name_of_foreign(const void* function) {
+  const char* name = nullptr;
+  if (!cudaPeekAtLastError() && cudaFuncGetName(&name, function)) cudaGetLastError();
+  return name ? demangle(name) : "a kernel of unknown name";
+}
+
+Row row_for(const LoadedModule& module, const std::string& symbol) {
+  Row row;
+  row.module = &module;
+  const Json& facts = module.table["coverage"][symbol];
+  for (const Json& gap : facts["gaps"].items) row.gaps.push_back(gap.text);
+  for (const std::string& tool : tools_of(module)) {
+    if (is_listed(facts["left_out_by"], tool))
+      row.excuse = "the filters of " + tool + " leave it out";
+    else
+      row.seen_by.push_back(tool);
+  }
+  if (tools_of(module).empty()) row.excuse = "it was built with no tool";
+  return row;
+}
+
+Row row_without_tools(const std::string& name) {
+  Row row;
+  row.is_library = is_in_library;
+  if (is_in_library)
+    row.excuse = kInLibrary;
+  else if (programs_tools(false).empty())
+    row.excuse = "it was built with no tool";
+  else
+    row.gaps = {"another compiler built " + name + ", so no tool sees it"};
+  return row;
+}
+
+// Under the coverage's lock, as is the next.
+Row& row_of(Coverage& coverage, const void* function, const Kernel* kernel) {
+  Row*& row = coverage.by_function[function];
+  if (row) return *row;
+  std::string name = kernel ? kernel->signature : name_of_foreign(function);
+  row = &coverage.rows.emplace_back(kernel ? row_for(*kernel->module, kernel->symbol)
+                                           : row_without_tools(name));
+  row->kernel = name;
+  return *row;
+}
+
+// Gives the reasons that it makes the run incomplete.
+std::vector<std::string> add_launch(Row& row, const std::string& reason) {
+  std::vector<std::string> reasons = row.gaps;
+  if (!reason.empty()) reasons.insert(reasons.begin(), reason);
+  ++row.launches;
+  row.checked += reasons.empty() && row.excuse.empty();
+  if (row.reason.empty()) row.reason = reasons.empty() ? row.excuse : reasons[0];
+  return reasons;
+}
+
+template <class Count>
+void update(const void* function, Count count) {
+  const Kernel* kernel = find_kernel(function);
+  AsTenant owner(kernel ? kernel->module->own_tenant : current_tenant());
+  Coverage& coverage = coverage_of(current_tenant());
+  std::unique_lock lock(coverage.mutex);
+  std::vector<std::string> reasons = count(row_of(coverage, function, kernel));
+  lock.unlock();
+  for (const std::string& reason : reasons) mark_incomplete(reason);
+}
+
+template <class Make>
+void count_by_name(const std::string& name, Make make) {
+  Coverage& coverage = coverage_of(current_tenant());
+  std::unique_lock lock(coverage.mutex);
+  Row*& row = coverage.by_name[name];
+  if (!row) row = &coverage.rows.emplace_back(make());
+  std::vector<std::string> reasons = add_launch(*row, "");
+  lock.unlock();
+  for (const std::string& reason : reasons) mark_incomplete(reason);
+}
+
+Row library_row(const std::string& name) {
+  Row row;
+  row.kernel = name, row.excuse = row.reason = kInLibrary, row.is_library = true;
+  return row;
+}
+
+std::string line_of(const Row& row, uint64_t launches, uint64_t checked) {
+  std::string missing = missing_tool(row.module), tools;
+  for (const std::string& tool : row.seen_by) tools += "," + Json::quote(tool);
+  return "{\"launches\":" + std::to_string(launches) +
+         ",\"checked\":" + std::to_string(missing.empty() ? checked : 0) +
+         ",\"kernel\":" + Json::quote(row.kernel) +
+         ",\"reason\":" + Json::quote(missing.empty() ? row.reason : missing) +
+         ",\"is_library\":" + std::to_string(row.is_library) + ",\"seen_by\":[" +
+         tools.erase(0, 1) + "]}";
+}
+
+void store_coverage_of(Tenant* tenant) {
+  std::vector<Row> changed;
+  std::unique_lock lock(coverage_of(tenant).mutex);
+  for (Row& row : coverage_of(tenant).rows) {
+    if (row.launches) changed.push_back(row);
+    row.launches = row.checked = 0;
+  }
+  lock.unlock();
+  for (const Row& row : changed) write_line(line_of(row, row.launches, row.checked), tenant);
+}
+
+// Code that we did not compile may have called it.
+std::string loaded_library() {
+  std::string found;
+  auto look = [](dl_phdr_info* file, size_t, void* result) {
+    const char* name = basename(file->dlpi_name);
+    auto is_start = [&](std::string_view each) { return !strncmp(name, each.data(), each.size()); };
+    if (std::none_of(std::begin(kLibraries), std::end(kLibraries), is_start)) return 0;
+    return *static_cast<std::string*>(result) = name, 1;
+  };
+  dl_iterate_phdr(look, &found);
+  return found;
+}
+
+// The driver is asked, because CUDA's runtime has shut down by now.
+std::string why_no_gpu() {
+  auto* start = reinterpret_cast<int (*)(unsigned)>(driver_function("cuInit"));
+  auto* ask = reinterpret_cast<int (*)(int*)>(driver_function("cuDriverGetVersion"));
+  int version = 0;
+  if (!start || !ask) return "NVIDIA's driver is not installed";
+  if (!ask(&version) && version < kLeastDriver)
+    return "NVIDIA's driver is too old for CUDA " + std::to_string(kLeastDriver / 1000);
+  int status = start(0);  // the numbers are those of the runtime's errors
+  if (status == cudaSuccess || status == cudaErrorCudartUnloading) return "";
+  return "NVIDIA's driver did not start (error " + std::to_string(status) + ")";
+}
+
+}  // namespace
+
+void note_cuda_call(bool has_succeeded) {
+  std::atomic<bool>& flag = has_succeeded ? has_used_cuda : has_called_cuda;
+  if (!flag.load(std::memory_order_relaxed)) flag = true;
+}
+
+void note_launch(const void* function, cudaError_t status, bool is_captured) {
+  std::string reason = std::exchange(reason_of_tool, "");
+  const char* refusal = status ? cudaGetErrorString(status) : nullptr;
+  if (!function) {
+    if (refusal) mark_incomplete(std::string("CUDA refused a launch: ") + refusal);
+    return;
+  }
+  update(function, [&](Row& row) {
+    if (refusal) reason = "CUDA refused to launch " + row.kernel + ": " + refusal;
+    if (refusal || !is_captured) return add_launch(row, reason);
+    if (!reason.empty()) row.reason_in_graphs = reason;
+    return std::vector<std::string>();
+  });
+}
+
+void note_launch(const LoadedModule& module, const char* symbol) {
+  note_cuda_call(true);
+  if (symbol) {
+    return count_by_name(std::to_string(module.index) + " " + symbol, [&] {
+      Row row = row_for(module, symbol);
+      row.kernel = demangle(symbol);
+      return row;
+    });
+  }
+  for (const Json& facts : module.table["coverage"].items)
+    for (const Json& gap : facts["gaps"].items) mark_incomplete(gap.text);
+}
+
+void store_coverage() {
+  store_coverage_of(nullptr);
+  for (const auto& tenant : tenants()) store_coverage_of(tenant.get());
+}
+
+bool has_checkers() { return !programs_tools(true).empty(); }
+
+void conclude_coverage() {
+  std::unique_lock lock(coverage_of(nullptr).mutex);
+  std::deque<Row> rows = coverage_of(nullptr).rows;
+  lock.unlock();
+  for (const Row& row : rows)
+    if (std::string reason = missing_tool(row.module); !reason.empty()) mark_incomplete(reason);
+  bool is_for_gpu = modules().at(0)->table["device"].text == "gpu";
+  if (has_called_cuda && !has_used_cuda && is_for_gpu)
+    if (std::string cause = why_no_gpu(); !cause.empty())
+      mark_incomplete("the program found no GPU that it could use: " + cause);
+  if (std::string name = rows.empty() && has_used_cuda ? loaded_library() : ""; !name.empty())
+    write_line(line_of(rows.emplace_back(library_row(name)), 0, 0));
+  // Under `instrument run`, another process may have given the checker something to do.
+  if (getenv("INSTRUMENT_RUN") || rows.empty()) return;
+  for (const std::string& tool : programs_tools(true)) {
+    auto sees = [&](const Row& row) {
+      return std::count(row.seen_by.begin(), row.seen_by.end(), tool);
+    };
+    if (std::none_of(rows.begin(), rows.end(), sees))
+      mark_incomplete_alone(tool + " checked no launch; as for " + rows[0].kernel + ", " +
+                            rows[0].reason);
+  }
+}
+
+bool is_idle(Tenant* tenant) {
+  std::lock_guard lock(coverage_of(tenant).mutex);
+  return coverage_of(tenant).rows.empty() && (tenant || !has_used_cuda);
+}
+
+void forget_coverage() {
+  new (&coverage_of(nullptr)) Coverage;
+  has_called_cuda = has_used_cuda = false;
+}
+
+// Generated code calls these around a call of one of NVIDIA's libraries. Such a library launches
+// through a CUDA runtime of its own, unless it is static, so the call is counted as one launch.
+extern "C" void __instrument_enter_library(const char* function) {
+  count_by_name(function, [&] { return library_row(function); });
+  is_in_library = true;
+}
+extern "C" void __instrument_leave_library() { is_in_library = false; }
+
+// Generated code calls this where the program gets a kernel that it may launch unseen.
+extern "C" void __instrument_note_gap(const char* reason) { mark_incomplete(reason); }
+
+}  // namespace runtime
+
+void mark_unchecked(const Event&, const std::string& reason) {
+  if (runtime::reason_of_tool.empty()) runtime::reason_of_tool = reason;
+}
+
+void count_launch(const void* function) {
+  runtime::update(function,
+                  [](runtime::Row& row) { return runtime::add_launch(row, row.reason_in_graphs); });
+}
+
+}  // namespace instrument

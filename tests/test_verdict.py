@@ -1,0 +1,169 @@
+"""Status 0 from a checker means that the run was checked, and that nothing was found."""
+
+import json
+import os
+import subprocess
+
+import pytest
+from support import PROGRAMS, cli, line_of
+
+SOURCE = PROGRAMS / "verdicts.cu"
+FILL, INCREMENT = "fill(int*)", "increment(int*)"
+
+
+@pytest.fixture
+def build(cuda, tmp_path):
+    """The program calls a stand-in for cuBLAS, whose own kernels no tool would see either."""
+    library = tmp_path / "library.c"
+    library.write_text("int cublasSscal_v2() { return 0; }\nint cublasCreate_v2() { return 0; }\n")
+    return lambda *tools: cuda.build(SOURCE, library, tools=tools or ["memcheck"])
+
+
+def alone(program, *arguments, **environment):
+    variables = {**os.environ, **environment}
+    command = [program.path, *arguments]
+    return subprocess.run(command, env=variables, capture_output=True, text=True)
+
+
+def rows(run):
+    return {each.kernel: (each.launches, each.checked) for each in run.report.coverage}
+
+
+def script(folder, text):
+    path = folder / "launcher.sh"
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_launches_are_counted_by_kernel(build, tmp_path):
+    program, report = build(), tmp_path / "report.json"
+    said = cli("run", program.path, "--json", report, "--", "clean").stderr
+    assert said.endswith("; 4 of 4 launches checked\n")
+    assert json.loads(report.read_text())["coverage"] == [
+        {"kernel": FILL, "launches": 3, "checked": 3, "reason": None},
+        {"kernel": INCREMENT, "launches": 1, "checked": 1, "reason": None},
+    ]
+    assert alone(program, "clean").returncode == 0
+    assert rows(program.run("graph").assert_clean()) == {FILL: (3, 3)}
+
+
+def test_an_incomplete_run_has_a_status_of_its_own(build, tmp_path):
+    program, results = build(), tmp_path / "results"
+    run = program.run("refused", results=results)
+    assert rows(run) == {FILL: (2, 1)}
+    assert run.report.coverage[0].reason.startswith(f"CUDA refused to launch {FILL}: invalid")
+    assert run.report.exit_status == alone(program, "refused").returncode == 67
+    assert alone(program, "refused", INSTRUMENT_ALLOW_INCOMPLETE="1").returncode == 0
+    cli("report", results, status=67)
+    cli("report", results, INSTRUMENT_ALLOW_INCOMPLETE=1)
+    said = cli("run", "--allow-incomplete", program.path, "--", "refused").stderr
+    assert said.endswith("1 of 2 launches checked; the run is incomplete\n")
+
+
+def test_a_gap_counts_only_in_a_kernel_that_is_launched(build):
+    program = build()
+    program.run("clean").assert_clean()
+    run = program.run("undecodable")
+    assert rows(run) == {"undecodable(int*)": (1, 0)}
+    (reason,) = run.report.reasons
+    assert f":{line_of(SOURCE, 'asm volatile')}: cannot decode" in reason
+    assert alone(program, "undecodable").returncode == 67
+
+
+def test_a_run_that_checked_nothing_is_incomplete(build):
+    program = build()
+    run = program.run("only_library")
+    assert rows(run) == {"cublasSscal_v2": (2, 0)}
+    assert run.report.exit_status == alone(program, "only_library").returncode == 67
+    run = program.run("also_library").assert_clean()
+    assert "1 of 1 launch checked, and 1 in NVIDIA's libraries (cublasSscal_v2)" in str(run.report)
+    assert alone(program, "also_library").returncode == 0
+    assert program.run("idle").report.exit_status == 67
+    # A build system lists a program's tests by running it.
+    assert alone(program, "idle").returncode == 0
+
+
+def test_a_filter_must_leave_something_to_check(build):
+    program = build("memcheck:kernel=increment")
+    run = program.run("clean").assert_clean()
+    assert rows(run) == {FILL: (3, 0), INCREMENT: (1, 1)}
+    assert f"not checked: 3 launches of {FILL}: the filters of memcheck" in str(run.report)
+    run = program.run("overruns")
+    assert run.report.exit_status == alone(program, "overruns").returncode == 67
+    assert "memcheck checked no launch" in run.report.reasons[0]
+
+
+def test_a_script_is_held_to_the_tool_that_was_asked_for(build, tmp_path):
+    launcher = script(tmp_path, f"{build().path} idle; {build().path} clean")
+    cli("run", "--tool", "memcheck", launcher)
+    said = cli("run", "--tool", "racecheck", launcher, status=67).stderr
+    assert "verdicts.cu was built without racecheck" in said
+    assert "0 of 4 launches checked" in said
+
+
+def test_a_program_that_finds_no_gpu_is_incomplete(tmp_path):
+    source, program = tmp_path / "polite.cu", tmp_path / "polite"
+    source.write_text("int main() { int count; cudaGetDeviceCount(&count); }\n")
+    cli("build", "--device", "gpu", "--tool", "memcheck", source, "-o", program)
+    said = cli("run", script(tmp_path, program), status=67, CUDA_VISIBLE_DEVICES="").stderr
+    assert "the program found no GPU that it could use: NVIDIA's driver" in said
+    assert subprocess.run([program], env={"CUDA_VISIBLE_DEVICES": ""}).returncode == 67
+
+
+def test_a_child_that_outlives_its_parent_is_waited_for(build):
+    assert "[memcheck: out-of-bounds]" in cli("run", build().path, "--", "orphan", status=66).stderr
+
+
+def test_each_finding_is_shown_once_wherever_the_programs_stderr_goes(build, tmp_path):
+    program = build().path
+    for command in (f"{program} overrun", f"{program} overrun 2>/dev/null"):
+        said = cli("run", script(tmp_path, command), status=66).stderr
+        assert said.count("error: read of 4 bytes") == said.count("error: write of 4 bytes") == 1
+
+
+def test_a_write_is_not_folded_into_a_read_across_processes(build, tmp_path):
+    program, report = build().path, tmp_path / "report.json"
+    cli("run", script(tmp_path, f"{program} overrun\n" * 2), "--json", report, status=66)
+    findings = json.loads(report.read_text())["findings"]
+    found = sorted((each["message"].split()[0], each["count"]) for each in findings)
+    assert found == [("read", 2), ("write", 2)]
+
+
+def test_suppressed_findings_are_counted(build, tmp_path):
+    rules = tmp_path / "rules"
+    rules.write_text("out-of-bounds:increment\n")
+    run = build().run("overrun", environment={"INSTRUMENT_SUPPRESSIONS": str(rules)})
+    assert run.assert_clean().report.as_json()["suppressed"] == 2
+    assert "; 2 suppressed" in str(run.report)
+
+
+def test_a_failed_assertion_is_a_finding(build):
+    run = build().run("assertion")
+    finding = run.assert_finding("assertion", line=line_of(SOURCE, "// the assertion"))
+    assert finding.message == "assertion failed: a[threadIdx.x] > 0"
+    assert finding.kernel == "positive(int const*)"
+    assert run.report.exit_status == 66
+
+
+def test_no_report_names_a_variant_of_a_kernel(build):
+    run = build().run("trap")
+    assert not run.report.complete
+    assert "__memcheck" not in run.stderr + json.dumps(run.report.as_json())
+
+
+def test_an_allocation_has_the_hosts_stack(build):
+    run = build().run("overruns")
+    allocations = [each.related[0] for each in run.report.errors]
+    assert {each.line for each in allocations} == {line_of(SOURCE, "// the helper")}
+    callers = sorted((frame.function, frame.line) for each in allocations for frame in each.callers)
+    lines = [line_of(SOURCE, f"// the {which} caller") for which in ("first", "second")]
+    assert callers == [("main", line) for line in lines]
+    assert f"called from main at {SOURCE}:{lines[0]}" in run.stderr
+
+
+def test_results_stay_out_of_a_file_that_takes_their_descriptor(build, tmp_path):
+    run = build().run("descriptors", tmp_path / "own")
+    assert (tmp_path / "own").read_bytes() == b""
+    run.assert_finding("out-of-bounds")
+    assert run.report.complete
