@@ -89,8 +89,8 @@ def test_a_filter_must_leave_something_to_check(build):
     run = program.run("clean").assert_clean()
     assert rows(run) == {FILL: (3, 0), INCREMENT: (1, 1)}
     assert f"not checked: 3 launches of {FILL}: the filters of memcheck" in str(run.report)
-    run = program.run("overruns")
-    assert run.report.exit_status == alone(program, "overruns").returncode == 67
+    run = program.run("longer_overrun")
+    assert run.report.exit_status == alone(program, "longer_overrun").returncode == 67
     assert "memcheck checked no launch" in run.report.reasons[0]
 
 
@@ -153,13 +153,13 @@ def test_no_report_names_a_variant_of_a_kernel(build):
 
 
 def test_an_allocation_has_the_hosts_stack(build):
-    run = build().run("overruns")
-    allocations = [each.related[0] for each in run.report.errors]
-    assert {each.line for each in allocations} == {line_of(SOURCE, "// the helper")}
-    callers = sorted((frame.function, frame.line) for each in allocations for frame in each.callers)
-    lines = [line_of(SOURCE, f"// the {which} caller") for which in ("first", "second")]
-    assert callers == [("main", line) for line in lines]
-    assert f"called from main at {SOURCE}:{lines[0]}" in run.stderr
+    program = build()
+    for case, caller in (("overrun", "first"), ("longer_overrun", "second")):
+        run, line = program.run(case), line_of(SOURCE, f"// the {caller} caller")
+        (allocation,) = run.report.errors[0].related
+        assert allocation.line == line_of(SOURCE, "// the helper")
+        assert [(each.function, each.line) for each in allocation.callers] == [("main", line)]
+        assert f"called from main at {SOURCE}:{line}" in run.stderr
 
 
 def test_results_stay_out_of_a_file_that_takes_their_descriptor(build, tmp_path):

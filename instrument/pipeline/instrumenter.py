@@ -22,7 +22,7 @@ from instrument.plugin import codegen, hooks
 from instrument.plugin.hooks import Hook
 from instrument.plugin.loading import blaming
 from instrument.plugin.tool import Pass, Tool
-from instrument.sites import ACCESS_KINDS, RUNTIME_KINDS, Side, Site
+from instrument.sites import ACCESS_KINDS, RUNTIME_KINDS, Side, Site, skip_unless
 from instrument.targets.calls import Calls
 
 MARK = "!instrument.tools"
@@ -70,7 +70,7 @@ class Instrumenter:
         self._runtime_sites = list(runtime_sites)
         self._deferred: list[tuple[Pass, Callable[[], None]]] = []
         self._after_hooks: list[Callable[[], None]] = []
-        self._guards: dict[ir.Instruction, list[ir.Value]] = {}
+        self._guards: list[tuple[Site, ir.Value]] = []
         for site in runtime_sites:
             site._registry = self
 
@@ -234,14 +234,11 @@ class Instrumenter:
                 sources = [(verdict, inner.block), (ir.Value.integer(ir.I32, 1), head)]
                 verdict = builder.phi(ir.I32, sources).value
         if hook.is_guard:
-            self._guards.setdefault(site.instruction, []).append(builder.compare("ne", verdict, 0))
+            self._guards.append((site, builder.compare("ne", verdict, 0)))
 
     def _apply_guards(self) -> None:
-        while self._guards:  # from the last, so that each split moves few instructions
-            instruction, (allowed, *others) = self._guards.popitem()
-            for other in others:
-                allowed = ir.Builder.before(instruction).binary("and", allowed, other)
-            ir.make_conditional(instruction, allowed)
+        skip_unless(self._guards)
+        self._guards.clear()
 
     def _drop_stale_attributes(self) -> None:
         for function in self.module.definitions:
@@ -310,6 +307,10 @@ class _PluginContext:
     @property
     def undecoded(self) -> Sequence[Site]:
         return self._owner.discovery.undecoded
+
+    def adopt(self, site: Site) -> Site:
+        site._registry = self._owner
+        return site
 
     def inside_guards(self, work: Callable[[], None]) -> None:
         self._owner._inside_guards.append((self._plugin, work))

@@ -74,6 +74,13 @@ class Pass:
         """Edit the module. It is verified afterwards."""
         raise InstrumentError(f"the pass {self.name} has no run(self, module, context) method")
 
+    def keeps_in_memory(self, function: ir.Function) -> Iterable[ir.Instruction]:
+        """The `alloca`s whose accesses it must see, although they could live in registers.
+
+        It is asked several times on the way to the `source` placement, and must edit nothing.
+        """
+        return ()
+
     def for_device(self, device: str) -> Pass:
         """The pass that does this one's work on a device; one with the same name, or itself."""
         if device not in self.devices:

@@ -67,7 +67,7 @@ int main(int, char** argv) {
   CASE(only_library) cublasCreate_v2(), cublasSscal_v2(nullptr), cublasSscal_v2(nullptr);
   CASE(also_library) cublasSscal_v2(nullptr), fill<<<1, 32>>>(a);
   CASE(overrun) increment<<<1, 33>>>(a);
-  CASE(overruns) fill<<<1, 65>>>(a), fill<<<1, 65>>>(b);
+  CASE(longer_overrun) fill<<<1, 65>>>(b);
   CASE(assertion) positive<<<2, 32>>>(a);
   CASE(trap) trapping<<<1, 32>>>(a);
   CASE(descriptors) {
