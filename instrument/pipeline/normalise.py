@@ -8,6 +8,7 @@ is not provably a plain variable is pinned while SROA runs.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Collection
 from itertools import count
 
 from instrument import ir, llvm
@@ -18,12 +19,17 @@ _MAX_ROUNDS = 10
 _MAX_INLINED_INSTRUCTIONS = 20_000
 _MAX_SPLIT_BYTES = 1024
 
+_Kept = Callable[[ir.Function], Collection[ir.Instruction]]
+"""Gives the slots of a function that some tool wants left in memory."""
 
-def normalise_device(module: ir.Module, machine: llvm.Machine) -> ir.Module:
+
+def normalise_device(
+    module: ir.Module, machine: llvm.Machine, kept: _Kept = lambda _: ()
+) -> ir.Module:
     _force_inlining(module)
-    _pin_addressed_slots(module)
+    _pin_addressed_slots(module, kept)
     steps = ["global_dead_code_eliminate", "sroa", "always_inliner", "global_dead_code_eliminate"]
-    return _promote(ir.Module(llvm.transform(str(module), machine, steps)), machine)
+    return _promote(ir.Module(llvm.transform(str(module), machine, steps)), machine, kept)
 
 
 def normalise_host(module: ir.Module, machine: llvm.Machine) -> ir.Module:
@@ -96,11 +102,12 @@ def _unpin(module: ir.Module) -> None:
         module.erase(pin)
 
 
-def _pin_addressed_slots(module: ir.Module) -> None:
+def _pin_addressed_slots(module: ir.Module, kept: _Kept = lambda _: ()) -> None:
     """A quick first cut, before inlining: pin whatever has its address taken."""
     for function in module.definitions:
+        wanted = kept(function)
         for slot in _slots(function):
-            if not _is_used_directly(slot, slot.reference or ""):
+            if slot in wanted or not _is_used_directly(slot, slot.reference or ""):
                 _pin(slot)
 
 
@@ -119,7 +126,7 @@ def _is_direct_use(user: ir.Instruction, slot: ir.Instruction, reference: str) -
     return user.element_type == slot.element_type and not is_stored
 
 
-def _promote(module: ir.Module, machine: llvm.Machine) -> ir.Module:
+def _promote(module: ir.Module, machine: llvm.Machine, kept: _Kept) -> ir.Module:
     """Each round frees the slots whose addresses the last round's slots held."""
     previous = None
     for round in count():
@@ -132,6 +139,7 @@ def _promote(module: ir.Module, machine: llvm.Machine) -> ir.Module:
         # A debugger would still look for a field in its struct.
         movable = [] if module.is_debuggable else pinned
         moved = sum(_move_fields_out(slot, slots[slot]) for slot in movable)
+        pinned = list(dict.fromkeys([*pinned, *(s for f in module.definitions for s in kept(f))]))
         has_work = moved or (len(pinned) < len(slots) and len(slots) != previous)
         if not has_work or round == _MAX_ROUNDS:
             break
