@@ -57,7 +57,7 @@ def test_a_users_suite(tmp_path, workers):
 @pytest.mark.devices("cpu")
 def test_a_run_that_is_not_clean(cuda):
     program = cuda.build("programs/endings.cu", tools=["count"])
-    for how, shown in (("status", "exit code 7"), ("_exit", "did not end normally")):
+    for how, shown in (("status", "exit code 7"), ("exec", "did not end normally")):
         with pytest.raises(AssertionError, match=shown):
             program.run(how).assert_clean()
 

@@ -129,17 +129,6 @@ def test_scoped_minima_and_maxima_of_unsigned_numbers(cuda, tmp_path):
     assert sum(row.count for row in run.report.sites if row.access == "atomic") == 4
 
 
-def test_kernels_that_a_program_loads_itself_make_the_report_incomplete(tmp_path):
-    source = tmp_path / "loader.cpp"
-    source.write_text(
-        '#include <cuda_runtime.h>\nextern "C" __attribute__((weak)) int cuModuleLoadData(void*);\n'
-        "int main(int count, char** words) { return count > 1 ? cuModuleLoadData(words) : 0; }\n"
-    )
-    said = cli("run", "--device", "cpu", "--tool", "memcheck", source).stderr
-    assert f"incomplete: {source}:3: no tool sees the kernels that cuModuleLoadData loads" in said
-    assert "the run is incomplete" in said
-
-
 def test_a_launch_through_a_handle_is_checked(cuda):
     source = PROGRAMS / "handles.cu"
     run = cuda.run(source, tools=["memcheck", "racecheck"])

@@ -65,7 +65,8 @@ def test_endings(program):
     assert ending("fork") == (0, True, 32)
     assert ending("abort") == (128 + signal.SIGABRT, False, 32)
     assert ending("crash") == (128 + signal.SIGSEGV, False, 32)
-    assert ending("_exit")[:2] == (0, False)
+    assert ending("_exit") == (0, True, 32)
+    assert ending("exec")[:2] == (0, False)
 
 
 def test_exit_statuses(program):

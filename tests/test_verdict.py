@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from support import PROGRAMS, cli, line_of
+from support import PROGRAMS, cli, line_of, nvcc
 
 SOURCE = PROGRAMS / "verdicts.cu"
 FILL, INCREMENT = "fill(int*)", "increment(int*)"
@@ -167,3 +167,31 @@ def test_results_stay_out_of_a_file_that_takes_their_descriptor(build, tmp_path)
     assert (tmp_path / "own").read_bytes() == b""
     run.assert_finding("out-of-bounds")
     assert run.report.complete
+
+
+def test_kernels_that_a_system_header_loads_are_a_gap_once_it_does(cuda, tmp_path):
+    (tmp_path / "loader.h").write_text(
+        "#include <cuda.h>\ninline int load() { return cuModuleLoadData(0, 0); }\n"
+    )
+    (driver := tmp_path / "driver.c").write_text("int cuModuleLoadData() { return 0; }\n")
+    source = """#include <loader.h>
+        __global__ void nothing() {}
+        int main(int count, char**) { nothing<<<1, 1>>>(); return count > 1 && load(); }"""
+    program = cuda.build(source, driver, tools=["memcheck"], flags=[f"-isystem{tmp_path}"])
+    program.run().assert_clean()
+    (reason,) = program.run("load").report.reasons
+    assert reason.endswith("loader.h:2: no tool sees the kernels that cuModuleLoadData loads")
+
+
+def test_a_library_with_a_runtime_of_its_own_is_a_gap(build, tmp_path):
+    (source := tmp_path / "theirs.cu").write_text("__global__ void theirs() {}\n")
+    nvcc("-shared", "-Xcompiler=-fPIC", source, "-o", library := tmp_path / "libtheirs.so")
+    run = build().run("clean", environment={"LD_PRELOAD": str(library)})
+    assert run.report.exit_status == 67
+    assert run.report.reasons[0].startswith("libtheirs.so has kernels that another compiler built")
+
+
+def test_a_child_that_ends_with_exit_is_checked(build):
+    program = build()
+    assert rows(program.run("child", 32).assert_clean()) == {FILL: (1, 1)}
+    assert alone(program, "child", "33").returncode == 66

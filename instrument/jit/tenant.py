@@ -5,6 +5,7 @@ from __future__ import annotations
 import _ctypes
 import ctypes
 import json
+import multiprocessing.util
 import os
 import shutil
 import struct
@@ -252,6 +253,8 @@ class Lease:
 
     def __init__(self, tenant: Tenant) -> None:
         self.end = weakref.finalize(self, tenant.release)
+        if multiprocessing.parent_process():  # a forked worker ends without running `atexit`
+            multiprocessing.util.Finalize(self, self.end, exitpriority=0)
 
     def check(self) -> None:
         if not self.end.alive:

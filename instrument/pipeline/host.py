@@ -14,7 +14,7 @@ from instrument.pipeline.normalise import normalise_host
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.registration import tie_to_device_code
 from instrument.pipeline.table import Table
-from instrument.pipeline.unseen import note_unseen_kernels
+from instrument.pipeline.unseen import conclude_before_exits, note_unseen_kernels
 from instrument.plugin import codegen
 from instrument.plugin.hooks import Hook
 from instrument.plugin.tool import Pass, Placement, Tool, members
@@ -67,6 +67,7 @@ def instrument_host(
             _announce(call, sites, instrumenter)
     if recipe.plugins_for("device"):
         note_unseen_kernels(module, job)
+        conclude_before_exits(module)
     _wrap_driver_calls(module)
     if recipe.plugins_for("host", "optimized"):
         module = ir.Module(llvm.transform(str(module), machine, [f"O{job.flags.host_level}"]))

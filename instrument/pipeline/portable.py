@@ -24,8 +24,8 @@ from instrument.toolchain import RUNTIME, Toolchain, native
 
 # The parts of CUDA's host runtime that keep findings and results. They are compiled just as for
 # CUDA, and so only once; but some also have functions that call CUDA, for the linker to drop.
-_SHARED_SOURCES = ("journal", "json", "job", "ring", "callers")
-_PARTLY_SHARED_SOURCES = ("modules", "events", "findings", "coverage")
+_SHARED_SOURCES = ("json", "job", "ring", "callers", "unseen")
+_PARTLY_SHARED_SOURCES = ("journal", "modules", "events", "findings", "coverage")
 
 
 def check_tools(plugins: Sequence[Pass], device: str) -> None:

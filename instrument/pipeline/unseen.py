@@ -1,4 +1,4 @@
-"""Tells the runtime of host calls behind which kernels run that no tool sees."""
+"""Tells the runtime of host calls that hide kernels from tools, or end the process unseen."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ _LIBRARY = re.compile(
 _ONLY_PREPARES = re.compile(
     r"Create|Destroy|[GS]et[A-Z]|Plan|Init|Version|[bB]ufferSize|Estimate|Comm[A-Z]|Group[SE]"
 )
-_GETS_KERNEL = re.compile(r"(cu|cuda)(Module|Library)(Get|Enumerate)(Function|Kernel)s?")
 
 
 def note_unseen_kernels(module: ir.Module, job: Job) -> None:
@@ -25,24 +24,32 @@ def note_unseen_kernels(module: ir.Module, job: Job) -> None:
     loads = set(filter(cuda_api.loads_kernels, declared))
     # The runtime counts a launch that is made by name. Any other can only be presumed.
     launches = [name for name in declared if cuda_api.wrapper_of(name) and "Launch" in name]
-    getters = {
-        name
-        for name in declared
-        if (found := _GETS_KERNEL.fullmatch(name))
-        and not any(each.startswith((f"{found[1]}Launch", "cuLaunch")) for each in launches)
-    }
-    wanted = libraries | loads | getters
-    for function in module.definitions if wanted else ():
-        for call in function.instructions if wanted & function.mentioned_symbols() else ():
-            if call.callee in libraries:
-                _say(ir.Builder.before(call), "__instrument_enter_library", call.callee)
-                _say(ir.Builder.after(call), "__instrument_leave_library")
-            elif call.callee in loads:
-                reason = f"{_place(call, job)}: no tool sees the kernels that {call.callee} loads"
-                job.warn(f"reports will be incomplete if this runs: {reason}")
-            elif call.callee in getters:
-                reason = f"{_place(call, job)}: no tool sees the kernel that {call.callee} gives"
-                _say(ir.Builder.before(call), "__instrument_note_gap", reason)
+    for call in _calls_of(module, libraries | loads):
+        name = call.callee or ""
+        if name in libraries:
+            _say(ir.Builder.before(call), "__instrument_enter_library", name)
+            _say(ir.Builder.after(call), "__instrument_leave_library")
+            continue
+        reason = f"{_place(call, job)}: no tool sees the kernels that {name} loads"
+        job.warn(f"reports will be incomplete if this runs: {reason}")
+        apis = ("cudaLaunch", "cuLaunch") if name.startswith("cuda") else "cuLaunch"
+        if not any(each.startswith(apis) for each in launches):
+            _say(ir.Builder.before(call), "__instrument_note_gap", reason)
+
+
+def conclude_before_exits(module: ir.Module) -> None:
+    """These skip the handler that stores a process's results, as a forked child often does."""
+    for call in _calls_of(module, {"_exit", "_Exit", "quick_exit"}):
+        status = ir.Builder.before(call).call("__instrument_before_exit", call.arguments, ir.I32)
+        call.set_argument(0, status)
+
+
+def _calls_of(module: ir.Module, names: set[str]) -> list[ir.Instruction]:
+    present = set(filter(module.function, names))
+    callers = [
+        each for each in module.definitions if present and present & each.mentioned_symbols()
+    ]
+    return [call for each in callers for call in each.instructions if call.callee in present]
 
 
 def _say(builder: ir.Builder, function: str, *texts: str) -> None:

@@ -60,12 +60,11 @@ def _run_script(interpreter: Interpreter, source: str) -> int:
             if commands.is_command(entry):
                 verdicts.append(commands.obey(interpreter, entry))
             else:
-                verdicts.append(_show(interpreter._run(entry, line)).report.exit_status)
+                _show(interpreter._run(entry, line))
         except commands.Quit:
             break
         except Stopped as stopped:
             failures.append(stopped.status)
-            verdicts.append(stopped.step.report.exit_status)
             if stopped.is_exit:
                 break
             console.say(f"error: {stopped}")
@@ -73,13 +72,13 @@ def _run_script(interpreter: Interpreter, source: str) -> int:
             failures.append(console.USAGE_STATUS)
             has_skipped = True
             console.say(f"error: {error}")
-    verdicts.append(interpreter.close().report.exit_status)
+    interpreter.close()
     report = interpreter.report()
     if has_skipped:
         report = replace(report, reasons=[*report.reasons, "an input was refused"])
     if report.tools or report.findings or report.reasons:
         console.say(f"in all: {text.summary(report)}")
-    return next(filter(None, [*failures, *verdicts, report.exit_status]), 0)
+    return next(filter(None, [*failures, *sorted([*verdicts, report.exit_status])]), 0)
 
 
 def _take_turn(interpreter: Interpreter) -> None:

@@ -120,11 +120,11 @@ def coverage_table(report: Report) -> Table:
 
 
 def coverage_summary(report: Report) -> str:
-    """Such as `3 of 4 launches checked`; empty where the device's launches are not counted."""
+    """Such as `3 of 4 launches checked`; other tools mention only a shortfall."""
     own = [each for each in report.coverage if not each.is_library]
     libraries = [each for each in report.coverage if each.is_library]
     parts = []
-    if own or report.has_checker:
+    if report.has_checker or (report.tools and any(each.reason for each in own)):
         checked, launches = sum(each.checked for each in own), sum(each.launches for each in own)
         parts.append(f"{checked:,} of {_launches(launches)} checked")
     if libraries:

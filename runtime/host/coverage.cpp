@@ -1,7 +1,5 @@
 // Counts each kernel's launches, and says why any of them were not checked.
-#include <dlfcn.h>
 #include <instrument/coverage.h>
-#include <link.h>
 
 #include <algorithm>
 
@@ -13,12 +11,7 @@ namespace {
 
 using Row = Coverage::Row;
 
-// Those that launch kernels through a CUDA runtime of their own.
-constexpr std::string_view kLibraries[] = {"libcublas",   "libcudnn",    "libcufft",
-                                           "libcurand",   "libcusolver", "libcusparse",
-                                           "libcutensor", "libnccl",     "libnpp"};
 constexpr const char* kInLibrary = "it is in one of NVIDIA's libraries";
-constexpr int kLeastDriver = CUDART_VERSION / 1000 * 1000;
 
 std::atomic<bool> has_called_cuda{false}, has_used_cuda{false};
 thread_local std::string reason_of_tool;
@@ -58,11 +51,6 @@ std::string missing_tool(const LoadedModule* module) {
   for (const std::string& name : tools_of(*module)) lacking.erase(name);
   if (lacking.empty() || source[0] == '<') return "";
   return source + " was built without " + *lacking.begin() + ", and its kernels ran";
-}
-
-void* driver_function(const char* name) {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  return driver ? dlsym(driver, name) : nullptr;
 }
 
 // A failure here must not become the program's last error, nor take the place of one.
@@ -170,32 +158,6 @@ void store_coverage_of(Tenant* tenant) {
   for (const Row& row : changed) write_line(line_of(row, row.launches, row.checked), tenant);
 }
 
-// Code that we did not compile may have called it.
-std::string loaded_library() {
-  std::string found;
-  auto look = [](dl_phdr_info* file, size_t, void* result) {
-    const char* name = basename(file->dlpi_name);
-    auto is_start = [&](std::string_view each) { return !strncmp(name, each.data(), each.size()); };
-    if (std::none_of(std::begin(kLibraries), std::end(kLibraries), is_start)) return 0;
-    return *static_cast<std::string*>(result) = name, 1;
-  };
-  dl_iterate_phdr(look, &found);
-  return found;
-}
-
-// The driver is asked, because CUDA's runtime has shut down by now.
-std::string why_no_gpu() {
-  auto* start = reinterpret_cast<int (*)(unsigned)>(driver_function("cuInit"));
-  auto* ask = reinterpret_cast<int (*)(int*)>(driver_function("cuDriverGetVersion"));
-  int version = 0;
-  if (!start || !ask) return "NVIDIA's driver is not installed";
-  if (!ask(&version) && version < kLeastDriver)
-    return "NVIDIA's driver is too old for CUDA " + std::to_string(kLeastDriver / 1000);
-  int status = start(0);  // the numbers are those of the runtime's errors
-  if (status == cudaSuccess || status == cudaErrorCudartUnloading) return "";
-  return "NVIDIA's driver did not start (error " + std::to_string(status) + ")";
-}
-
 }  // namespace
 
 void note_cuda_call(bool has_succeeded) {
@@ -248,8 +210,17 @@ void conclude_coverage() {
   if (has_called_cuda && !has_used_cuda && is_for_gpu)
     if (std::string cause = why_no_gpu(); !cause.empty())
       mark_incomplete("the program found no GPU that it could use: " + cause);
-  if (std::string name = rows.empty() && has_used_cuda ? loaded_library() : ""; !name.empty())
-    write_line(line_of(rows.emplace_back(library_row(name)), 0, 0));
+  bool is_watched = !programs_tools(false).empty() && (has_used_cuda || is_for_gpu);
+  bool has_launched = !rows.empty();
+  for (const auto& [name, is_library] :
+       is_watched ? unseen_binaries() : std::vector<UnseenBinary>()) {
+    if (!is_library)
+      mark_incomplete(name +
+                      " has kernels that another compiler built, and a CUDA runtime of its own, so "
+                      "no tool sees their launches");
+    else if (!has_launched && has_used_cuda)  // code that we did not compile may have called it
+      write_line(line_of(rows.emplace_back(library_row(name)), 0, 0));
+  }
   // Under `instrument run`, another process may have given the checker something to do.
   if (getenv("INSTRUMENT_RUN") || rows.empty()) return;
   for (const std::string& tool : programs_tools(true)) {

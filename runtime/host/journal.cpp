@@ -23,7 +23,7 @@ constexpr std::string_view kSuffix = ".instrument.jsonl";
 constexpr int kFatalSignals[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE,  SIGABRT,
                                  SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGXCPU};
 constexpr timespec kPause = {0, 1000000};
-constexpr int kPausesToSave = 2000;
+constexpr int kPausesToSave = 2000, kPausesToConclude = 10000;
 
 struct Journal : ResultsFile {
   std::recursive_mutex mutex;  // for the tenants' files too
@@ -32,7 +32,9 @@ struct Journal : ResultsFile {
   bool is_default_folder = false;
   bool is_forked = false;  // a child writes a file only once it has something to say
   std::atomic<bool> has_service_thread{false}, is_saved{false};
-  std::atomic<int> fatal_signal{0};
+  std::atomic<int> fatal_signal{0}, final_status{-1};
+  std::atomic<void (*)()> last_work{nullptr};  // for the service thread to start
+  pid_t served_process = 0;
 };
 
 Journal& journal() {
@@ -160,8 +162,8 @@ int verdict() {
   return has_gaps && has_checkers() && !is_allowed ? kIncompleteStatus : 0;
 }
 
-void on_exit_with(int status, void*) {
-  if (journal().is_guest) return;
+// Gives the status that the process should end with.
+int conclude(int status) {
   for (Observer* observer : observers()) observer->finish();
   conclude_coverage();
   store_everything();
@@ -170,9 +172,14 @@ void on_exit_with(int status, void*) {
   if (journal().is_default_folder && !journal().folder.empty())
     print("instrument: to see the results, run: instrument report " + journal().folder + "\n");
   // `instrument run` needs the program's own status, and then sets this one from the results.
-  if (status == 0 && verdict() && (!getenv("INSTRUMENT_RUN") || journal().has_given_up)) {
+  return status || (getenv("INSTRUMENT_RUN") && !journal().has_given_up) ? status : verdict();
+}
+
+void on_exit_with(int status, void*) {
+  if (journal().is_guest) return;
+  if (int changed = conclude(status); changed != status) {
     fflush(nullptr);
-    _exit(verdict());
+    _exit(changed);
   }
 }
 
@@ -274,6 +281,7 @@ void store_everything() {
 
 void start_service_thread() {
   if (journal().has_service_thread.exchange(true)) return;
+  journal().served_process = getpid();
   create_file_if_forked();  // a child that runs kernels and is then killed must not go unnoticed
   sigset_t all, before;     // the program's signals are for its own threads
   sigfillset(&all);
@@ -281,11 +289,25 @@ void start_service_thread() {
   std::thread([] {
     while (!journal().fatal_signal) {
       receive_messages();
+      if (auto* work = journal().last_work.exchange(nullptr)) std::thread(work).detach();
       nanosleep(&kPause, nullptr);
     }
     save_after_signal(journal().fatal_signal);
   }).detach();
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
+// Generated code passes the status of `_exit` through this. It may be in a signal handler or the
+// child of a `vfork`, and a kernel may hang, so another thread does the work within a time limit.
+extern "C" int __instrument_before_exit(int status) {
+  if (status || journal().served_process != getpid() || journal().is_guest) return status;
+  journal().last_work = [] {
+    collect_all_devices();
+    journal().final_status = conclude(0);
+  };
+  for (int pause = 0; journal().final_status < 0 && pause < kPausesToConclude; ++pause)
+    nanosleep(&kPause, nullptr);
+  return std::max<int>(journal().final_status, 0);
 }
 
 }  // namespace instrument::runtime

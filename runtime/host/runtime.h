@@ -173,6 +173,16 @@ bool has_checkers();
 bool is_idle(Tenant* tenant);
 void forget_coverage();
 
+// unseen.cpp
+struct UnseenBinary {
+  std::string name;
+  bool is_library;  // NVIDIA's or PyTorch's
+};
+// Those that are loaded, and have kernels and a CUDA runtime of their own.
+std::vector<UnseenBinary> unseen_binaries();
+// Empty if the driver can be used.
+std::string why_no_gpu();
+
 // callers.cpp
 unsigned without_callers(unsigned site);
 std::vector<Frame> callers_of(unsigned site);

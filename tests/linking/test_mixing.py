@@ -13,7 +13,6 @@ PROGRAMS = Path(__file__).parent / "programs"
 MIXED = PROGRAMS / "mixed.cu"
 TOOLS = ["memcheck", "count"]
 RELOCATABLE = ["-rdc=true", "-DRELOCATABLE"]
-UNSEEN = "kernels that another compiler built were launched, and no tool sees them"
 
 
 def by_nvcc(folder, *flags):
@@ -21,10 +20,14 @@ def by_nvcc(folder, *flags):
     return str(folder / "by_nvcc.o")
 
 
+def has_unseen_launch(run):
+    return any(each.startswith("another compiler built ") for each in run.report.reasons)
+
+
 def check(built, expected):
     run = built.run()
     assert (run.stdout, run.exit_code, run.findings) == (f"{expected}\n", 0, []), run
-    assert UNSEEN in run.report.reasons
+    assert has_unseen_launch(run)
     assert run.count("read") == 32
     built.run("overrun").assert_finding("out-of-bounds", line=line_of(MIXED, "// updates"))
     return run.report
@@ -39,7 +42,10 @@ def test_an_object_from_nvcc_and_cublas(cuda, tmp_path):
     library = next(root.glob("lib*/libcublas.so*"))
     blas = ["-DBLAS", f"-idirafter{root / 'include'}", str(library), f"-Wl,-rpath,{library.parent}"]
     built = cuda.build(MIXED, tools=[*TOOLS, "initcheck"], flags=[by_nvcc(tmp_path), *blas])
-    assert len(check(built, 2 * 31 * 3 + 1).reasons) == 1
+    report = check(built, 2 * 31 * 3 + 1)
+    assert len(report.reasons) == 1
+    assert "unknown" not in report.reasons[0]
+    assert [each.kernel[:6] for each in report.coverage if each.is_library] == ["cublas"]
 
 
 @pytest.mark.gpu
@@ -51,7 +57,7 @@ def test_device_code_from_nvcc_and_ours_call_each_other(cuda, tmp_path):
 @pytest.mark.parametrize(("tool", "flags"), [("count", []), ("count", ["-DGRAPH"]), ("none", [])])
 def test_a_kernel_from_nvcc_leaves_a_tool_incomplete(cuda, tmp_path, tool, flags):
     run = cuda.build(MIXED, tools=[tool], flags=[by_nvcc(tmp_path, *flags)]).run()
-    assert (UNSEEN in run.report.reasons) == (tool != "none"), run
+    assert has_unseen_launch(run) == (tool != "none"), run
     assert ("kernels that were compiled for a GPU" in run.stderr) == (cuda.device == "cpu"), run
 
 

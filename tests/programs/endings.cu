@@ -23,6 +23,7 @@ int main(int argc, char** argv) {
   if (how == "abort") abort();
   if (how == "crash") *static_cast<volatile int*>(nullptr) = 1;
   if (how == "_exit") _exit(0);
+  if (how == "exec") execl("/bin/true", "true", nullptr);
   if (how == "reset") {
     cudaDeviceReset();
     launch();

@@ -5,6 +5,7 @@
 
 #include <cassert>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #define CASE(name) if (!strcmp(argv[1], #name))
@@ -41,6 +42,12 @@ int main(int, char** argv) {
     fill<<<1, 33>>>(allocate(32));
     cudaDeviceSynchronize();
     return 0;
+  }
+  CASE(child) {
+    int status;
+    if (fork()) return wait(&status), WEXITSTATUS(status);
+    fill<<<1, atoi(argv[2])>>>(allocate(32));
+    _exit(0);
   }
   int* a = allocate(32);  // the first caller
   int* b = allocate(64);  // the second caller
