@@ -65,6 +65,9 @@ class Site:
     """A generic pointer."""
     own_address: Operand | None = None
     """For an access that is `in_cluster`, the same place in this block's own shared memory."""
+    mbarrier: Operand | None = None
+    """A generic pointer to the `mbarrier` that it operates or completes on. If that may be another
+    block's, this is the same place in this block's own shared memory."""
     length: Operand | None = None
     """The size, where it is not constant."""
     value: Operand | None = None

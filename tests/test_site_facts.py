@@ -95,6 +95,14 @@ IN_CLUSTER = {
     ): (True, 0),
     "store i32 1, ptr %mapped": (True, 0),
 }
+# How far into `tile` the mbarrier of its last site is.
+MBARRIERS = {
+    assembly("mbarrier.init.shared.b64 [$0 + 8], 1;", "i32 %own"): 8,
+    assembly("mbarrier.arrive.shared::cluster.b64 _, [$0 + 16];", "i32 %peer"): 16,
+    assembly("cp.async.mbarrier.arrive.b64 [$0];", "ptr %generic"): 0,
+    assembly(f"st.async.shared::cluster.{COMPLETES}.u32 [$0], 1, [$0 + 24];", "i32 %peer"): 24,
+    intrinsic("mbarrier.inval.shared", BARRIER): 0,
+}
 
 
 def variable_behind(function, value):
@@ -112,16 +120,18 @@ def variable_behind(function, value):
 class Survey(Pass):
     def run(self, module, context):
         self.undecoded = [site.operation for site in context.undecoded]
-        self.sites, self.offsets = {}, {}
+        self.sites, self.offsets, self.mbarriers = {}, {}, {}
         for site in context.sites:
             if site.kind not in ("block", "entry", "exit"):
                 self.sites.setdefault(int(site.function.name[1:]), []).append(site)
+            if site.mbarrier:
+                self.mbarriers[site] = variable_behind(site.function, site.mbarrier(site.before()))
             if site.own_address:
                 own = site.own_address(site.before())
                 self.offsets[site] = variable_behind(site.function, own)
 
 
-ALL = [*ORDERINGS, *NON_COHERENT, *COPIES, *IN_CLUSTER]
+ALL = [*ORDERINGS, *NON_COHERENT, *COPIES, *IN_CLUSTER, *MBARRIERS]
 
 
 @pytest.fixture(scope="module")
@@ -174,3 +184,8 @@ def test_another_blocks_shared_memory_is_told_from_the_blocks_own(sites_of, surv
     (site,) = sites_of(instruction)
     assert (site.in_cluster, survey.offsets.get(site)) == IN_CLUSTER[instruction]
     assert site.space == ("generic" if site.in_cluster else "shared")
+
+
+@pytest.mark.parametrize("instruction", MBARRIERS)
+def test_the_address_of_an_mbarrier(sites_of, survey, instruction):
+    assert survey.mbarriers[sites_of(instruction)[-1]] == MBARRIERS[instruction]

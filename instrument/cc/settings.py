@@ -14,8 +14,6 @@ from instrument.options import split_words
 from instrument.targets import nvidia
 from instrument.toolchain.gpu import present_gpu
 
-# CUDA 13 has these, and our LLVM lacks them. Their GPUs run the PTX of an earlier architecture.
-_STAND_INS = {"sm_88": "sm_87", "sm_110": "sm_100"}
 _DEVICES = ("auto", "gpu", "cpu", "sycl")
 _LINKS_CXX = {"gcc": "g++", "cc": "c++", "clang": "clang++"}
 
@@ -67,7 +65,7 @@ def archs(given: Sequence[str], device: str) -> list[str]:
         "all-major": [f"sm_{n}" for n in nvidia.ARCHS if n % 10 == 0 or n == nvidia.ARCHS[0]],
     }
     names = re.findall(r"[^\s,;]+", os.environ.get("INSTRUMENT_ARCH", "")) or given
-    chosen = [each for name in names for each in groups.get(name, [_STAND_INS.get(name, name)])]
+    chosen = [each for name in names for each in groups.get(name, [name])]
     for arch in chosen:
         nvidia.check_arch(arch)
     chosen = sorted(dict.fromkeys(chosen), key=nvidia.arch_number)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from instrument import ir
 from instrument.dialects import ptx_syntax as ptx
-from instrument.sites import Site
+from instrument.sites import Operand, Site
 
 _SHARED = ir.PointerType(3)
 _CASTS = ("addrspacecast", "bitcast", "inttoptr", "ptrtoint", "trunc", "zext", "sext")
@@ -19,7 +19,7 @@ def mark(site: Site) -> None:
     site.in_cluster = True
     if address := site.address:
         site.space = "generic"
-        site.own_address = lambda builder: _in_own_block(builder, address(builder))
+        site.own_address = in_own_block(address)
 
 
 def to_generic(builder: ir.Builder, address: ir.Value) -> ir.Value:
@@ -115,7 +115,12 @@ def _path_to_mapping(function: ir.Function, address: ir.Value) -> list[_Step] | 
     return None
 
 
-def _in_own_block(builder: ir.Builder, address: ir.Value) -> ir.Value:
+def in_own_block(address: Operand) -> Operand:
+    """The same place in this block's shared memory, for a generic pointer into any block's."""
+    return lambda builder: _without_mapping(builder, address(builder))
+
+
+def _without_mapping(builder: ir.Builder, address: ir.Value) -> ir.Value:
     """Where it can, it repeats the arithmetic without the `mapa`, so the variable stays in view."""
     if not (path := _path_to_mapping(builder.function, address)):
         rank = builder.call("llvm.nvvm.read.ptx.sreg.cluster.ctarank", result=ir.I32)

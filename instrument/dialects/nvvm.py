@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from instrument import ir
-from instrument.dialects import core
+from instrument.dialects import clusters, core
 from instrument.sites import Ordering, Scope, Site
 
 _SCOPES: dict[str, Scope] = {
@@ -54,6 +54,9 @@ def intrinsic(call: ir.Instruction, callee: str) -> Iterator[tuple[Site, ir.Valu
         site = qualified(Site("barrier", call, name), _as_in_ptx(name))
         if words[:2] == ["barrier", "cta"] and "count" in words:
             site.value = core.operand(call, 1)
+        if call.arguments and isinstance(call.arguments[0].type, ir.PointerType):
+            own = core.pointer(call, 0)
+            site.mbarrier = clusters.in_own_block(own) if site.in_cluster else own
         yield site, None
     elif words[0] in ("membar", "fence"):
         yield qualified(Site("fence", call, name), _as_in_ptx(name)), None

@@ -100,8 +100,10 @@ _OTHERS: dict[str, Kind] = {
     "exit": "exit",
 }
 # These touch memory through descriptors or other code, not through a bracketed address.
-_OPAQUE = ("wgmma.mma_async", "tcgen05", "call", "st.bulk")
-_OPAQUE += ("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor")
+_OPAQUE = (
+    *("wgmma.mma_async", "tcgen05", "call", "st.bulk"),
+    *("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor"),
+)
 
 
 def _prefixes(operation: Operation) -> Iterator[str]:
@@ -136,6 +138,8 @@ def _add_to_fallback(
     predicate = registers.read(operation.predicate, ir.I1) if operation.predicate else None
     completes = "mbarrier::complete_tx::bytes" in operation.modifiers
     completion = _completion(operation, sites[-1], registers) if completes else None
+    if completes:
+        sites[-1].mbarrier = _mbarrier(sites[-1].instruction, operation, registers)
     fallback.steps.append(Step(operation, sites, predicate, completion))
     for site in sites:
         site.fallback = fallback
@@ -181,6 +185,8 @@ def _sites(
                 site.value = _thread_count(operation, registers)
             if operation.predicate:
                 site.predicate = registers.read_if_known(operation.predicate, ir.I1)
+            if "mbarrier" in prefix and (site.predicate or not operation.predicate):
+                site.mbarrier = _mbarrier(call, operation, registers)
             yield site, None
             return
         if prefix in _ACCESSES:
@@ -190,6 +196,19 @@ def _sites(
             return
     if any(isinstance(operand, Memory) for operand in operation.operands):
         raise Undecodable
+
+
+def _mbarrier(call: ir.Instruction, operation: Operation, registers: Registers) -> Operand | None:
+    """It is the last address among the operands."""
+    addresses = [each.items[0] for each in operation.operands if isinstance(each, Memory)]
+    space = next((each for each in operation.modifiers if each.startswith("shared")), "")
+    try:
+        address, origin = registers.address(addresses[-1], "shared" if space else "generic")
+        if space == "shared::cluster" and not (origin and clusters.is_own(call.function, origin)):
+            return clusters.in_own_block(registers.address_in_cluster(addresses[-1]))
+    except (IndexError, Undecodable):
+        return None
+    return address
 
 
 def _thread_count(barrier: Operation, registers: Registers) -> Operand | None:

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from instrument import cache, process
 from instrument.flags import Flags
-from instrument.frontends import macros, managed, openmp, precompiled, repairs
+from instrument.frontends import (
+    directives,
+    headers,
+    macros,
+    managed,
+    maths,
+    openmp,
+    precompiled,
+    repairs,
+)
+from instrument.frontends.headers import search_paths as search_paths
 from instrument.job import Job
+from instrument.targets.nvidia import PTX_VERSION, arch_number
 from instrument.toolchain import RUNTIME, Toolchain, native
 
 FATBIN_SECTION = ".nv_fatbin"
@@ -28,7 +39,6 @@ _AS_LENIENT_AS_NVCC = (
     ),
 )
 _MAX_ROUNDS_OF_REPAIRS = 8
-_SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH")
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,8 @@ def device_ir(job: Job, arch: str, *, for_tools: bool) -> Translation:
     options = [*device_options(job, arch), f"-O{level}"]
     options += ["-g", "--cuda-noopt-device-debug"] if debuggable else ["-gline-tables-only"]
     translation = _translate_source(job, options, f"{job.source} for the device")
-    return replace(translation, text=managed.on_device(translation.text))
+    text = directives.apply(managed.on_device(translation.text), arch_number(arch))
+    return replace(translation, text=maths.use_libdevice(text))
 
 
 def described_device_ir(job: Job, arch: str) -> Translation:
@@ -81,7 +92,8 @@ def preprocess(job: Job) -> Translation:
 
 
 def device_options(job: Job, arch: str) -> list[str]:
-    options = [*_cuda_options(job.toolchain, arch), "--cuda-device-only", *_user_flags(job)]
+    options = [*_cuda_options(job.toolchain, arch), "--cuda-device-only", *_arch_list(job)]
+    options += [*_feature_macros(arch), *_user_flags(job)]
     return [*options, *job.flags.device, *[f"-D{openmp.VERSION}"] * job.flags.openmp]
 
 
@@ -89,7 +101,8 @@ def host_options(job: Job) -> list[str]:
     options = [f"-O{job.flags.host_level}", "-fPIC", *_user_flags(job), *job.flags.host]
     options += openmp.HOST_OPTIONS * job.flags.openmp
     if job.is_cuda:
-        return [*_cuda_options(job.toolchain, job.archs[0]), "--cuda-host-only", *options]
+        options = ["--cuda-host-only", *_arch_list(job), *options]
+        return [*_cuda_options(job.toolchain, job.archs[0]), *options]
     options += _includes(job.toolchain)
     if job.language == ".c":
         return [
@@ -116,7 +129,8 @@ def library_ir(
 ) -> Translation:
     """IR for hook code given as text, with no debug information, so it takes its caller's."""
     options = [*_cuda_options(toolchain, arch), "--cuda-device-only", "-O2", *options]
-    return _translate(toolchain, source, options, what)
+    translation = _translate(toolchain, source, options, what)
+    return replace(translation, text=maths.use_libdevice(translation.text))
 
 
 def host_library_ir(toolchain: Toolchain, source: str, what: str) -> Translation:
@@ -132,22 +146,37 @@ def _user_flags(job: Job) -> list[str]:
     return flags + [f"-isystem{folder}" for folder in openmp.header_folders(job.toolchain)]
 
 
+def _header_folders(toolchain: Toolchain) -> list[Path]:
+    return [*toolchain.cuda.include_directories, RUNTIME / "include"]
+
+
 def _includes(toolchain: Toolchain) -> list[str]:
-    folders = [*toolchain.cuda.include_directories, RUNTIME / "include"]
-    return [f"-isystem{folder}" for folder in folders]
+    return [f"-isystem{folder}" for folder in _header_folders(toolchain)]
 
 
 def _cuda_options(toolchain: Toolchain, arch: str) -> list[str]:
     return [
-        *("-xcuda", f"--cuda-path={toolchain.cuda.root}", f"--cuda-gpu-arch={arch}"),
+        *(
+            "-xcuda",
+            f"--cuda-path={toolchain.cuda.root}",
+            f"--cuda-gpu-arch={arch.removesuffix('f')}",
+        ),
+        f"--cuda-feature=+{PTX_VERSION}",
         *("--no-offload-new-driver", "-Wno-unknown-cuda-version", *_includes(toolchain)),
         *("-include", str(RUNTIME / "include" / "instrument" / "nvcc_dialect.h")),
     ]
 
 
-def search_paths() -> list[str | None]:
-    """The part of the environment that decides which headers clang finds."""
-    return [os.environ.get(name) for name in _SEARCH_PATHS]
+def _arch_list(job: Job) -> list[str]:
+    """Thrust names its namespace after this list, so every side must be given the same."""
+    numbers = ",".join(f"{number}0" for number in sorted(set(map(arch_number, job.archs))))
+    return ["-U__CUDA_ARCH_LIST__", f"-D__CUDA_ARCH_LIST__={numbers}"] * ("," in numbers)
+
+
+def _feature_macros(arch: str) -> list[str]:
+    """clang lacks these, and knows a family such as `sm_100f` only as `sm_100`."""
+    names = {"a": ("SPECIFIC", "FAMILY_SPECIFIC"), "f": ("FAMILY_SPECIFIC",)}.get(arch[-1], ())
+    return [f"-D__CUDA_ARCH_{name}__={arch_number(arch)}0" for name in names]
 
 
 def may_replace_headers(flags: Flags) -> bool:
@@ -160,18 +189,7 @@ def _translate_source(job: Job, options: Sequence[str], what: str) -> Translatio
     if job.precompiles_headers and job.is_cuda:
         clang = job.toolchain.clang.command
         options = [*options, *precompiled.options_to_use(clang, options, job.precompiled_text)]
-    return _translate(job.toolchain, job.source, options, what, lambda used: _shadows(job, used))
-
-
-def _shadows(job: Job, dependencies: Sequence[Path]) -> list[Path]:
-    """Where a new header would take the place of one that was used."""
-    folders = [job.source.absolute().parent, *job.flags.directories("-I", "-iquote", "-isystem")]
-    own = [path for path in dependencies if job.is_users(os.path.normpath(path))]
-    names = {path.name for path in dependencies}
-    names.update(str(p.relative_to(f)) for p in own for f in folders if p.is_relative_to(f))
-    candidates = (folder / name for folder in folders for name in names)
-    # A program called `vector`, say, may be built into the source's folder at any time.
-    return [path for path in candidates if path.suffix]
+    return _translate(job.toolchain, job.source, options, what)
 
 
 def _translate(
@@ -179,7 +197,6 @@ def _translate(
     source: Path | str,
     options: Sequence[str],
     what: str,
-    also_depends_on: Callable[[Sequence[Path]], list[Path]] = lambda _: [],
 ) -> Translation:
     """Cached, since it is most of a build and is the same whichever tools are chosen."""
     is_file = isinstance(source, Path)
@@ -197,11 +214,12 @@ def _translate(
                     complete, f"compiling {what}", stdin=os.fsencode(source)
                 )
             used = macros.without_header(native.read_dependencies(rule))
-            return cache.Product(output.read_bytes(), used + also_depends_on(used), finished.stderr)
+            used += headers.absent(options, used, _header_folders(toolchain))
+            return cache.Product(output.read_bytes(), used, finished.stderr)
 
     key = cache.digest(
         cache.identify_program(toolchain.clang.path),
-        cache.digest_file(repairs.__file__),
+        *map(cache.digest_file, (repairs.__file__, headers.__file__)),
         *(command, source, search_paths()),
     )
     product = cache.obtain(key, make)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from instrument import ir, llvm
 from instrument.dialects import device_runtime
-from instrument.frontends import cuda
+from instrument.frontends import cuda, directives
 from instrument.job import Job
 from instrument.pipeline import linking
 from instrument.pipeline.backend import Backend
@@ -34,6 +34,8 @@ class CudaBackend(Backend):
         return replace(translation, text=str(module))
 
     def before_tools(self, module: ir.Module, job: Job, *, has_tools: bool) -> None:
+        if has_tools:
+            directives.refuse_block_sizes(module, "under a tool")
         linking.remove_reflect_definitions(module)
         linking.define_virtual_traps(module)
         device_runtime.define_allocation(module)

@@ -9,7 +9,7 @@ from instrument import ir
 from instrument.ir import used_lists
 from instrument.job import Job
 from instrument.names import demangle
-from instrument.pipeline import counters, debugging, hooks_file, linking
+from instrument.pipeline import counters, debugging, hooks_file, linking, tensor_maps
 from instrument.pipeline.instrumenter import Instrumenter, refuse_if_instrumented
 from instrument.pipeline.normalise import normalise_device
 from instrument.pipeline.recipe import Recipe
@@ -22,6 +22,16 @@ from instrument.targets.calls import Calls
 
 _SENDERS = ("__instrument_send", "__instrument_begin_message")
 _CLEAN_UP = ["always_inliner", "sroa", "global_dead_code_eliminate"]
+
+
+def _kernels_using(function: ir.Function) -> list[str] | None:
+    """None if any kernel may, through a table of functions."""
+    module = function.module
+    tables = (each for each in module.variables if not each.name.startswith("llvm."))
+    if any(function.name in each.mentioned_symbols() for each in tables):
+        return None
+    calls = Calls(module)
+    return [each.name for each in module.kernels if function.name in calls.symbols_reached(each)]
 
 
 class DeviceBuild:
@@ -99,8 +109,12 @@ class DeviceBuild:
 
     def instrument(self, module: ir.Module) -> ir.Module:
         job = self._job
-        if self._recipe.plugins_for("device", "source"):
-            module = normalise_device(module, self._backend.machine(self._arch))
+        if plugins := self._recipe.plugins_for("device", "source"):
+            module = normalise_device(
+                module,
+                self._backend.machine(self._arch),
+                lambda function: [s for each in plugins for s in each.keeps_in_memory(function)],
+            )
             job.keep(f"{self._arch}.2-source.ll", str(module))
             self._instrument(module, "source")
         if self._recipe.plugins_for("device", "optimized"):
@@ -129,8 +143,8 @@ class DeviceBuild:
             if function.name in (theirs if function.is_declaration else needed):
                 relation = "was built by" if function.is_declaration else "is used by code from"
                 reason = f"the device function {demangle(function.name)} {relation} nvcc"
-                self._table.incomplete.append(reason)
-                self._job.warn(f"reports will be incomplete: {reason}")
+                callers = _kernels_using(function) if function.is_declaration else None
+                self._table.add_gap(reason, callers)
 
     def _add_hooks_library(self, main: ir.Module, is_whole_program: bool) -> list[str]:
         """Returns the names of the variables that belong to the hooks file's own unit."""
@@ -200,6 +214,7 @@ class DeviceBuild:
         return self._checked(ir.Module(self._optimise(module)), is_whole_program)
 
     def _checked(self, module: ir.Module, is_whole_program: bool) -> str:
+        tensor_maps.keep_in_place(module)
         if self._job.flags.is_device_debuggable:
             debugging.restore(module)
         self._job.keep(f"{self._arch}.5-final.ll", str(module))

@@ -18,10 +18,18 @@ from instrument.toolchain import Toolchain, native
 
 TRIPLE = "nvptx64-nvidia-cuda"
 DEFAULT_ARCH = "sm_90"
-ARCHS = (75, 80, 86, 87, 89, 90, 100, 103, 120, 121)
+PTX_VERSION = "ptx90"  # that of CUDA 13.0
+ARCHS = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
+_FIRST_WITH_SUFFIX = {"": 0, "a": 90, "f": 100}
 # LLVM unrolls far less than nvcc, and then tells ptxas not to unroll further.
 # It also keeps `a || b` as two branches sooner, which a GPU pays for with divergence.
-LLVM_OPTIONS = ("-unroll-partial-threshold=400", "-unroll-max-count=16", "-bonus-inst-threshold=4")
+LLVM_OPTIONS: tuple[str, ...] = (
+    "-unroll-partial-threshold=400",
+    "-unroll-max-count=16",
+    "-bonus-inst-threshold=4",
+)
+# The device has no library to convert between `__int128` and real numbers.
+LLVM_OPTIONS += ("-expand-fp-convert-bits=64",)
 
 _ENTRY_REGISTERS = re.compile(r"entry function '([^']+)'.*?Used (\d+) registers", re.DOTALL)
 _LAUNCH_BOUNDS = ('"nvvm.maxntid"', '"nvvm.reqntid"', '"nvvm.maxnreg"')
@@ -39,10 +47,11 @@ class Image:
 
 
 def check_arch(arch: str) -> None:
-    found = re.fullmatch(r"sm_(\d+)[af]?", arch)
-    if not found or int(found[1]) not in ARCHS:
+    found = re.fullmatch(r"sm_(\d+)([af]?)", arch)
+    if not found or int(found[1]) not in ARCHS or int(found[1]) < _FIRST_WITH_SUFFIX[found[2]]:
         known = ", ".join(f"sm_{number}" for number in ARCHS)
-        raise InstrumentError(f"unknown architecture {arch!r}", f"choose from {known}")
+        mend = f"choose from {known}; add `a` from sm_90 on, or `f` from sm_100 on"
+        raise InstrumentError(f"unknown architecture {arch!r}", mend)
 
 
 def arch_number(arch: str) -> int:
@@ -50,7 +59,7 @@ def arch_number(arch: str) -> int:
 
 
 def machine(arch: str) -> llvm.Machine:
-    return llvm.Machine(TRIPLE, arch, "+ptx88", LLVM_OPTIONS)
+    return llvm.Machine(TRIPLE, arch, f"+{PTX_VERSION}", LLVM_OPTIONS)
 
 
 class NvidiaTarget(Target):

@@ -94,7 +94,10 @@ cudaFuncAttributes attributes_of(const Kernel& kernel) {
 
 KernelLaunch make_launch(const void* function, dim3 grid, dim3 block, void** arguments,
                          size_t shared_bytes, bool cooperative) {
-  return make_launch(find_kernel(function), grid, block, arguments, shared_bytes, cooperative);
+  KernelLaunch launch =
+      make_launch(find_kernel(function), grid, block, arguments, shared_bytes, cooperative);
+  launch.function = function;
+  return launch;
 }
 
 KernelLaunch make_launch(const Kernel& kernel, dim3 grid, dim3 block, void** arguments,

@@ -71,8 +71,8 @@ def test_fast_maths_stays_on_its_own_side():
         ("-arch native", "", ""),
         ("-arch=compute_80 -code=sm_86", "sm_80", "sm_80"),
         ("--generate-code=arch=compute_120,code=[sm_120] -arch sm_90a", "sm_90a sm_120", "sm_90a"),
-        ("-gencode code=lto_110,arch=compute_110", "sm_100", "sm_100"),
-        ("-arch=all-major", "sm_75 sm_80 sm_90 sm_100 sm_120", "sm_90"),
+        ("-gencode code=lto_110,arch=compute_110", "sm_110", "sm_110"),
+        ("-arch=all-major", "sm_75 sm_80 sm_90 sm_100 sm_110 sm_120", "sm_90"),
     ],
 )
 def test_architectures(monkeypatch, words, on_gpu, on_cpu):

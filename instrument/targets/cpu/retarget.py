@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from instrument import ir
 from instrument.errors import InstrumentError
+from instrument.frontends import directives
 from instrument.ir import used_lists
 from instrument.names import demangle
 from instrument.targets.calls import Calls
@@ -46,6 +47,7 @@ def make_native(
     is_users: Callable[[str], bool],
 ) -> None:
     """Afterwards `symbol`, the module's descriptor, is the only one that is not local."""
+    directives.refuse_block_sizes(module, "on the CPU device")
     used_lists.erase(module)
     lowering.lower_library_calls(module)
     handles = children.make_handles(module)

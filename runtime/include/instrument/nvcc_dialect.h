@@ -57,8 +57,30 @@ static __inline__ __device__ cudaError_t cudaOccupancyMaxActiveBlocksPerMultipro
 #undef __managed__
 #define __managed__ __attribute__((device, section("instrument.managed")))
 
+// Hints that change no result.
 #undef __inline_hint__
 #define __inline_hint__
+#undef __nv_pure__
+#define __nv_pure__
+#undef __local_maxnreg__
+#define __local_maxnreg__(count)
+
+// See instrument/frontends/directives.py.
+#ifdef __CUDA_ARCH__
+#define __INSTRUMENT_DIRECTIVE(name, ...) \
+  __attribute__((annotate("instrument.directive." name __VA_OPT__(, ) __VA_ARGS__)))
+#else
+#define __INSTRUMENT_DIRECTIVE(name, ...)
+#endif
+#define __INSTRUMENT_ITEMS(...) __VA_ARGS__
+#undef __maxnreg__
+#define __maxnreg__(...) __INSTRUMENT_DIRECTIVE("maxnreg", __VA_ARGS__)
+#undef __cluster_dims__
+#define __cluster_dims__(...) __INSTRUMENT_DIRECTIVE("cluster_dims", __VA_ARGS__)
+#undef __block_size__
+#define __block_size__(block, ...)                               \
+  __INSTRUMENT_DIRECTIVE("block_size", __INSTRUMENT_ITEMS block) \
+  __VA_OPT__(__INSTRUMENT_DIRECTIVE("block_size.cluster", __INSTRUMENT_ITEMS __VA_ARGS__))
 
 #if __cplusplus >= 201103L
 #include <utility>

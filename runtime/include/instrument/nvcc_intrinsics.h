@@ -64,6 +64,24 @@ __INSTRUMENT_STORE(__stwt, "st.global.wt")
 static inline __device__ double nan(const char* tag) { return __nv_nan((const signed char*)tag); }
 static inline __device__ float nanf(const char* tag) { return __nv_nanf((const signed char*)tag); }
 
+// g++ has these builtins, and clang does not.
+#define __builtin_j0(...) ::j0(__VA_ARGS__)
+#define __builtin_j0f(...) ::j0f(__VA_ARGS__)
+#define __builtin_j1(...) ::j1(__VA_ARGS__)
+#define __builtin_j1f(...) ::j1f(__VA_ARGS__)
+#define __builtin_jn(...) ::jn(__VA_ARGS__)
+#define __builtin_jnf(...) ::jnf(__VA_ARGS__)
+#define __builtin_y0(...) ::y0(__VA_ARGS__)
+#define __builtin_y0f(...) ::y0f(__VA_ARGS__)
+#define __builtin_y1(...) ::y1(__VA_ARGS__)
+#define __builtin_y1f(...) ::y1f(__VA_ARGS__)
+#define __builtin_yn(...) ::yn(__VA_ARGS__)
+#define __builtin_ynf(...) ::ynf(__VA_ARGS__)
+#ifdef __CUDA_ARCH__  // libdevice takes only an int, to which clang's overloads clamp the long
+#define __builtin_scalbln(...) ::scalbln(__VA_ARGS__)
+#define __builtin_scalblnf(...) ::scalblnf(__VA_ARGS__)
+#endif
+
 template <int = 0>
 __device__ __forceinline__ float __tanhf(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
