@@ -31,6 +31,8 @@ def test_the_contract(cuda, tmp_path):
         "exit_code": 0,
         "tools": ["count"],
         "findings": [],
+        "suppressed": 0,
+        "coverage": [{"kernel": "fill(int*)", "launches": 1, "checked": 1, "reason": None}],
         "sites": [
             {
                 "kernel": "fill(int*)",

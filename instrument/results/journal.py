@@ -265,7 +265,7 @@ class Reader:
             raise ValueError
         sites = self._journal.sites
         site = sites.get(entry["site"])
-        related = {str(role): sites[n] for role, n in entry["related"] if n in sites}
+        related = [(str(role), sites[n]) for role, n in entry["related"] if n in sites]
         table = self._modules[0].table if self._modules else {}
         callers = {
             role: tuple(_frame(self._rebased(file, table), *rest) for file, *rest in frames)
@@ -282,7 +282,6 @@ class Reader:
             must_be(int, entry["count"]),
             site.stack if site else (),
             tuple(
-                Related(role, s.file, s.line, s.stack, callers.get(role, ()))
-                for role, s in related.items()
+                Related(role, s.file, s.line, s.stack, callers.get(role, ())) for role, s in related
             ),
         )
