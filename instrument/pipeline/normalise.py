@@ -7,6 +7,7 @@ is not provably a plain variable is pinned while SROA runs.
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection
 from itertools import count
@@ -18,6 +19,10 @@ from instrument.dialects.stack import PIN, SlotAccess, SlotUses, slot_uses
 _MAX_ROUNDS = 10
 _MAX_INLINED_INSTRUCTIONS = 20_000
 _MAX_SPLIT_BYTES = 1024
+_HIDDEN = "__instrument_hidden_constant"
+_LEAST_LARGE = 10_000
+_LARGE_CONSTANT = re.compile(r"(?:i32|noundef|,) -?\d{5}")
+_OVERFLOWING = ("add", "sub", "mul", "shl", "store")
 
 _Kept = Callable[[ir.Function], Collection[ir.Instruction]]
 """Gives the slots of a function that some tool wants left in memory."""
@@ -28,8 +33,11 @@ def normalise_device(
 ) -> ir.Module:
     _force_inlining(module)
     _pin_addressed_slots(module, kept)
+    _hide_large_constants(module)
     steps = ["global_dead_code_eliminate", "sroa", "always_inliner", "global_dead_code_eliminate"]
-    return _promote(ir.Module(llvm.transform(str(module), machine, steps)), machine, kept)
+    module = ir.Module(llvm.transform(str(module), machine, steps))
+    _show_constants(module)
+    return _promote(module, machine, kept)
 
 
 def normalise_host(module: ir.Module, machine: llvm.Machine) -> ir.Module:
@@ -75,6 +83,31 @@ def _callees_first(calls: dict[ir.Function, Counter[ir.Function | None]]) -> lis
             pending.append((function, True))
             pending += ((callee, False) for callee in calls[function] if callee in calls)
     return order
+
+
+def _hide_large_constants(module: ir.Module) -> None:
+    """The inliner works out arithmetic on constants, and would leave no trace of an overflow."""
+    for function in module.definitions:
+        for user in function.instructions if _LARGE_CONSTANT.search(str(function)) else ():
+            if not _LARGE_CONSTANT.search(user.text):
+                continue
+            callee = module.function(user.callee)
+            if user.opcode in _OVERFLOWING or (callee and not callee.is_declaration):
+                for index, value in enumerate(user.operands):
+                    if value.type == ir.I32 and abs(value.as_int or 0) >= _LEAST_LARGE:
+                        module.declare(_HIDDEN, ir.FunctionType(ir.I32, (ir.I32,)), ["nounwind"])
+                        user.set_operand(
+                            index, ir.Builder.before(user).call(_HIDDEN, [value], ir.I32)
+                        )
+
+
+def _show_constants(module: ir.Module) -> None:
+    if hidden := module.function(_HIDDEN):
+        for function in module.definitions:
+            for call in function.instructions:
+                if call.callee == _HIDDEN:
+                    call.replace_with(call.arguments[0])
+        module.erase(hidden)
 
 
 def _slots(function: ir.Function) -> list[ir.Instruction]:

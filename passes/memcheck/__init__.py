@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import Literal
 
 from instrument import Context, Pass, Site, Tool, ir
+from instrument.sites import skip_unless
 
+from ..undefined import drop_promises, make_arithmetic_wrap
 from .buffers import BufferMemcheck
 from .checks import FunctionChecks
+from .indices import Indices
 from .objects import SHARED, Objects
 from .origins import Origins
-from .passing import add_bounds_parameters, pass_bounds_on, rewrite_call
+from .overflow import Overflows
+from .passing import Calls, add_bounds_parameters, pass_bounds_on, rewrite_call
+from .slots import list_slots
 from .variants import PLACEHOLDERS, make_variants, useful_variants
 
 _HEAP_FUNCTIONS = ("malloc", "free", "__nv_aligned_device_malloc")
@@ -48,26 +53,43 @@ class Memcheck(Tool):
         for site in context.sites:
             if site.address and self.selects(site) and not _is_grid_barrier(site):
                 accesses[site.function].append(site)
+            if site.mbarrier and self.selects(site):
+                accesses[site.function].append(context.adopt(_word_of_barrier(site)))
         self._replace_heap_calls(module, context)
 
-        passed = add_bounds_parameters(module)
+        calls = Calls(module)
+        passed = add_bounds_parameters(calls)
         origins = {each: Origins(each, objects, passed.get(each, {})) for each in accesses}
-        plans = context.data.setdefault("plans", {}).setdefault(context.arch, {})
+        checks = {each: FunctionChecks(each, origins[each], context) for each in accesses}
+        indices = Indices(calls.direct, lambda function: checks[function].ranges)
         for function, sites in accesses.items():
-            checks = FunctionChecks(function, origins[function], context)
-            checks.collect(sites)
+            checks[function].collect(sites, indices)
             pass_bounds_on(function, origins[function], passed)
-            if plan := checks.plan():
-                plans[function.name] = plan
-                arguments = origins[function].arguments
-                # A debugger should find one kernel, not three.
-                variants = [] if module.is_debuggable else useful_variants(plan)
-                context.defer(partial(make_variants, function, arguments, variants))
-            checks.insert()
+            checks[function].simplify()
+            drop_promises(function)
+        indices.analyse()
+
+        plans = context.data.setdefault("plans", {}).setdefault(context.arch, {})
         # Functions, and kernels that the device launches, look their pointers up there.
         has_callees = any(not function.is_kernel for function in accesses) or module.child_kernels
-        for kernel in module.kernels:
-            plans[kernel.name]["uses_table"] = bool(has_callees or origins[kernel].uses_table)
+        for function, own in checks.items():
+            if not function.is_kernel:
+                context.defer(partial(make_arithmetic_wrap, function))
+                continue
+            plan = plans[function.name] = own.plan()
+            plan["uses_table"] = bool(has_callees or origins[function].uses_table)
+            # A debugger should find one kernel, not three.
+            variants = [] if module.is_debuggable else useful_variants(plan)
+            arguments = origins[function].arguments
+            context.defer(partial(make_variants, function, arguments, variants, own.proofs))
+
+        overflows = Overflows(
+            context, objects, calls.direct, lambda t: checks[t.function].proof_of(t)
+        )
+        overflows.build(term for own in checks.values() for term in own.addresses)
+        verdicts = [verdict for own in checks.values() for verdict in own.verdicts(overflows)]
+        list_slots(calls, objects, origins)
+        skip_unless(verdicts)
         _define_variable_test(module)
         _define_failure_calls(module)
         context.defer(partial(_remove_placeholders, module))
@@ -84,6 +106,13 @@ class Memcheck(Tool):
                 name = f"__memcheck_{callee.name.removeprefix('__nv_')}"
                 module.declare(name, ir.FunctionType(call.type, tuple(a.type for a in arguments)))
                 rewrite_call(call, name, [str(each) for each in arguments])
+
+
+def _word_of_barrier(site: Site) -> Site:
+    word = Site("atomic", site.instruction, site.operation, size=8, alignment=8)
+    word.address = word.mbarrier = site.mbarrier
+    word.predicate = site.predicate
+    return word
 
 
 def _is_grid_barrier(site: Site) -> bool:
@@ -117,15 +146,18 @@ def _define_variable_test(module: ir.Module) -> None:
 
 def _define_failure_calls(module: ir.Module) -> None:
     """Says what C++ cannot: a failure touches only our memory, so loads may move across it."""
-    types = (ir.I32, ir.I32, ir.I64, ir.I64, ir.I64, ir.I64, ir.I32)
-    listed = ", ".join(f"{type} %value{index}" for index, type in enumerate(types))
-    for name, result in (("report", ir.VOID), ("decide", ir.I32)):
+    failure = (ir.I32, ir.I32, ir.I64, ir.I64, ir.I64, ir.I64, ir.I32)
+    for name, result, types in (
+        ("report", ir.VOID, failure),
+        ("decide", ir.I32, (*failure, ir.PTR)),
+    ):
+        listed = ", ".join(f"{type} %value{index}" for index, type in enumerate(types))
         module.declare(f"__memcheck_{name}", ir.FunctionType(result, types))
         verdict = "" if result == ir.VOID else "%verdict"
         module.add_function(
             f"define {result} @__memcheck_call_{name}({listed}) alwaysinline {{\n"
             f"  {verdict and '%verdict = '}call {result} @__memcheck_{name}({listed}) "
-            "cold nounwind willreturn memory(inaccessiblemem: readwrite)\n"
+            "cold nounwind willreturn memory(argmem: read, inaccessiblemem: readwrite)\n"
             f"  ret {result} {verdict}\n}}"
         )
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 from instrument import Context, Site, Tool, ir
+from instrument.sites import skip_unless
 
+from ..undefined import drop_assumptions
 from .alignment import required_alignment
 from .objects import Objects, roots
 from .origins import Argument, Bounds, Origins
-from .passing import add_bounds_parameters, pass_bounds_on
+from .passing import Calls, add_bounds_parameters, pass_bounds_on
 
 _KINDS = ("read", "write", "atomic")
 _SPACES = {0: "private", 1: "global", 2: "constant", 3: "local"}
@@ -20,6 +23,7 @@ _UNKNOWN = Bounds(_ZERO, ir.Value.integer(ir.I64, -1), ir.Value.integer(ir.I32, 
 
 class BufferMemcheck(Tool):
     name = "memcheck"
+    is_checker = True
     cuda = Path("buffers.cu")
     cpp = Path("buffers.cpp")
 
@@ -31,19 +35,14 @@ class BufferMemcheck(Tool):
         for site in context.sites:
             if site.address and self.selects(site):
                 accesses[site.function].append(site)
-        passed = add_bounds_parameters(module)
+        passed = add_bounds_parameters(Calls(module))
         for function, sites in accesses.items():
             origins = _Origins(function, objects, passed.get(function, {}))
-            verdicts: dict[ir.Instruction, ir.Value] = {}
-            for site in sites:
-                allowed = _check(site, origins, context)
-                if earlier := verdicts.get(site.instruction):
-                    allowed = site.before().binary("and", earlier, allowed)
-                verdicts[site.instruction] = allowed
+            verdicts = [(site, _check(site, origins, context)) for site in sites]
             pass_bounds_on(function, origins, passed)
             origins.simplify()
-            for instruction, allowed in reversed(verdicts.items()):
-                ir.make_conditional(instruction, allowed)
+            skip_unless(verdicts)
+        context.defer(partial(drop_assumptions, module))
 
 
 def _check(site: Site, origins: _Origins, context: Context) -> ir.Value:
@@ -94,7 +93,7 @@ class _Origins(Origins):
         names = next(w for w in kernel.signature.suffix if w.startswith("!kernel_arg_name "))
         name = kernel.module.metadata[names.split()[1]].items[index][2:-1]
         which = [ir.Value.integer(ir.I32, index)]
-        size = self._entry.call("__memcheck_argument_bytes", which, ir.I64)
+        size = self.entry.call("__memcheck_argument_bytes", which, ir.I64)
         return Bounds(
             _ZERO, size, self._objects.number(f"{_SPACES[type.address_space]} buffer", name)
         )

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from instrument import Context, Site, ir
 
 from .alignment import required_alignment
+from .index_proofs import Proof, prove
+from .indices import Indices, Term
 from .objects import roots
 from .origins import RESOLVED, Bounds, Origins
+from .overflow import Overflows
 from .ranges import Ranges, only_needed
 
 PROVED, DECLARED_PROVED = "__memcheck_proved", "__memcheck_declared_proved"
 """Placeholders: whether the launch proved all claims, or those about declared objects."""
 _KINDS = ("read", "write", "atomic")
-_FALSE, _TRUE = ir.Value.integer(ir.I32, 0), ir.Value.integer(ir.I32, 1)
+_FALSE, _TRUE = ir.Value.integer(ir.I1, 0), ir.Value.integer(ir.I1, 1)
 
 
 @dataclass
@@ -30,6 +34,7 @@ class _Check:
     is_declared: bool
     """Whether its object is a variable, as opposed to an allocation."""
     predicate: ir.Value | None
+    term: Term
     is_provable: bool = False
     is_alignment_provable: bool = False
 
@@ -38,24 +43,43 @@ class _Check:
         """If such a claim fails, the slowest variant runs. A mask often hides why one holds."""
         return self.is_declared and not self.predicate
 
+    @property
+    def is_of_barrier(self) -> bool:
+        """Threads would wait for ever at an `mbarrier` whose operation was skipped."""
+        return self.site.address is self.site.mbarrier
+
 
 class FunctionChecks:
     def __init__(self, function: ir.Function, origins: Origins, context: Context) -> None:
         self._function, self._origins, self._context = function, origins, context
         self._checks: list[_Check] = []
         self._placeholders: dict[str, ir.Value] = {}
+        self.proofs: dict[Term, Proof] = {}
+        """The index arithmetic that a launch can show not to overflow."""
 
-    def collect(self, sites: Sequence[Site]) -> None:
+    @cached_property
+    def ranges(self) -> Ranges:
+        return Ranges(self._function, self._origins.leaves)
+
+    @property
+    def addresses(self) -> list[Term]:
+        return [check.term for check in self._checks]
+
+    def collect(self, sites: Sequence[Site], indices: Indices) -> None:
         for site in sites:
             assert site.address
             builder = site.before()
-            address = site.address(builder)
+            # All blocks of a cluster lay their shared memory out alike.
+            address = (site.own_address or site.address)(builder)
             bounds, found = self._origins.bounds(address), roots(self._function, address)
             alignment = required_alignment(site, found)
             is_declared = all(map(self._origins.extent, found))
             length = site.build_size(builder)
             predicate = site.predicate(builder) if site.predicate else None
-            check = _Check(site, address, length, bounds, found, alignment, is_declared, predicate)
+            term = indices.add(self._function, address)
+            check = _Check(
+                site, address, length, bounds, found, alignment, is_declared, predicate, term
+            )
             if not self._is_plainly_safe(check):
                 self._checks.append(check)
 
@@ -72,21 +96,22 @@ class FunctionChecks:
             extent and extent[1] >= check.alignment for extent in extents
         )
 
-    def plan(self) -> dict[str, Any]:
-        """What the host must work out at each launch; it decides which checks are provable."""
+    def simplify(self) -> None:
         replaced = self._origins.simplify()
         for check in self._checks:
             check.bounds = Bounds(*(replaced.get(each, each) for each in check.bounds.values))
-        if not self._function.is_kernel:
-            return {}
-        ranges = Ranges(self._function, self._origins.leaves)
+
+    def plan(self) -> dict[str, Any]:
+        """What the host must work out at each launch; it decides which checks are provable."""
+        ranges = self.ranges
         alignments = [1] * len(self._origins.arguments)
         claims: dict[tuple[int, ...], int] = {}
-        for check in self._checks:
+        # The optimiser does better with local arrays, by unrolling the loops over them.
+        # A barrier's check is cheap, and its claim could spoil the proof of all the others.
+        checks = [c for c in self._checks if c.site.space != "local" and not c.is_of_barrier]
+        for check in checks:
             block = check.site.instruction.block
-            # The optimiser does better with local arrays, by unrolling the loops over them.
-            if not block or check.site.space == "local":
-                continue
+            assert block
             wanted = check.bounds.offset, check.length, check.bounds.size
             found = [each for value in wanted if (each := ranges.at(value, block, check.predicate))]
             if len(found) == len(wanted):
@@ -95,6 +120,12 @@ class FunctionChecks:
                 alignment = check.alignment if check.is_alignment_provable else 1
                 claim = *(each.index for each in found), alignment, check.is_expected_to_hold
                 claims.setdefault(claim, check.site.index)
+        accesses = [(c.term, c.site, c.is_provable and c.is_expected_to_hold) for c in checks]
+        self.proofs = prove(accesses, ranges)
+        for proof in self.proofs.values():
+            for triple in proof.claims:
+                claim = *(each.index for each in triple), 1, proof.is_expected_to_hold
+                claims.setdefault(claim, proof.site.index)
         nodes, numbers = only_needed(ranges.nodes, [n for claim in claims for n in claim[:3]])
         return {
             "parameters": len(self._function.parameters),
@@ -120,22 +151,22 @@ class FunctionChecks:
                 alignments[argument] = max(alignments[argument], check.alignment)
         return None not in arguments
 
-    def insert(self) -> None:
-        verdicts: dict[ir.Instruction, list[ir.Value]] = {}
-        for check in self._checks:
-            verdicts.setdefault(check.site.instruction, []).append(self._call(check))
-        for instruction, (allowed, *others) in reversed(verdicts.items()):
-            for other in others:
-                allowed = ir.Builder.before(instruction).binary("and", allowed, other)
-            ir.make_conditional(instruction, allowed)
+    def verdicts(self, overflows: Overflows) -> list[tuple[Site, ir.Value]]:
+        """Calls the check of each access, and gives what says whether it may go ahead."""
+        called = [(check, self._call(check, overflows)) for check in self._checks]
+        return [(check.site, allowed) for check, allowed in called if not check.is_of_barrier]
+
+    def proof_of(self, term: Term) -> ir.Value | None:
+        if not (proof := self.proofs.get(term)):
+            return None
+        return self._placeholder(DECLARED_PROVED if proof.is_expected_to_hold else PROVED)
 
     def _placeholder(self, name: str) -> ir.Value:
         if name not in self._placeholders:
-            entry = ir.Builder.at_start(self._function.blocks[0])
-            self._placeholders[name] = entry.call(name, [], ir.I32)
+            self._placeholders[name] = self._origins.entry.call(name, [], ir.I1)
         return self._placeholders[name]
 
-    def _call(self, check: _Check) -> ir.Value:
+    def _call(self, check: _Check, overflows: Overflows) -> ir.Value:
         site, builder = check.site, check.site.before()
         # Showing the address of a stack slot or parameter would keep it out of registers.
         is_private = site.space in ("local", "param") and check.is_declared
@@ -145,17 +176,20 @@ class FunctionChecks:
 
         proof = DECLARED_PROVED if check.is_expected_to_hold else PROVED
         proved = self._placeholder(proof) if check.is_provable else _FALSE
+        slots = ir.Value(ir.PTR, "null")
         if check.is_declared:
             is_certain = _TRUE
         elif all(map(self._origins.is_direct, check.roots)):
             is_certain = self._placeholder(RESOLVED)
         else:
-            is_certain = _FALSE
-        is_active = builder.convert(check.predicate, ir.I32) if check.predicate else _TRUE
+            is_certain, slots = _FALSE, self._origins.slots
+        overflow = overflows.of(check.term)
+        is_aligned = proved if check.is_alignment_provable else _FALSE
+        conditions = check.predicate or _TRUE, is_certain, proved, is_aligned, *overflow[:2]
         arguments = [
             self._context.site_number(site, builder),
             ir.Value.integer(ir.I32, _KINDS.index(site.kind) | check.alignment << 8),
-            *(address, check.length, *check.bounds.values, position),
-            *(is_active, is_certain, proved, proved if check.is_alignment_provable else _FALSE),
+            *(address, check.length, *check.bounds.values, position, slots),
+            *(*conditions, overflow.wanted, overflow.description),
         ]
-        return builder.compare("ne", builder.call("__memcheck_check", arguments, ir.I32), 0)
+        return builder.call("__memcheck_check", arguments, ir.I1)

@@ -73,7 +73,7 @@ class DeviceTable {
         // A freed object keeps its claim, as bytes past its end.
         uint64_t size = is_empty ? 0 : each.size, after = claim.after + each.size - size;
         entries.push_back({each.base, size, uint32_t(std::min<uint64_t>(after, UINT32_MAX)),
-                           uint16_t(claim.before), each.owner == Owner::foreign,
+                           uint16_t(claim.before), each.owner == Owner::foreign, Doubt::nowhere,
                            is_pending ? flags + each.pending_flag : nullptr});
         ++run.count;
       });

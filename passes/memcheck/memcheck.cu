@@ -1,6 +1,7 @@
 // memcheck on the device: the inlined test, and out of line all that follows when it fails.
 #include "heap.cuh"
 #include "shared.h"
+#include "slots.cuh"
 
 using namespace memcheck;
 
@@ -11,7 +12,7 @@ __device__ unsigned __memcheck_is_in_variable(const void* address, uint64_t leng
 __device__ void __memcheck_call_report(unsigned, unsigned, uint64_t, uint64_t, uint64_t, uint64_t,
                                        int);
 __device__ unsigned __memcheck_call_decide(unsigned, unsigned, uint64_t, uint64_t, uint64_t,
-                                           uint64_t, int);
+                                           uint64_t, int, const Slot*);
 }
 
 #define INLINED extern "C" __device__ __attribute__((always_inline))
@@ -21,10 +22,12 @@ namespace {
 
 constexpr uint64_t kAnswerNanoseconds = 2'000'000'000;
 constexpr unsigned kReservedSharedBytes = 1024;  // what the system keeps ahead of the program's
+constexpr unsigned kSharedWindow = 1 << 24;  // the bits above hold the block's rank in its cluster
 
 struct Bounds {
   uint64_t offset, size;
   bool is_foreign = false;
+  Doubt doubt = Doubt::nowhere;
 };
 
 // The first look may use the multiprocessor's cache. What the host has added while the kernel runs
@@ -52,7 +55,7 @@ INSTRUMENT_DEVICE Bounds find_in_table(uint64_t address) {
   uint64_t offset = address - found->base, size = found->size, before = found->before;
   if (offset + before >= before + size + found->after) return {kUnknown, 0};
   const volatile uint32_t* freed = found->freed;
-  return {offset, freed && *freed ? 0 : size, found->is_foreign != 0};
+  return {offset, freed && *freed ? 0 : size, found->is_foreign, found->doubt};
 }
 
 template <template <class> class View = Fresh>
@@ -60,7 +63,7 @@ INSTRUMENT_DEVICE Bounds find(const void* pointer) {
   if (__isShared(pointer)) {
     unsigned total;
     asm("mov.u32 %0, %%total_smem_size;" : "=r"(total));
-    return {__cvta_generic_to_shared(pointer), kReservedSharedBytes + total};
+    return {__cvta_generic_to_shared(pointer) % kSharedWindow, kReservedSharedBytes + total};
   }
   if (!is_in_heap(__memcheck_state.heap, uint64_t(pointer)))
     return find_in_table<View>(uint64_t(pointer));
@@ -79,6 +82,7 @@ struct Failure {
   unsigned site, description;
   uint64_t address, length, offset, size;
   int object;
+  const Slot* slots = nullptr;
 };
 using Failed = volatile Failure&;
 
@@ -97,14 +101,16 @@ INSTRUMENT_DEVICE void record(Problem problem, AnyFailure& failed, bool may_be_i
   message.put(3, failed.offset);
   message.put(5, pair(uint32_t(problem), failed.object));
   volatile HeapBlock* block =
-      may_be_in_heap ? block_holding(__memcheck_state.heap, failed.address - failed.offset)
-                     : nullptr;
+      may_be_in_heap && problem != Problem::overflow
+          ? block_holding(__memcheck_state.heap, failed.address - failed.offset)
+          : nullptr;
   message.put(4, block ? block->size : failed.size);
   message.put(6, pair(failed.description, block != nullptr));
   message.put(7, block ? pair(block->allocated_at, block->freed_at) : ~0ull);
   message.put(8, pair(blockIdx.x, blockIdx.y));
   message.put(9, pair(blockIdx.z, threadIdx.x));
   message.put(10, pair(threadIdx.y, threadIdx.z));
+  message.put(11, instrument::Site{0});
   message.finish(kFaultMessage, {failed.site});
 }
 
@@ -169,12 +175,22 @@ INSTRUMENT_DEVICE bool is_in_foreign_neighbour(Failed failed) {
   return is_aligned(failed) && find_neighbour(failed) == Neighbour::foreign;
 }
 
+INSTRUMENT_DEVICE bool may_mean_neighbour(Failed failed) {
+  if (failed.object >= 0 || __isShared(pointer_of(failed)) || !is_aligned(failed)) return false;
+  Doubt doubt = find_in_table<Fresh>(failed.address - failed.offset).doubt;
+  if (doubt == Doubt::nowhere) return false;
+  Bounds found = find_in_table<Fresh>(failed.address);
+  bool ends_at_start = found.offset - found.size == failed.offset;
+  return fits(found, failed.length) && (doubt == Doubt::anywhere || ends_at_start);
+}
+
 INSTRUMENT_DEVICE bool is_in_variable(Failed failed) {
   return __memcheck_is_in_variable(pointer_of(failed), failed.length);
 }
 
 template <class AnyFailure>
 INSTRUMENT_DEVICE Problem classify(AnyFailure& failed) {
+  if (failed.description & kOverflowed) return Problem::overflow;
   if (failed.object < 0 && !failed.size)
     return failed.address - failed.offset < kNullRegion ? Problem::null : Problem::freed;
   return fits({failed.offset, failed.size}, failed.length) ? Problem::misaligned : Problem::outside;
@@ -182,6 +198,13 @@ INSTRUMENT_DEVICE Problem classify(AnyFailure& failed) {
 
 // Where the pointer's object is not known, any live object that holds the access will do.
 INSTRUMENT_DEVICE bool decide_by_address(Failed failed, Problem& problem) {
+  bool is_complete = failed.slots;
+  if (const Slot* slot = slot_holding(failed.slots, failed.address, is_complete)) {
+    failed.offset = failed.address - slot->start, failed.size = slot->size;
+    failed.object = slot->object;
+    problem = classify(failed);
+    return fits({failed.offset, failed.size}, failed.length) && is_aligned(failed);
+  }
   if (is_in_variable(failed)) {
     failed.offset = failed.size = 0;
     problem = Problem::misaligned;
@@ -190,7 +213,8 @@ INSTRUMENT_DEVICE bool decide_by_address(Failed failed, Problem& problem) {
   if (!measure_by_address(failed)) {
     bool is_null = failed.address + kNullRegion < 2 * kNullRegion;
     if (!is_null && (!__isGlobal(pointer_of(failed)) || !ask_host(failed.address))) {
-      problem = Problem::unchecked;
+      bool is_dangling = is_complete && __isLocal(pointer_of(failed));
+      problem = is_dangling ? Problem::dangling : Problem::unchecked;
       return false;
     }
     if (!measure_by_address(failed)) {
@@ -213,20 +237,58 @@ OUT_OF_LINE void __memcheck_report(unsigned site, unsigned description, uint64_t
 
 // For a pointer that was looked up by its value. Returns whether the access may go ahead after all.
 OUT_OF_LINE unsigned __memcheck_decide(unsigned site, unsigned description, uint64_t address,
-                                       uint64_t length, uint64_t offset, uint64_t size,
-                                       int object) {
-  volatile Failure failed{site, description, address, length, offset, size, object};
+                                       uint64_t length, uint64_t offset, uint64_t size, int object,
+                                       const Slot* slots) {
+  volatile Failure failed{site, description, address, length, offset, size, object, slots};
   Problem problem = classify(failed);
-  if (is_unknown(offset) && decide_by_address(failed, problem)) return true;
+  if (problem != Problem::overflow && is_unknown(offset) && decide_by_address(failed, problem))
+    return true;
   if (problem != Problem::unchecked && problem != Problem::stray && is_in_foreign_neighbour(failed))
     return true;
+  if ((problem == Problem::outside || problem == Problem::freed) && may_mean_neighbour(failed))
+    problem = Problem::in_neighbour;
   record(problem, failed);
-  return problem == Problem::unchecked;
+  return problem == Problem::unchecked || problem == Problem::in_neighbour;
+}
+
+// All blocks of a cluster lay their shared memory out alike.
+INLINED void* __memcheck_in_own_block(void* pointer) {
+#if __CUDA_ARCH__ >= 900
+  if (instrument::is_in_other_block(pointer))
+    return __nvvm_mapa(pointer, __nvvm_read_ptx_sreg_cluster_ctarank());
+#endif
+  return pointer;
 }
 
 INLINED unsigned __int128 __memcheck_find(const void* pointer) {
   Bounds bounds = find<Cached>(pointer);
   return static_cast<unsigned __int128>(bounds.size) << 64 | bounds.offset;
+}
+
+INLINED void __memcheck_add_slot(Slot* slot, const Slot* next, const void* start, uint64_t size,
+                                 int object) {
+  *slot = {slot, next, uint64_t(start), uint32_t(size), object};
+}
+
+// Packs an offset, a 32-bit size and an object, which is negative if the list has none for the
+// pointer. `found` is the offset that __memcheck_find gave.
+INLINED unsigned __int128 __memcheck_find_slot(const Slot* slot, const void* pointer,
+                                               uint64_t found) {
+  uint32_t before = 0, offset = 0, size = 0;
+  int object = -1;
+  if (!is_unknown(found) && !__isShared(pointer)) slot = nullptr;
+#pragma nounroll
+  for (; is_listed(slot); slot = slot->next) {
+    uint64_t distance = uint64_t(pointer) - slot->start;
+    if (distance > slot->size || slot->object < 0) continue;
+    // One object's end can be the next one's start, and then either may be meant.
+    if (distance < slot->size)
+      offset = distance, size = slot->size, object = slot->object;
+    else
+      before = slot->size, object = object < 0 ? slot->object : object;
+  }
+  uint64_t high = uint64_t(uint32_t(object)) << 32 | (before + size);
+  return static_cast<unsigned __int128>(high) << 64 | (before + offset);
 }
 
 INLINED uint64_t __memcheck_dynamic_shared_bytes() {
@@ -236,16 +298,23 @@ INLINED uint64_t __memcheck_dynamic_shared_bytes() {
 }
 
 // `position` is the address, or the offset where the object's start is known to be aligned.
-INLINED unsigned __memcheck_check(unsigned site, unsigned description, const void* pointer,
-                                  uint64_t length, uint64_t offset, uint64_t size, int object,
-                                  uint64_t position, unsigned is_active, unsigned is_certain,
-                                  unsigned bounds_are_proved, unsigned alignment_is_proved) {
+// The last four are an `Overflow`, of overflow.py.
+INLINED bool __memcheck_check(unsigned site, unsigned description, const void* pointer,
+                              uint64_t length, uint64_t offset, uint64_t size, int object,
+                              uint64_t position, const Slot* slots, bool is_active, bool is_certain,
+                              bool bounds_are_proved, bool alignment_is_proved,
+                              bool may_have_overflowed, bool has_overflowed, uint64_t wanted,
+                              int index) {
   bool is_inside = bounds_are_proved || fits({offset, size}, length);
   bool is_aligned = alignment_is_proved || unsigned(position) % (description >> 8) == 0;
-  if (__builtin_expect((is_inside & is_aligned) | !is_active, true)) return true;
+  bool is_valid = is_inside & is_aligned;
+  if (__builtin_expect((is_valid & !may_have_overflowed) | !is_active, true)) return true;
+  if (is_valid & !has_overflowed) return true;
+  // A call of its own would double the code, and ptxas then spills in large kernels.
+  if (has_overflowed) description |= kOverflowed, offset = wanted, object = index;
   if (!is_certain)
     return __memcheck_call_decide(site, description, uint64_t(pointer), length, offset, size,
-                                  object);
+                                  object, slots);
   __memcheck_call_report(site, description, uint64_t(pointer), length, offset, size, object);
   return false;
 }

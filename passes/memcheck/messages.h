@@ -86,12 +86,35 @@ inline instrument::Finding finding(const char* kind, unsigned site, const std::s
   return made;
 }
 
+// `index` is a type and the sites of the arithmetic, from overflow.py.
+inline instrument::Finding explain_overflow(const Fault& fault, unsigned site,
+                                            const std::string& access,
+                                            const instrument::Json& index) {
+  const std::string& type = index.at(0).text;
+  int64_t wanted = fault.offset,
+          wrapped = type == "int" ? int64_t(int32_t(wanted)) : uint32_t(wanted);
+  instrument::Finding made =
+      finding("index-overflow", site,
+              access + " uses an index that overflowed '" + type + "': " + std::to_string(wanted) +
+                  " was wanted, and it wrapped to " + std::to_string(wrapped));
+  instrument::Location own = instrument::locate(site);
+  std::istringstream numbers(index.at(1).text);
+  for (unsigned number; numbers >> number;) {
+    instrument::Location other = instrument::locate(fault.first_site + number);
+    if (other.line != own.line || other.file != own.file)
+      made.related.emplace_back("computed", fault.first_site + number);
+  }
+  return made;
+}
+
 // `known` is the allocation that the device measured the access against, if there is one.
 inline instrument::Finding explain(const Fault& fault, unsigned site,
                                    const instrument::Json& objects, const Allocation* known) {
   constexpr const char* kKinds[] = {"read", "write", "atomic"};
   std::string access =
-      kKinds[fault.description & 255] + (" of " + bytes(fault.length)) + by_thread(fault);
+      kKinds[fault.description & kKindBits] + (" of " + bytes(fault.length)) + by_thread(fault);
+  if (fault.problem == Problem::overflow)
+    return explain_overflow(fault, site, access, objects.at(fault.object));
   std::string at = access + " at " + hexadecimal(fault.address), object;
   unsigned allocated_at = fault.allocated_at, freed_at = fault.freed_at;
   uint64_t size = fault.size, offset = fault.offset;
@@ -111,6 +134,16 @@ inline instrument::Finding explain(const Fault& fault, unsigned site,
   switch (fault.problem) {
     case Problem::null:
       return finding("null-pointer", site, at + " goes through a null pointer");
+    case Problem::dangling:
+      return finding("out-of-bounds", site, at + " is in the stack, outside every live variable");
+    case Problem::in_neighbour: {
+      instrument::Finding doubt = finding(
+          "out-of-bounds", site,
+          access + where + ", in a neighbour; it went ahead, as the pointer may be that one's",
+          allocated_at);
+      doubt.severity = instrument::Severity::warning;
+      return doubt;
+    }
     case Problem::misaligned:
       return finding("misaligned", site,
                      access + " needs an alignment of " + std::to_string(fault.description >> 8) +

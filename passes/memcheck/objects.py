@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -9,6 +10,7 @@ from instrument import ir
 
 SHARED = 3
 _SPACES = {SHARED: "shared", 4: "constant"}
+_MAPA = re.compile(r"mapa[.( ]")
 _FOLLOWED = ("getelementptr", "addrspacecast", "bitcast", "freeze", "phi", "select")
 
 
@@ -53,7 +55,6 @@ class Objects:
 
     def candidates(self, function: ir.Function) -> list[ir.Value]:
         """The stack slots and shared variables that a pointer of unknown origin may be into."""
-        own = [each for each in self._escaping(function) if each.is_local]
         # Naming a shared variable makes each kernel that gets here allocate it, so only those
         # are named that all of them have already.
         reaches = [reach for reach in self._reach.values() if function.name in reach]
@@ -62,7 +63,11 @@ class Objects:
             for variable in self._escaped_shared
             if reaches and all(variable.name in reach for reach in reaches)
         ]
-        return own + shared
+        return self.escaping_slots(function) + shared
+
+    def escaping_slots(self, function: ir.Function) -> list[ir.Value]:
+        """The function's own variables whose addresses go where they cannot be followed."""
+        return [each for each in self._escaping(function) if each.is_local]
 
     @cached_property
     def _escaped_shared(self) -> list[ir.Variable]:
@@ -85,6 +90,11 @@ class Objects:
     def prepare(self) -> None:
         """Look at the module now, before checks take the addresses of more objects."""
         self._escaped_shared, self._reach  # noqa: B018
+
+    @cached_property
+    def maps_ranks(self) -> bool:
+        """Whether a pointer may lead into the shared memory of another block."""
+        return any(_MAPA.search(str(function)) for function in self._module.definitions)
 
     def _escaping(self, function: ir.Function) -> list[ir.Value]:
         if function not in self._escaped:
@@ -112,8 +122,10 @@ def _handed_out(function: ir.Function) -> Iterator[ir.Value]:
             given = list(instruction.operands[: 1 if instruction.opcode == "store" else None])
         elif instruction.opcode in ("atomicrmw", "cmpxchg"):
             given = list(instruction.operands[1:])
-        elif instruction.is_call and not (instruction.callee or "").startswith("llvm."):
-            given = list(instruction.arguments)
+        elif instruction.is_call:
+            is_intrinsic = (instruction.callee or "").startswith("llvm.")
+            hides = isinstance(instruction.type, ir.PointerType) and not sources(instruction)
+            given = list(instruction.arguments) if hides or not is_intrinsic else []
         for value in given:
             expression = None if value.is_local else function.definition(value)
             if expression and expression.opcode == "ptrtoint":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from instrument import ir
 
@@ -11,6 +12,10 @@ from .ranges import Node
 
 START, SIZE, RESOLVED = "__memcheck_start", "__memcheck_size", "__memcheck_resolved"
 """Placeholders, which each variant of a kernel replaces in its own way."""
+
+SLOTS = "__memcheck_slots"
+"""A placeholder for the list that `slots.py` makes."""
+DYNAMIC_SHARED_BYTES = "__memcheck_dynamic_shared_bytes"
 
 _I128 = ir.IntType(128)
 _ZERO = ir.Value.integer(ir.I64, 0)
@@ -55,6 +60,7 @@ class Origins:
         """`passed` has the bounds that callers give for the function's pointer parameters."""
         self.arguments: list[Argument] = []
         self.uses_table = False
+        self.uses_slots = False
         self._function, self._objects = function, objects
         self._layout = function.module.layout
         self._known: dict[ir.Value, Bounds] = dict(passed)
@@ -64,7 +70,7 @@ class Origins:
         self._shared_bytes: ir.Value | None = None
         self._unfinished: list[tuple[ir.Instruction, list[ir.Instruction]]] = []
         self._made: list[ir.Instruction] = []
-        self._entry = _builder_ahead_of_everything(function)
+        self.entry = _builder_ahead_of_everything(function)
         self.leaves: dict[ir.Value, Node] = {
             value: ("argument", place.index, place.offset)
             for value, place in self._loaded_arguments.items()
@@ -169,7 +175,7 @@ class Origins:
         return builder.convert(builder.convert(pointer, ir.PTR), ir.I64)
 
     def _after(self, definition: ir.Instruction | None) -> ir.Builder:
-        return ir.Builder.after(definition) if definition and definition.block else self._entry
+        return ir.Builder.after(definition) if definition and definition.block else self.entry
 
     def _derived(
         self, value: ir.Value, definition: ir.Instruction, needs: list[ir.Value]
@@ -223,19 +229,34 @@ class Origins:
         """For a pointer whose origin the IR does not show."""
         self.uses_table = True
         builder = self._after(definition)
-        found = Bounds(*find(builder, value), _ALLOCATION)
         if value.type == ir.PointerType(1):
-            return found
-        return self._among_candidates(
-            builder, value, self._objects.candidates(self._function), found
+            return Bounds(*find(builder, value), _ALLOCATION)
+        self.uses_slots = True
+        value = builder.convert(value, ir.PTR)
+        if self._objects.maps_ranks:
+            value = builder.call("__memcheck_in_own_block", [value], ir.PTR)
+        found = Bounds(*find(builder, value), _ALLOCATION)
+        if self._function.is_kernel:  # which the optimiser can see through, unlike the list
+            candidates = self._objects.candidates(self._function)
+            return self._among_candidates(builder, value, candidates, found)
+        packed = builder.call("__memcheck_find_slot", [self.slots, value, found.offset], _I128)
+        size, number = (
+            builder.convert(builder.binary("lshr", packed, n), ir.I32) for n in (64, 96)
         )
+        listed = Bounds(builder.convert(packed, ir.I64), builder.convert(size, ir.I64), number)
+        return _chosen(builder, builder.compare("sge", number, 0), listed, found)
+
+    @cached_property
+    def slots(self) -> ir.Value:
+        """The list of the variables, its own and its callers', that a pointer may be into."""
+        return self.entry.call(SLOTS, [], ir.PTR)
 
     def _from_host(self, argument: Argument) -> Bounds:
         if argument not in self._argument_bounds:
             number = len(self.arguments)
             self.arguments.append(argument)
             which = [ir.Value.integer(ir.I32, number)]
-            start, size = (self._entry.call(name, which, ir.I64) for name in (START, SIZE))
+            start, size = (self.entry.call(name, which, ir.I64) for name in (START, SIZE))
             self.leaves |= {start: ("start", number), size: ("size", number)}
             self._argument_bounds[argument] = Bounds(start, size, _ALLOCATION)
         return self._argument_bounds[argument]
@@ -256,7 +277,7 @@ class Origins:
             each = self._layout.size(definition.element_type)
             return Bounds(_ZERO, builder.binary("mul", count, each), number)
         if not self._shared_bytes:
-            self._shared_bytes = self._entry.call("__memcheck_dynamic_shared_bytes", [], ir.I64)
+            self._shared_bytes = self.entry.call(DYNAMIC_SHARED_BYTES, [], ir.I64)
             self.leaves[self._shared_bytes] = ("shared_bytes",)
         return Bounds(_ZERO, self._shared_bytes, number)
 
@@ -269,9 +290,7 @@ class Origins:
             own = self._bounds(candidate)
             offset = builder.binary("sub", address, self._address(builder, candidate))
             tried.append(replace(own, offset=offset))
-            for user in self._function.users(candidate) if candidate.is_local else ():
-                if (user.callee or "").startswith("llvm.lifetime."):
-                    user.erase()  # or two slots could share an address
+            keep_apart(self._function, candidate)
         is_inside = ir.Value.integer(ir.I1, 0)
         for own in tried:
             matches = builder.compare("ult", own.offset, own.size)
@@ -303,6 +322,13 @@ class Origins:
         for value, replacement in replaced.items():
             made[value].replace_with(replacement)
         return replaced
+
+
+def keep_apart(function: ir.Function, variable: ir.Value) -> None:
+    """Make a stack slot live throughout its function, so that no other has its address."""
+    for user in function.users(variable) if variable.is_local else ():
+        if (user.callee or "").startswith("llvm.lifetime."):
+            user.erase()
 
 
 def _builder_ahead_of_everything(function: ir.Function) -> ir.Builder:

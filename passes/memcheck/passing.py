@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from instrument import ir
 
 from .origins import EXTRA_PARAMETERS, Bounds, Origins
+
+DirectCalls = dict[ir.Function, list[ir.Instruction]]
+"""The functions that are only ever called by name, each with all its calls."""
+_TAIL = re.compile(r"^(\s*(?:%\S+ = )?)tail ")
 
 
 def rewrite_call(call: ir.Instruction, callee: str, arguments: list[str]) -> None:
@@ -20,29 +25,55 @@ def rewrite_call(call: ir.Instruction, callee: str, arguments: list[str]) -> Non
     call.metadata = metadata
 
 
-def add_bounds_parameters(module: ir.Module) -> dict[ir.Function, dict[ir.Value, Bounds]]:
+class Calls:
+    """The calls in a module, by what they call."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self.named: dict[ir.Function, list[ir.Instruction]] = {f: [] for f in module.definitions}
+        self.indirect: list[ir.Instruction] = []
+        taken = {name for variable in module.variables for name in variable.mentioned_symbols()}
+        for function in module.definitions:
+            for instruction in function.instructions:
+                if "@" in instruction.text:
+                    operands = instruction.operands[: -1 if instruction.callee else None]
+                    taken.update(_names_in(function, operands))
+                if (callee := module.function(instruction.callee)) in self.named:
+                    self.named[callee].append(instruction)
+                elif instruction.is_call and not instruction.callee and not instruction.assembly:
+                    self.indirect.append(instruction)
+        self.address_taken = [f for f in module.functions if f.name in taken and not f.is_kernel]
+        self.direct: DirectCalls = {
+            function: calls
+            for function, calls in self.named.items()
+            if is_private(function) and function.name not in taken
+        }
+
+
+def is_private(function: ir.Function) -> bool:
+    """Whether no other module names it, so that it may be given more parameters."""
+    return function.linkage == "internal" and not function.is_kernel and not function.type.variadic
+
+
+def add_parameters(function: ir.Function, types: Sequence[ir.Type]) -> list[ir.Value]:
+    added = [ir.Parameter(type, function.new_reference()) for type in types]
+    function.set_signature(replace(function.signature, parameters=(*function.parameters, *added)))
+    return [each.value for each in added]
+
+
+def pass_slot(call: ir.Instruction, slot: ir.Value) -> None:
+    """Add an argument that may point into the caller's stack, which a tail call must not have."""
+    call.text = _TAIL.sub(r"\1", call.text, count=1)
+    call.add_argument(slot)
+
+
+def add_bounds_parameters(calls: Calls) -> dict[ir.Function, dict[ir.Value, Bounds]]:
     """A function that is only ever called directly is told the bounds of its pointer parameters."""
-    taken = {name for variable in module.variables for name in variable.mentioned_symbols()}
-    for function in module.definitions:
-        for instruction in function.instructions:
-            if "@" in instruction.text:
-                operands = instruction.operands[: -1 if instruction.callee else None]
-                taken.update(_names_in(function, operands))
     passed: dict[ir.Function, dict[ir.Value, Bounds]] = {}
-    for function in module.definitions:
-        is_private = function.linkage == "internal" and function.name not in taken
-        if is_private and not function.is_kernel and not function.type.variadic:
-            added: list[ir.Parameter] = []
-            for parameter in function.parameters:
-                if isinstance(parameter.type, ir.PointerType) and not parameter.by_value:
-                    extra = [ir.Parameter(t, function.new_reference()) for t in EXTRA_PARAMETERS]
-                    passed.setdefault(function, {})[parameter.value] = Bounds(
-                        *(p.value for p in extra)
-                    )
-                    added += extra
-            function.set_signature(
-                replace(function.signature, parameters=(*function.parameters, *added))
-            )
+    for function in calls.direct:
+        for parameter in function.parameters:
+            if isinstance(parameter.type, ir.PointerType) and not parameter.by_value:
+                added = add_parameters(function, EXTRA_PARAMETERS)
+                passed.setdefault(function, {})[parameter.value] = Bounds(*added)
     return passed
 
 

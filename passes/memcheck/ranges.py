@@ -91,6 +91,30 @@ class Ranges:
         found = self._range(value, tuple(dict.fromkeys(facts)), ())
         return found if found.is_bounded else None
 
+    def unwrapped(self, operation: ir.Instruction) -> Range | None:
+        """The range that a 32-bit operation would have in 64 bits, with its operands as signed."""
+        assert operation.block
+        left, right = (self.at(each, operation.block) for each in operation.operands)
+        return self._strict(operation.opcode, 64, left, right) if left and right else None
+
+    def as_access(self, value: Range, low: int, end: int) -> tuple[Range, Range, Range]:
+        """An offset, length and size that fit one another just if `low <= value < end`."""
+        start, length, size = (self._intern(("constant", 64, n)) for n in (low, 1, end - low))
+        return self._strict("sub", 64, value, start) if low else value, length, size
+
+    def is_counting(self, operation: ir.Instruction) -> bool:
+        """Whether it is a step of one towards a limit that a test has shown not to be reached."""
+        step, block = operation.operands[1].as_int, operation.block
+        if operation.opcode not in ("add", "sub") or step not in (1, -1):
+            return False
+        rises = (step == 1) == (operation.opcode == "add")
+        test = ("s" if "nsw" in operation.flags else "u") + ("lt" if rises else "gt")
+        subject = self._number(operation.operands[0])
+        facts = self._facts_at(block) if block in self._reachable else ()
+        return any(
+            isinstance(f, _Fact) and (f.subject, f.predicate) == (subject, test) for f in facts
+        )
+
     def _node(self, op: str, bits: int, *inputs: Range, low: bool, high: bool) -> Range:
         return self._intern((op, bits, *(each.index for each in inputs)), low, high)
 
@@ -112,7 +136,7 @@ class Ranges:
         """Equal for values that are computed alike, such as two reads of `threadIdx.x`."""
         if value not in self._numbers:
             source = self._kernel.definition(value) if depth < _MAX_DEPTH else None
-            key: Hashable = self._leaves.get(value, value)
+            key: Hashable = value.type, self._leaves.get(value, value)
             if source and (source.callee or "").removeprefix(_REGISTER) in _DIMENSIONS:
                 key = source.callee
             elif source and source.opcode in (*_ARITHMETIC, *_CASTS):

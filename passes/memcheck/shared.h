@@ -15,11 +15,15 @@ constexpr uint64_t kReach = 256;
 // The table of allocations: an address's 2 MB granule picks a slot, which leads to a sorted run of
 // entries. Runs are never changed, so kernels can read while the host makes new ones.
 constexpr unsigned kGranuleBits = 21, kSlots = 1 << 17, kCountBits = 22;
+// Where a pointer that is found in an object may in truth have come from a neighbour.
+enum class Doubt : uint8_t { nowhere, at_start, anywhere };
 struct alignas(32) Entry {
   uint64_t base, size;
   // Pointers from `before` bytes ahead of it to `after` bytes past its end are taken for its own.
   uint32_t after;
-  uint16_t before, is_foreign;
+  uint16_t before;
+  bool is_foreign;
+  Doubt doubt = Doubt::nowhere;
   const volatile uint32_t* freed;  // set in stream order by an asynchronous free; may be null
 };
 INSTRUMENT_ANYWHERE unsigned slot_of(uint64_t address) {
@@ -77,9 +81,13 @@ enum class Problem : uint32_t {
   double_free,
   invalid_free,
   heap_full,
+  in_neighbour,  // which the pointer may have come from
+  overflow,      // `offset` is then the wanted index, and `object` describes it
+  dangling,      // in the stack, but in none of its variables
   count
 };
 
+constexpr unsigned kKindBits = 3, kOverflowed = 4;  // in a description's low byte
 constexpr unsigned kFaultMessage = 0x100;
 struct Fault {     // `record`, in memcheck.cu, writes it two fields to a word
   uint64_t count;  // so far, for this site and problem
@@ -90,6 +98,7 @@ struct Fault {     // `record`, in memcheck.cu, writes it two fields to a word
   uint32_t is_in_heap;
   uint32_t allocated_at, freed_at;
   uint32_t block[3], thread[3];
+  uint64_t first_site;  // of the module
 };
 
 }  // namespace memcheck

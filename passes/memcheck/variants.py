@@ -5,20 +5,26 @@
 - `_resolved` is handed each pointer's bounds as further arguments, and lacks the checks of shared
   and other variables that the host has shown cannot fail in this launch.
 - `_proved` also lacks such checks of allocations.
+
+In each, the optimiser may assume that arithmetic does not overflow only where that was proved.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from instrument import ir
 
+from ..undefined import make_arithmetic_wrap
 from .checks import DECLARED_PROVED, PROVED
-from .origins import RESOLVED, SIZE, START, Argument, find
+from .index_proofs import Proof
+from .indices import Term
+from .origins import RESOLVED, SIZE, SLOTS, START, Argument, find
+from .passing import add_parameters
 
-PLACEHOLDERS = (START, SIZE, RESOLVED, DECLARED_PROVED, PROVED)
+PLACEHOLDERS = (START, SIZE, SLOTS, RESOLVED, DECLARED_PROVED, PROVED)
+_ANNOTATIONS = "!nvvm.annotations"
 
 
 def useful_variants(plan: dict[str, Any]) -> list[str]:
@@ -27,16 +33,22 @@ def useful_variants(plan: dict[str, Any]) -> list[str]:
 
 
 def make_variants(
-    kernel: ir.Function, arguments: Sequence[Argument], suffixes: Sequence[str]
+    kernel: ir.Function,
+    arguments: Sequence[Argument],
+    suffixes: Sequence[str],
+    proofs: dict[Term, Proof],
 ) -> None:
     for suffix in suffixes:
-        clone = kernel.module.clone(kernel, f"{kernel.name}__memcheck{suffix}")
-        added = [ir.Parameter(ir.I64, clone.new_reference()) for _ in range(2 * len(arguments))]
-        clone.set_signature(replace(clone.signature, parameters=(*clone.parameters, *added)))
-        bounds = [
-            (start.value, size.value) for start, size in zip(added[::2], added[1::2], strict=True)
-        ]
-        _fill(clone, bounds, is_resolved=True, is_proved=suffix == "_proved")
+        clone, is_proved = _clone(kernel, f"{kernel.name}__memcheck{suffix}"), suffix == "_proved"
+        added = add_parameters(clone, [ir.I64] * 2 * len(arguments))
+        bounds = list(zip(added[::2], added[1::2], strict=True))
+        _fill(clone, bounds, is_resolved=True, is_proved=is_proved)
+        exact = {
+            term.instruction.reference
+            for term, proof in proofs.items()
+            if term.instruction and term.can_wrap and (is_proved or proof.is_expected_to_hold)
+        }
+        make_arithmetic_wrap(clone, exact)
     builder = ir.Builder.at_start(kernel.blocks[0])
     looked_up = []
     for argument in arguments:
@@ -47,6 +59,17 @@ def make_variants(
             pointer = builder.emit(f"load ptr, {field}, align 1", ir.PTR)
         looked_up.append(find(builder, pointer))
     _fill(kernel, looked_up, is_resolved=False, is_proved=False)
+    make_arithmetic_wrap(kernel)
+
+
+def _clone(kernel: ir.Function, name: str) -> ir.Function:
+    """Older IR keeps launch bounds and the like in annotations, and not in attributes."""
+    clone, metadata = kernel.module.clone(kernel, name), kernel.module.metadata
+    for annotation in metadata.listed(_ANNOTATIONS):
+        if annotation.items[:1] == (str(kernel.value),):
+            items = ", ".join([str(clone.value), *annotation.items[1:]])
+            metadata.append(_ANNOTATIONS, f"!{{{items}}}")
+    return clone
 
 
 def _fill(
@@ -61,4 +84,4 @@ def _fill(
             call.replace_with(bounds[call.arguments[0].as_int or 0][call.callee == SIZE])
         elif call.callee in (RESOLVED, DECLARED_PROVED, PROVED):
             answer = is_proved if call.callee == PROVED else is_resolved
-            call.replace_with(ir.Value.integer(ir.I32, answer))
+            call.replace_with(ir.Value.integer(ir.I1, answer))

@@ -47,6 +47,31 @@ def test_pointers_are_followed(cuda, level, variant):
     ]
 
 
+@pytest.mark.parametrize("level", ["-O0", "-O3"])
+def test_indices_that_overflow(cuda, level):
+    source = PROGRAMS / "indices.cu"
+    runs = check_cases(
+        cuda.build(source, tools=["memcheck"], flags=[level]), source, has_twins=True
+    )
+
+    for case, (type, wanted, wrapped) in {
+        "product": ("int", 2**32 + 3, 3),
+        "sum": ("int", -(2**32), 0),
+        "unsigned_sum": ("unsigned", 0xFFFFFFF0 + 20, 4),
+        "difference": ("unsigned", -1, 2**32 - 1),
+        "recursion": ("int", 2**32 + 1, 1),
+    }.items():
+        words = f"'{type}': {wanted} was wanted, and it wrapped to {wrapped}"
+        assert runs[case].findings[0].message.endswith(words)
+    for case, marker in (("product", "// the product"), ("index_result", "// in the callee")):
+        first = runs[case].findings[0].related[0]
+        assert (first.role, first.line) == ("computed", line_of(source, marker))
+    assert runs["selected"].findings[0].count == 1
+    # Python's arithmetic says how many of these hashes are negative.
+    negative = sum((i * 1103515245 + 12345) % 2**32 >= 2**31 for i in range(32))
+    assert runs["negative_hash"].findings[0].count == negative
+
+
 def test_allocations_frees_and_copies(cuda, tmp_path):
     foreign, toolchain = tmp_path / "foreign.o", Toolchain()
     include = f"-I{toolchain.cuda.root / 'include'}"
@@ -96,8 +121,10 @@ def test_proofs_hide_no_fault(cuda):
 
 @pytest.mark.parametrize("source", sorted(WORKLOADS.glob("*.cu")), ids=lambda path: path.stem)
 def test_workloads_are_clean(cuda, source):
-    run = cuda.run(source, tools=["memcheck"], flags=["-O3"]).assert_clean()
+    run = cuda.run(source, tools=["memcheck:show_variants=true"], flags=["-O3"]).assert_clean()
     assert "PASS" in run.stdout and not run.findings
+    if source.stem != "thrust_sort":
+        assert set(re.findall(r"(\w+) variant of", run.stderr)) == {"proved"}
 
 
 TWO_FAULTS = """
@@ -153,27 +180,11 @@ def test_kernel_filter_and_composition(cuda):
     assert (run.stdout, run.count("read"), run.count("write")) == ("7 1\n", 1, 2)
 
 
-def test_an_access_that_cannot_be_checked_is_said(cuda):
-    source = """
-    struct Holder { int* p; };
-    __device__ __noinline__ void set(Holder* holder, int i) { holder->p[i] = 1; }
-    __global__ void kernel(int* out, int i) {
-      int digits[4] = {};
-      Holder holder{digits};
-      set(&holder, i);
-      *out = digits[1];
-    }
-    int main() {
-      int* out;
-      cudaMallocManaged(&out, sizeof(int));
-      kernel<<<1, 1>>>(out, 1);
-      cudaDeviceSynchronize();
-      return *out - 1;
-    }
-    """
-    run = cuda.run(source, tools=["memcheck:leaks=false"])
-    assert run.exit_code == 0 and not run.findings
-    assert ":3: memcheck could not find the object" in run.report.reasons[0]
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["proved", "general"])
+def test_shared_memory_of_other_blocks(cuda, variant):
+    source = PROGRAMS / "clusters.cu"
+    check_cases(cuda.build(source, tools=[f"memcheck:variant={variant}"]), source, has_twins=True)
 
 
 @pytest.mark.gpu

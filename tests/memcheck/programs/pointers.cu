@@ -109,6 +109,62 @@ __global__ void stored_local(int* out, int which, int k) {
   rows[which][3 + k] = 1;  // BUG stored_local out-of-bounds
   *out = one[3] + other[3];
 }
+struct Holder {
+  int* target;
+  __device__ virtual void set(int i) {
+    target[i] = 1;  // BUG virtual_local out-of-bounds
+  }
+};
+struct Idle : Holder {
+  __device__ void set(int) override {}
+};
+__device__ __noinline__ void set_held(int* const* holder, int i) {
+  (*holder)[i] = 1;  // BUG held_local,held_shared,held_one_based,held_dangling out-of-bounds
+}
+__device__ __noinline__ void pass_held(int* const* holder, int i) { set_held(holder, i); }
+__device__ __noinline__ void set_at(uintptr_t address, int i) {
+  reinterpret_cast<int*>(address)[i] = 1;  // BUG integer_local out-of-bounds
+}
+__device__ __noinline__ void hold_own(int** holder, int k) {
+  int room[512];  // so that its start is clear of the next callee's frame
+  if (k) *holder = room;
+}
+__global__ void held_local(int* out, int k) {
+  int one[4] = {}, other[4] = {};
+  int* rows[2] = {one, other + 4};
+  pass_held(rows + 1, -1), pass_held(rows, 3 + k);
+  *out = one[3] + other[3];
+}
+__global__ void held_shared(int* out, int k) {
+  __shared__ int one[8], other[8];
+  int* rows[2];
+  rows[0] = one, rows[1] = other;
+  pass_held(rows + 1, 0), pass_held(rows, 7 + k);
+  *out = one[7] + other[0];
+}
+__global__ void held_one_based(int* out, int k) {
+  int digits[4] = {};
+  int* shifted = digits - N * N;
+  pass_held(&shifted, N * N - k * N / 2);
+  *out = digits[0];
+}
+__global__ void held_dangling(int* out, int k) {
+  hold_own(&out, k);
+  set_held(&out, 0);
+}
+__global__ void integer_local(int* out, int k) {
+  int digits[4] = {};
+  set_at(reinterpret_cast<uintptr_t>(digits), 3 + k);
+  *out = digits[3];
+}
+__global__ void virtual_local(int* out, int which, int k) {
+  int digits[4] = {};
+  Holder holder;
+  Idle idle;
+  holder.target = digits;
+  (which ? &idle : &holder)->set(3 + k);
+  *out = digits[3];
+}
 __global__ void literal(int* out, int which, int) { *out = kNames[which][4]; }
 __global__ void via_integer(int* a, long far, int k) {
   *reinterpret_cast<int*>(reinterpret_cast<uintptr_t>(a) + 4 * (k ? far : 1)) = 1;  // BUG via_integer out-of-bounds
@@ -173,6 +229,18 @@ __global__ void misaligned_vector(float4* out, int k) {
   tile[threadIdx.x] = 1;
   __syncthreads();
   *out = *reinterpret_cast<float4*>(&tile[4 + k]);  // BUG misaligned_vector misaligned
+}
+__global__ void misaligned_copy(const char* from, int bytes, int* out) {
+  __shared__ alignas(16) char tile[16];
+  unsigned to = __cvta_generic_to_shared(tile);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");  // BUG misaligned_copy misaligned
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  *out = tile[0];
+}
+__global__ void barrier_word(int k) {
+  extern __shared__ uint64_t barriers[];
+  unsigned at = __cvta_generic_to_shared(barriers + 1 + k);
+  asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(at) : "memory");  // BUG barrier_word out-of-bounds
 }
 struct __attribute__((packed)) Packed {
   char tag;
@@ -255,6 +323,12 @@ int main(int argc, char** argv) {
   CASE(through_variable) save<<<1, 1>>>(a), through_variable<<<1, 1>>>(k);
   CASE(stored_shared) stored_shared<<<1, 1>>>(out, k);
   CASE(stored_local) stored_local<<<1, 1>>>(out, 0, k);
+  CASE(held_local) held_local<<<1, 1>>>(out, k);
+  CASE(held_shared) held_shared<<<1, 1>>>(out, k);
+  CASE(held_one_based) held_one_based<<<1, 1>>>(out, k);
+  CASE(held_dangling) held_dangling<<<1, 1>>>(out, k);
+  CASE(integer_local) integer_local<<<1, 1>>>(out, k);
+  CASE(virtual_local) virtual_local<<<1, 1>>>(out, 0, k);
   CASE(literal) literal<<<1, 1>>>(out, 1, k);
   CASE(via_integer) via_integer<<<1, 1>>>(a, far, k);
   CASE(integer_argument) integer_argument<<<1, 1>>>(reinterpret_cast<uintptr_t>(a), k);
@@ -277,6 +351,8 @@ int main(int argc, char** argv) {
   CASE(shared_ptx) shared_ptx<<<1, 1>>>(out, k);
   CASE(misaligned_shared) misaligned_shared<<<1, 1>>>(reinterpret_cast<double*>(out), k);
   CASE(misaligned_vector) misaligned_vector<<<1, 16>>>(reinterpret_cast<float4*>(out), k);
+  CASE(misaligned_copy) misaligned_copy<<<1, 1>>>(reinterpret_cast<char*>(a + k), 16, out);
+  CASE(barrier_word) barrier_word<<<1, 1, 2 * sizeof(uint64_t)>>>(k);
   CASE(packed) packed<<<1, 3>>>(reinterpret_cast<Packed*>(out), k);
   CASE(returned_struct) returned_struct<<<1, 1>>>(a, far, k);
   CASE(misaligned_argument) misaligned_argument<<<1, 1>>>(reinterpret_cast<double*>(a + 2 + k), k);

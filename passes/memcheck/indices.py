@@ -1,0 +1,242 @@
+"""Finds the 32-bit arithmetic that addresses are made of.
+
+An index has overflowed if it differs from what unbounded integers would give at the place where
+its high bits come to matter: where it is widened, or divided. So a wrap that a later one undoes,
+as in unsigned `i - 1 + n`, is no fault. A mask, remainder, xor or right shift is taken to discard
+the high bits on purpose, and nothing before it is looked at.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TypeVar
+
+from instrument import ir
+
+from .objects import SHARED
+from .passing import DirectCalls
+from .ranges import Ranges
+from .signs import Sign, sign_of
+
+WRAPPING = ("add", "sub", "mul", "shl")
+_EXTREMES = ("llvm.smin.", "llvm.smax.", "llvm.umin.", "llvm.umax.")
+_DIVISIONS = ("sdiv", "udiv")
+_CARRYING = (*WRAPPING, *_DIVISIONS, "or", "freeze", "ptrtoint", "inttoptr", "addrspacecast")
+_LEAST_HASH_MULTIPLIER = 1 << 20
+_LEAST_LITERAL_STEP = -(1 << 16)  # as in `i + -1u`, and in what `--i` becomes
+_MOST_STEPS_TO_PRODUCT = 4
+_Node = TypeVar("_Node")
+
+
+class Role(Enum):
+    LEAF = auto()
+    ARITHMETIC = auto()
+    """A 32-bit sum, difference, product, left shift or `or`."""
+    NARROWING = auto()
+    """A 64-bit product that is cut to 32 bits."""
+    READING = auto()
+    """One use of a 32-bit value as a signed or an unsigned number."""
+    CARRIER = auto()
+    """An address or number that is wrong if one of its inputs is."""
+    CHOICE = auto()
+    """A select, minimum or maximum."""
+    PHI = auto()
+    PARAMETER = auto()
+    """Its inputs are the arguments of all calls."""
+    RESULT = auto()
+    """Its inputs are all that the function returns."""
+    CALL = auto()
+
+
+_MERGING = (Role.CHOICE, Role.PHI, Role.PARAMETER, Role.RESULT, Role.CALL)
+
+
+@dataclass(eq=False)
+class Term:
+    """A value that goes into an address."""
+
+    function: ir.Function
+    value: ir.Value
+    role: Role = Role.LEAF
+    instruction: ir.Instruction | None = None
+    inputs: list[Term] = field(default_factory=list)
+    users: list[Term] = field(default_factory=list)
+    is_signed: bool = False
+    """Whether it takes its inputs for signed numbers."""
+    can_wrap: bool = False
+    is_inexact: bool = False
+    """Whether it has 32 bits, and may differ from the value that was wanted."""
+    is_ambiguous: bool = False
+    """Whether the wanted value rests on one that may be signed or unsigned."""
+    is_tainted: bool = False
+    """Whether it may be made from an index that has overflowed."""
+
+    @property
+    def opcode(self) -> str:
+        return self.instruction.opcode if self.instruction else ""
+
+    def sign_of(self, given: Term) -> Sign:
+        """How it takes an input that is exact."""
+        if self.is_signed:
+            return Sign.SIGNED
+        sign = sign_of(given.function, given.value)
+        if sign == Sign.UNKNOWN and self.opcode == "sub":
+            return Sign.UNKNOWN_IN_DIFFERENCE
+        return Sign.SIGNED if _LEAST_LITERAL_STEP <= (given.value.as_int or 0) < 0 else sign
+
+    def doubtful_inputs(self) -> list[Term]:
+        """The inputs through which an overflow may reach it."""
+        wants = self.is_inexact or self.role == Role.READING
+        return [each for each in self.inputs if each.is_tainted or (wants and each.is_inexact)]
+
+
+def closure(seeds: Iterable[_Node], step: Callable[[_Node], Iterable[_Node]]) -> dict[_Node, None]:
+    """The seeds and all that `step` leads to, nearest first."""
+    found = dict.fromkeys(seeds)
+    pending = list(found)
+    for term in pending:
+        for each in step(term):
+            if each not in found:
+                found[each] = None
+                pending.append(each)
+    return found
+
+
+def exact_users(term: Term) -> Iterator[Term]:
+    """The 32-bit terms whose wanted value is worked out from this one's."""
+    return (each for each in term.users if each.role in (Role.ARITHMETIC, *_MERGING))
+
+
+class Indices:
+    """The terms of a module's addresses, followed through the functions that are not inlined."""
+
+    def __init__(self, calls: DirectCalls, ranges: Callable[[ir.Function], Ranges]) -> None:
+        self._calls, self._ranges = calls, ranges
+        self._known: dict[tuple[ir.Function, ir.Value], Term] = {}
+        self._terms: list[Term] = []
+        self._pending: list[Term] = []
+
+    def add(self, function: ir.Function, address: ir.Value) -> Term:
+        found = self._term(function, address)
+        while self._pending:
+            term = self._pending.pop()
+            term.role, term.inputs = self._describe(term)
+            for each in term.inputs:
+                each.users.append(term)
+        return found
+
+    def analyse(self) -> None:
+        """Sets the terms' flags, once all addresses have been added."""
+        for term in self._terms:
+            if term.role == Role.ARITHMETIC and term.instruction:
+                term.is_signed = "nsw" in term.instruction.flags
+                ranges = self._ranges(term.function)
+                term.can_wrap = term.opcode in WRAPPING and not ranges.is_counting(term.instruction)
+            term.can_wrap |= term.role == Role.NARROWING
+        signed = (term for term in self._terms if term.is_signed)
+        for term in closure(signed, lambda term: (i for i in term.inputs if i.role in _MERGING)):
+            term.is_signed = True
+        inexact = closure((term for term in self._terms if term.can_wrap), exact_users)
+        for term in inexact:
+            term.is_inexact = True
+        for term in closure(filter(_has_ambiguous_input, inexact), exact_users):
+            term.is_ambiguous = True
+        for term in closure(filter(_scrambles, inexact), exact_users):
+            for user in (each for each in term.users if each.opcode == "udiv"):
+                user.role = Role.CARRIER
+        readings = (user for term in inexact for user in term.users if user.role == Role.READING)
+        for term in closure(readings, lambda term: term.users):
+            term.is_tainted = True
+
+    def _term(self, function: ir.Function, value: ir.Value) -> Term:
+        if (function, value) not in self._known:
+            term = Term(function, value, instruction=function.definition(value))
+            self._known[function, value] = term
+            self._terms.append(term)
+            self._pending.append(term)
+        return self._known[function, value]
+
+    def _reading(self, user: ir.Instruction, value: ir.Value, *, is_signed: bool) -> Term:
+        read = self._term(user.function, value)
+        if value.type != ir.I32:
+            return read
+        reading = Term(user.function, value, Role.READING, user, [read], is_signed=is_signed)
+        read.users.append(reading)
+        self._terms.append(reading)
+        return reading
+
+    def _describe(self, term: Term) -> tuple[Role, list[Term]]:
+        function, type, source = term.function, term.value.type, term.instruction
+        if type not in (ir.I32, ir.I64) and not isinstance(type, ir.PointerType):
+            return Role.LEAF, []
+        if not source:
+            return self._describe_boundary(term)
+        if not source.block:  # a constant expression
+            return Role.LEAF, []
+
+        def terms(values: Iterable[ir.Value]) -> list[Term]:
+            return [self._term(function, each) for each in values]
+
+        opcode, operands = source.opcode, source.operands
+        if opcode == "phi":
+            return Role.PHI, terms(operands)
+        if opcode == "select":
+            return Role.CHOICE, terms(operands[1:])
+        if (source.callee or "").startswith(_EXTREMES):
+            return Role.CHOICE, terms(source.arguments)
+        if (callee := function.module.function(source.callee)) and callee in self._calls:
+            return Role.CALL, [self._term(callee, ir.Value(type, callee.value.text))]
+        if type == ir.I32 and opcode in (*WRAPPING, "or", "freeze"):
+            return Role.ARITHMETIC, terms(operands)
+        if opcode == "trunc" and _holds_product(function, operands[0]):
+            return Role.NARROWING, terms(operands)
+        if opcode == "getelementptr" or opcode in (*_DIVISIONS, "sext", "zext"):
+            is_signed = opcode not in ("udiv", "zext") or "nneg" in source.flags
+            return Role.CARRIER, [self._reading(source, v, is_signed=is_signed) for v in operands]
+        if opcode == "inttoptr" and type == ir.PointerType(SHARED):
+            return Role.LEAF, []  # these addresses have 32 bits, so wrapping is how they subtract
+        is_aligning = opcode == "and" and (operands[1].as_int or 0) < 0
+        if type != ir.I32 and (opcode in _CARRYING or is_aligning):
+            return Role.CARRIER, terms(operands)
+        return Role.LEAF, []
+
+    def _describe_boundary(self, term: Term) -> tuple[Role, list[Term]]:
+        function, parameters = term.function, [each.value for each in term.function.parameters]
+        if function in self._calls and term.value.text == function.value.text:
+            returned = (each.operands for each in returns(function))
+            return Role.RESULT, [self._term(function, v) for values in returned for v in values]
+        if function in self._calls and term.value in parameters:
+            index = parameters.index(term.value)
+            calls = self._calls[function]
+            return Role.PARAMETER, [self._term(c.function, c.arguments[index]) for c in calls]
+        return Role.LEAF, []
+
+
+def returns(function: ir.Function) -> list[ir.Instruction]:
+    return [block.terminator for block in function.blocks if block.terminator.opcode == "ret"]
+
+
+def _holds_product(function: ir.Function, value: ir.Value, depth: int = 0) -> bool:
+    """Cutting anything else to 32 bits is how a packed field is taken out."""
+    source = function.definition(value)
+    if not source or value.type != ir.I64 or depth > _MOST_STEPS_TO_PRODUCT:
+        return False
+    if source.opcode == "mul":
+        return all(abs(each.as_int or 0) < 1 << 32 for each in source.operands)
+    is_sum = source.opcode in ("add", "sub")
+    return is_sum and any(_holds_product(function, each, depth + 1) for each in source.operands)
+
+
+def _has_ambiguous_input(term: Term) -> bool:
+    taken = term.inputs[:1] if term.opcode == "shl" else term.inputs
+    return term.role != Role.NARROWING and any(
+        not each.is_inexact and not term.sign_of(each).is_known for each in taken
+    )
+
+
+def _scrambles(term: Term) -> bool:
+    """Dividing such a product is another way to take a hash's high bits."""
+    factors = (each.value.as_int or 0 for each in term.inputs)
+    return term.opcode == "mul" and any(n % 2 and abs(n) > _LEAST_HASH_MULTIPLIER for n in factors)
