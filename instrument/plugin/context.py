@@ -36,6 +36,9 @@ class Context(Protocol):
     def site_number(self, site: Site, builder: ir.Builder) -> ir.Value:
         """The i32 from which hook code makes an `instrument::Site`."""
 
+    def adopt(self, site: Site) -> Site:
+        """Give a site that the pass made its number, location and kernels. It gets no hooks."""
+
     def inside_guards(self, work: Callable[[], None]) -> None:
         """Do something once every tool has run, and before any deferred work.
 
