@@ -1,0 +1,205 @@
+"""Random kernels that read one array, and what C++'s rules say that each of their reads does."""
+
+import operator
+from dataclasses import dataclass, replace
+
+EXACT = {"+": operator.add, "-": operator.sub, "*": operator.mul, "<<": operator.lshift}
+MASKING = {"&": operator.and_, "^": operator.xor, ">>": operator.rshift}
+TESTS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, "!=": operator.ne}
+REGISTERS = ("threadIdx.x", "threadIdx.x", "blockIdx.x", "blockDim.x", "gridDim.x")
+SMALL = (1, 2, 3, 4, 7, 8, 16, 33)
+LARGE = (1 << 15, 46341, 1 << 16, 1 << 29, 1 << 30, 3 << 29)
+MOST_ROUNDS = 12
+
+
+class TooManyRoundsError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Number:
+    type: str
+    wanted: int
+    """What unbounded integers give."""
+    is_computed: bool = False
+    is_declared: bool = False
+    """Whether it is an argument, whose type the kernel's name gives."""
+    has_overflowed: bool = False
+    """Whether it was made by dividing a number that had wrapped."""
+    is_doubtful: bool = False
+    """Whether it rests on a sign that compiled code does not show, so that opinions may differ."""
+
+    @property
+    def actual(self):
+        return self.seen_as(self.type)
+
+    def seen_as(self, type):
+        return self.wanted % 2**32 if type == "unsigned" else (self.wanted + 2**31) % 2**32 - 2**31
+
+    def cast(self, type):
+        changes = not self.is_computed and self.seen_as(type) != self.actual
+        return replace(self, type=type, is_doubtful=self.is_doubtful or changes)
+
+    @property
+    def has_hidden_sign(self):
+        return not (self.is_computed or self.is_declared) and self.seen_as("int") < 0
+
+
+def common_type(left, right):
+    return "unsigned" if "unsigned" in (left.type, right.type) else "int"
+
+
+def quotient(a, b):
+    return abs(a) // b * (-1 if a < 0 else 1)
+
+
+def apply(symbol, left, right):
+    type = left.type if symbol in ("<<", ">>") else common_type(left, right)
+    a, b = left.seen_as(type), right.seen_as(type)
+    if symbol in MASKING or symbol == "%":
+        return Number(type, MASKING[symbol](a, b) if symbol in MASKING else a - quotient(a, b) * b)
+    has_overflowed = left.has_overflowed or right.has_overflowed
+    is_doubtful = left.is_doubtful or right.is_doubtful
+    if symbol == "/":
+        has_overflowed |= left.is_computed and left.wanted != a
+        is_doubtful |= not left.is_computed and left.wanted != a
+        return Number(type, quotient(a, b), False, False, has_overflowed, is_doubtful)
+    wanted = EXACT[symbol](left.wanted, right.wanted)
+    is_doubtful |= left.has_hidden_sign or right.has_hidden_sign or abs(wanted) >= 2**63
+    return Number(type, wanted, True, False, has_overflowed, is_doubtful)
+
+
+@dataclass(frozen=True)
+class Expression:
+    text: str
+    type: str
+    evaluate: object
+    """A function of the variables, by name."""
+
+
+def variable(name, type):
+    return Expression(name, type, operator.itemgetter(name))
+
+
+def literal(number):
+    return Expression(str(number), "int", lambda _: Number("int", number))
+
+
+def binary(symbol, left, right):
+    return Expression(
+        f"({left.text} {symbol} {right.text})",
+        left.type if symbol in ("<<", ">>") else common_type(left, right),
+        lambda names: apply(symbol, left.evaluate(names), right.evaluate(names)),
+    )
+
+
+def cast(type, inner):
+    return Expression(f"{type}({inner.text})", type, lambda names: inner.evaluate(names).cast(type))
+
+
+def comparison(symbol, left, right):
+    type = common_type(left, right)
+
+    def evaluate(names):
+        return TESTS[symbol](*(each.evaluate(names).seen_as(type) for each in (left, right)))
+
+    return Expression(f"{left.text} {symbol} {right.text}", "bool", evaluate)
+
+
+def choice(test, first, second):
+    type = common_type(first, second)
+
+    def evaluate(names):
+        chosen = (first if test.evaluate(names) else second).evaluate(names)
+        return replace(chosen.cast(type), is_doubtful=chosen.is_doubtful or chosen.has_hidden_sign)
+
+    first, second = (each if each.type == type else cast(type, each) for each in (first, second))
+    return Expression(f"({test.text} ? {first.text} : {second.text})", type, evaluate)
+
+
+def expression(random, variables, depth):
+    if not depth or random.random() < 0.15:
+        return random.choice(variables)
+    left, symbol = expression(random, variables, depth - 1), random.choice("++++--***<>/%&^c?")
+    other = expression(random, variables, random.randrange(depth))
+    if symbol == "c":
+        return cast(random.choice(["int", "unsigned"]), left)
+    if symbol == "?":
+        return choice(comparison(random.choice([*TESTS]), left, other), left, other)
+    if symbol in "<>":
+        return binary(symbol * 2, left, literal(random.choice([1, 2, 5, 16, 28])))
+    if symbol in "/%&" or random.random() < 0.3:
+        other = literal(random.choice(SMALL if random.random() < 0.8 else LARGE))
+    return binary(symbol, left, other)
+
+
+class Kernel:
+    """It may have a loop and a guard, and adds up what it reads."""
+
+    def __init__(self, random, name):
+        self.name, self.loop, self.guard = name, None, None
+        variables = [variable(each, "unsigned") for each in (*REGISTERS, "u")]
+        variables += [variable(each, "int") for each in "aab"]
+        if random.random() < 0.45:
+            counter = variable("i", random.choice(["int", "int", "unsigned"]))
+            start, limit = (expression(random, variables, random.randrange(3)) for _ in range(2))
+            symbol, test = random.choice(["+<", "+<", "+<", "->", "*<"])
+            step = random.choice([literal(random.choice(SMALL)), *variables[3:]])
+            update = cast(counter.type, binary(symbol, counter, step))
+            self.loop = cast(counter.type, start), comparison(test, counter, limit), update
+            variables += [counter] * 6
+        self.base = expression(random, variables, random.randint(1, 3))
+        base = variable("base", self.base.type)
+        if random.random() < 0.5:
+            self.guard = comparison(random.choice([*TESTS]), base, expression(random, variables, 1))
+        self.index = binary(random.choice("++-*"), base, expression(random, variables, 1))
+        self.index = random.choice([base, self.index])
+
+    def __str__(self):
+        start, test, update = self.loop or (None, None, None)
+        loop = (
+            f"for ({start.type} i = {start.text}; {test.text}; i = {update.text}) " if start else ""
+        )
+        guard = f"if ({self.guard.text}) " if self.guard else ""
+        return (
+            f"__global__ void {self.name}(const int* p, int* total, int a, int b, unsigned u) {{\n"
+            f"  {loop}{{ {self.base.type} base = {self.base.text}; "
+            f"{guard}atomicAdd(total, p[{self.index.text}]); }}\n}}\n"
+        )
+
+    def indices(self, blocks, threads, a, b, u):
+        """Those of all the reads that a launch makes."""
+        given = {"a": ("int", a), "b": ("int", b), "u": ("unsigned", u)}
+        names = {name: Number(*each, is_declared=True) for name, each in given.items()}
+        for number in range(blocks * threads):
+            places = (number % threads,) * 2 + (number // threads, threads, blocks)
+            names |= {n: Number("unsigned", v) for n, v in zip(REGISTERS, places, strict=True)}
+            for _ in self._rounds(names):
+                names["base"] = self.base.evaluate(names)
+                if not self.guard or self.guard.evaluate(names):
+                    yield self.index.evaluate(names)
+
+    def _rounds(self, names):
+        if not self.loop:
+            yield
+            return
+        start, test, update = self.loop
+        names["i"] = start.evaluate(names)
+        for _ in range(MOST_ROUNDS):
+            if not test.evaluate(names):
+                return
+            yield
+            names["i"] = update.evaluate(names)
+        raise TooManyRoundsError
+
+
+def arguments(random):
+    """A launch's blocks, threads, `a`, `b` and `u`."""
+    chance = random.choice([0, 0, 0.3, 0.7])
+
+    def number(*rare):
+        is_large = random.random() < chance
+        return random.choice([*LARGE, *rare]) if is_large else random.choice([0, *SMALL])
+
+    a, b = (number(2**31 - 1, 2**31 - 3) * random.choice([1, 1, 1, -1]) for _ in range(2))
+    return random.randint(1, 3), random.choice([1, 2, 5]), a, b, number(2**31, 2**32 - 2)

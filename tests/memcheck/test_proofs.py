@@ -1,0 +1,111 @@
+"""Holds the launch's proof, and the checks that it stands in for, against Python's arithmetic."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from random import Random
+
+import pytest
+from index_expressions import Kernel, TooManyRoundsError, arguments
+
+KERNELS, LAUNCHES, LARGEST = 40, 50, 4096
+MAIN = r"""
+int main(int, char** argv) {
+  FILE* launches = fopen(argv[1], "r");
+  std::vector<int> ones(LARGEST, 1);
+  int *total, *p, kernel, size, start, blocks, threads, a, b, sum;
+  cudaMalloc(&total, sizeof(int));
+  for (unsigned u; fscanf(launches, "%d %d %d %d %d %d %d %u", &kernel, &size, &start, &blocks,
+                          &threads, &a, &b, &u) == 8;) {
+    cudaMalloc(&p, size * sizeof(int));
+    cudaMemcpy(p, ones.data(), size * sizeof(int), cudaMemcpyDefault);
+    cudaMemset(total, 0, sizeof(int));
+    kernels[kernel]<<<blocks, threads>>>(p + start, total, a, b, u);
+    cudaMemcpy(&sum, total, sizeof(int), cudaMemcpyDefault);
+    fprintf(stderr, "made %d reads\n", sum);
+    cudaFree(p);
+  }
+  return cudaFree(total);
+}
+"""
+
+
+@dataclass
+class Launch:
+    kernel: int
+    size: int
+    start: int
+    arguments: tuple
+    indices: list
+
+    def is_inside(self, index):
+        return 0 <= self.start + index.actual < self.size
+
+    def is_valid(self, index):
+        return self.is_inside(index) and index.wanted == index.actual and not index.has_overflowed
+
+
+def launches_of(random, number, kernel):
+    """Each is on an array that just holds the reads near its start, or is one element short."""
+    for _ in range(LAUNCHES):
+        given = arguments(random)
+        try:
+            indices = list(kernel.indices(*given))
+        except TooManyRoundsError:
+            continue
+        near = [0, *(each.actual for each in indices if abs(each.actual) < LARGEST // 2)]
+        before, after = random.choice([(0, 0), (0, 0), (9, 99), (0, -1), (-1, 0)])
+        start = max(0, before - min(near))
+        size = min(max(start + max(near) + 1 + after, start + 1), LARGEST)
+        yield Launch(number, size, start, given, indices)
+
+
+def outcomes(stderr, launches, kernels):
+    """The variant and the sum of each launch. A variant is shown only when it changes."""
+    variants, remaining = {}, iter(launches)
+    for variant, name, made in re.findall(r"(\w+) variant of (\w+)|made (-?\d+) reads", stderr):
+        if variant:
+            variants[name] = variant
+        else:
+            yield variants[kernels[next(remaining).kernel].name], int(made)
+
+
+@pytest.mark.parametrize("seed", [1])
+def test_random_indices(cuda, tmp_path, seed):
+    random = Random(seed)
+    kernels = [Kernel(random, f"kernel{number}") for number in range(KERNELS)]
+    launches = [each for pair in enumerate(kernels) for each in launches_of(random, *pair)]
+    lines = (" ".join(map(str, (e.kernel, e.size, e.start, *e.arguments))) for e in launches)
+    (tmp_path / "launches").write_text("\n".join(lines))
+    source = "#include <cstdio>\n#include <vector>\n" + "".join(map(str, kernels))
+    source += f"decltype(&kernel0) kernels[] = {{{', '.join(each.name for each in kernels)}}};"
+    source += MAIN.replace("LARGEST", str(LARGEST))
+    program = cuda.build(source, tools=["memcheck:show_variants=true"], flags=["-O3", "-w"])
+    run = program.run(str(tmp_path / "launches"))
+    assert run.exit_code == 0 and run.report.complete
+
+    skipped, hidden, seen = Counter(), Counter(), Counter()
+    for launch, (variant, made) in zip(
+        launches, outcomes(run.stderr, launches, kernels), strict=True
+    ):
+        kernel, indices = kernels[launch.kernel], launch.indices
+        certain = [each for each in indices if not each.is_doubtful]
+        valid = sum(map(launch.is_valid, certain))
+        either = sum(launch.is_inside(each) for each in indices if each.is_doubtful)
+        story = f"{kernel}{launch.size=}, {launch.start=}, {launch.arguments=}, {variant=}"
+        assert valid <= made <= valid + either, story
+        wrapped_inside = sum(map(launch.is_inside, certain)) - valid
+        skipped[kernel.name] += len(indices) - made
+        hidden[kernel.name] += wrapped_inside
+        if indices:
+            seen["wrapped inside" if wrapped_inside else made == len(indices), variant] += 1
+
+    reported, overflows = Counter(), Counter()
+    for finding in run.findings:
+        name = finding.kernel.partition("(")[0]
+        reported[name] += finding.count
+        overflows[name] += finding.count * (finding.kind == "index-overflow")
+    assert reported == skipped and overflows >= hidden
+    # The sample holds all kinds, and proofs are not avoided.
+    assert seen["wrapped inside", "resolved"] >= 20 and seen[False, "resolved"] >= 200, seen
+    assert seen[True, "proved"] >= 2 * seen[True, "resolved"], seen
