@@ -8,18 +8,15 @@ from functools import cached_property
 
 from instrument import Site, ir
 
+from .flags import Flags
 from .roots import Root, root_of
 
 UNKNOWN_ROOT, SHARED_ROOT = 30, 31
 COARSEST_SHIFT = 3
 _KIND_SHIFT = 53
 _LARGEST_VALUE = 16
-_KEEPS_FLAG = (
-    *("and", "or", "xor", "shl", "lshr", "ashr", "trunc", "zext", "sext", "bitcast", "freeze"),
-    *("phi", "select", "extractvalue", "icmp", "ptrtoint", "inttoptr"),
-)
-_ARITHMETIC = ("add", "sub", "mul", "urem", "srem", "udiv", "sdiv")
-_PASSES_ON = ("llvm.expect", "llvm.nvvm.vote", "llvm.nvvm.shfl", "llvm.nvvm.barrier.cta.red")
+_ATOMIC_SIZES_SHIFT = 5
+_PACKED_HALVES = {"f16x2", "bf16x2"}
 
 
 class Uses(IntFlag):
@@ -30,6 +27,7 @@ class Uses(IntFlag):
     ATOMIC_READ = 4
     ATOMIC_WRITE = 8
     NARROW = 16
+    ATOMIC_SIZES = 31 << _ATOMIC_SIZES_SHIFT
 
 
 class Detail(IntFlag):
@@ -47,15 +45,19 @@ class Detail(IntFlag):
     RELEASES = 1 << 14
     EXCHANGES = 1 << 15
     COMPARES = 1 << 16
+    REACHES_CLUSTER = 1 << 17
+    NON_COHERENT = 1 << 18
+    CLUSTER_BARRIER = 1 << 19
 
 
 def ordering_of(site: Site) -> Detail:
-    """Of a fence or an access."""
+    """The order and scope of a fence, a barrier or an access."""
     both = ("acq_rel", "seq_cst")
     return _joined(
         (Detail.ACQUIRES, site.ordering in ("acquire", *both) and site.kind != "write"),
         (Detail.RELEASES, site.ordering in ("release", *both) and site.kind != "read"),
-        (Detail.NARROW, site.scope == "block"),
+        (Detail.NARROW, site.scope in ("block", "cluster")),
+        (Detail.REACHES_CLUSTER, site.scope == "cluster"),
     )
 
 
@@ -79,18 +81,38 @@ class Access:
     root_number: int = UNKNOWN_ROOT
 
     @classmethod
-    def of(cls, site: Site, polling_loops: PollingLoops) -> Access:
-        return cls(site, _is_flag(site, polling_loops), root_of(site))
+    def of(cls, site: Site, flags: Flags) -> Access:
+        return cls(site, flags.is_flag(site), root_of(site))
+
+    @property
+    def is_strong(self) -> bool:
+        """Whether it is volatile, or atomic to some other thread."""
+        return self.site.ordering != "plain" and self.site.scope != "thread"
 
     @property
     def is_atomic(self) -> bool:
         if self.site.ordering == "volatile":
             return self.site.kind == "atomic" or (self.site.kind == "read" and self.is_flag)
-        return self.site.ordering != "plain"
+        return self.is_strong
+
+    @property
+    def atomic_size(self) -> int:
+        """The bytes that it treats as one; zero where that need not match other atomics."""
+        site = self.site
+        # libcu++ makes its small atomics out of larger ones.
+        is_emulated = any(frame.file.endswith("cuda_ptx_derived.h") for frame in site.stack)
+        if not self.is_atomic or site.ordering == "volatile" or is_emulated:
+            return 0
+        if isinstance(type := site.instruction.element_type, ir.VectorType):
+            return site.function.module.layout.store_size(type.element)
+        if self._words & _PACKED_HALVES:
+            return 2
+        lanes = next((int(word[1:]) for word in self._words & {"v2", "v4", "v8"}), 1)
+        return 0 if "bulk" in self._words else (site.size or 0) // lanes
 
     @property
     def writes_flag(self) -> bool:
-        return self.site.kind != "read" and self.site.ordering != "plain"
+        return self.site.kind != "read" and self.is_strong
 
     @property
     def reads_flag(self) -> bool:
@@ -104,8 +126,9 @@ class Access:
         writes = self.site.kind != "read"
         if not self.is_atomic:
             return Uses.WRITE if writes else Uses.READ
-        narrow = Uses.NARROW if self.site.scope == "block" else Uses(0)
-        return (Uses.ATOMIC_WRITE if writes else Uses.ATOMIC_READ) | narrow
+        narrow = Uses.NARROW if ordering_of(self.site) & Detail.NARROW else Uses(0)
+        size = Uses(self.atomic_size << _ATOMIC_SIZES_SHIFT)
+        return (Uses.ATOMIC_WRITE if writes else Uses.ATOMIC_READ) | narrow | size
 
     @property
     def shift(self) -> int:
@@ -140,15 +163,17 @@ class Access:
             (Detail.REPEATS_VALUE, is_fill),
             (Detail.EXCHANGES, exchanges),
             (Detail.COMPARES, self.compares),
+            (Detail.NON_COHERENT, site.is_non_coherent),
         )
         return root | int(flags | ordering_of(site))
 
     def mark(self, number: int) -> int:
-        """The kind and the site's number, as they stand in a `Stamp`."""
-        kind = 4 * self.is_flag
+        """The kind, the site's number and an atomic's traits, as they stand in a `Stamp`."""
+        kind, traits = 4 * self.is_flag, 0
         if self.is_atomic:
-            kind |= (self.site.kind != "read") | 2 * (self.site.scope == "block")
-        return kind << _KIND_SHIFT | int(f"{number:0{_KIND_SHIFT}b}"[::-1], 2)
+            kind |= (self.site.kind != "read") | 2 * bool(self.uses & Uses.NARROW)
+            traits = self.atomic_size << 1 | (self.site.scope == "block")
+        return kind << _KIND_SHIFT | int(f"{number:0{_KIND_SHIFT}b}"[::-1], 2) | traits
 
     @property
     def description(self) -> str:
@@ -161,55 +186,9 @@ class Access:
 
 def conflict(first: Uses, second: Uses) -> bool:
     """Whether two threads of one block need an order between such accesses."""
+    mixes_sizes = ((first | second) & Uses.ATOMIC_SIZES).bit_count() > 1
     return any(
-        (one & Uses.WRITE and other) or (one & Uses.ATOMIC_WRITE and other & Uses.READ)
+        (one & Uses.WRITE and other)
+        or (one & Uses.ATOMIC_WRITE and (other & Uses.READ or mixes_sizes))
         for one, other in ((first, second), (second, first))
     )
-
-
-class PollingLoops:
-    """The loops of a function that hold a volatile read."""
-
-    def __init__(self, sites: list[Site]) -> None:
-        self._reads = [s for s in sites if s.kind == "read" and s.ordering == "volatile"]
-
-    @cached_property
-    def _flow(self) -> ir.ControlFlow:
-        return ir.ControlFlow(self._reads[0].function)
-
-    def can_end_at(self, branch: ir.Instruction) -> bool:
-        loop = self._flow.loop_of(branch.block) if branch.block else None
-        return bool(
-            loop
-            and not loop.blocks.issuperset(branch.successors)
-            and any(read.instruction.block in loop.blocks for read in self._reads)
-        )
-
-
-def _is_flag(site: Site, polling_loops: PollingLoops) -> bool:
-    if site.ordering == "plain" or site.kind == "write":
-        return site.ordering == "volatile"
-    if site.kind == "atomic":
-        reached, _ = _follow(site, (*_KEEPS_FLAG, *_ARITHMETIC))
-        return any(user.opcode in ("icmp", "br", "switch") for user in reached)
-    if site.ordering != "volatile":
-        return True
-    reached, has_other_use = _follow(site, _KEEPS_FLAG)
-    branches = [user for user in reached if user.opcode in ("br", "switch")]
-    return bool(branches) and (not has_other_use or any(map(polling_loops.can_end_at, branches)))
-
-
-def _follow(site: Site, opcodes: tuple[str, ...]) -> tuple[set[ir.Instruction], bool]:
-    """Where a value goes by way of such instructions, and whether it also goes anywhere else."""
-    pending, reached, has_other_use = [site.instruction], set(), False
-    while pending:
-        source = pending.pop()
-        for user in site.function.users(source.value) if source.reference else ():
-            if user.opcode in (*opcodes, "br", "switch") or (user.callee or "").startswith(
-                _PASSES_ON
-            ):
-                pending += [user] * (user not in reached)
-                reached.add(user)
-            else:
-                has_other_use = True
-    return reached, has_other_use

@@ -6,15 +6,17 @@
 
 namespace races {
 
-__device__ __noinline__ inline void report_race(Stamp first, Stamp second, uint64_t address,
-                                                bool is_shared, Cause cause) {
-  if (load_fresh(&state().gaps) & kFatalGaps) return;
-  if (site_of(first) > site_of(second)) {  // so that a pair of sites is one finding
+__device__ __noinline__ inline void report_race(ShadowNumber number, Stamp first, Stamp second,
+                                                uint64_t address, bool is_shared, Cause cause) {
+  Launch launch{number};
+  if (load_fresh(&launch.shadow().gaps) & kFatalGaps) return;
+  if (launch.site_of(first) > launch.site_of(second)) {  // so that a pair of sites is one finding
     Stamp later = first;
     first = second, second = later;
   }
-  uint64_t sites = uint64_t(site_of(first)) << 32 | site_of(second);
-  uint64_t key = (sites * 0xD6E8FEB86659FD93 + plan().kernel) << 3 | unsigned(cause);
+  const Plan& plan = launch.plan();
+  uint64_t sites = uint64_t(launch.site_of(first)) << 32 | launch.site_of(second);
+  uint64_t key = (sites * 0xD6E8FEB86659FD93 + plan.kernel) << 4 | unsigned(cause);
   instrument::Tallied tallied = instrument::tally(state().tallies, key);
   if (!tallied.is_worth_sending()) return;
   // Word by word, since a struct would need a stack in every kernel.
@@ -24,15 +26,17 @@ __device__ __noinline__ inline void report_race(Stamp first, Stamp second, uint6
   message.put(0, tallied.ordinal);
   message.put(1, tallied.index);
   message.put(2, address);
-  message.put(3, block_of(first));
-  message.put(4, block_of(second));
-  message.put(5, both(site_of(first), site_of(second)));
-  message.put(6, both(thread_of(first), thread_of(second)));
+  message.put(3, launch.block_of(first));
+  message.put(4, launch.block_of(second));
+  message.put(5, both(launch.site_of(first), launch.site_of(second)));
+  message.put(6, both(launch.thread_of(first), launch.thread_of(second)));
   message.put(7, both(blockDim.x, blockDim.y));
   message.put(8, both(gridDim.x, gridDim.y));
   message.put(9, both(state().device, is_shared));
-  message.put(10, unsigned(cause));
-  message.finish(instrument::detail::message_header(kRaceMessage, plan().kernel, sizeof(Race) / 8));
+  dim3 cluster = cluster_extent();
+  message.put(10, both(unsigned(cause),
+                       plan.has_clusters ? cluster.x | cluster.y << 8 | cluster.z << 16 : 0));
+  message.finish(instrument::detail::message_header(kRaceMessage, plan.kernel, sizeof(Race) / 8));
 }
 
 RARELY_CALLED(racecheck_report, report_race)
@@ -42,12 +46,14 @@ enum class Plane { write, reads, atomics };
 // The two kinds of order. `judge` says why an earlier access does not come before this one.
 
 struct BarrierOrder {
+  Launch launch;
   Stamp mine;
 
   INSTRUMENT_DEVICE Cause judge(Stamp prior, Plane) const {
     Stamp difference = prior ^ mine;
-    bool is_ordered = !(difference & plan().thread_mask) ||
-                      (!(difference & plan().block_mask) && (difference & plan().time_mask));
+    bool is_ordered =
+        !(difference & launch.plan().thread_mask) ||
+        (!(difference & launch.plan().block_mask) && (difference & launch.plan().time_mask));
     return is_ordered ? Cause::none : Cause::unsynchronised;
   }
   INSTRUMENT_DEVICE bool may_forget(Stamp) const { return false; }
@@ -69,33 +75,34 @@ __device__ __noinline__ inline Cause judge_by_releases(Thread& self, Stamp prior
 }
 
 struct ClockOrder {
+  Launch launch;
   Stamp mine;
   Thread& self;
   Detail detail;
   bool has_observed;  // this thread has read the word as a flag, and so the writes that led to it
 
   INSTRUMENT_DEVICE Cause judge(Stamp prior, Plane plane) const {
-    Distance apart = distance(prior, mine);
+    Distance apart = launch.distance(prior, mine);
     unsigned floor = apart == kOtherBlock ? 0 : self.block_floor;
     if (apart == kSameWarp) {
-      unsigned lane = 1u << thread_of(prior) % instrument::warp_size();
+      unsigned lane = 1u << launch.thread_of(prior) % instrument::warp_size();
       floor = max(floor, self.warp_floor);
       if (self.older_groups.lanes & lane) floor = max(floor, self.older_groups.floor);
       if (self.latest_group.lanes & lane) floor = max(floor, self.latest_group.floor);
     }
-    if (apart == kSameThread || time_of(prior) < floor) return Cause::none;
+    if (apart == kSameThread || launch.time_of(prior) < floor) return Cause::none;
     bool is_strong_write = plane == Plane::atomics
                                ? (kind_of(prior) & (kWrites | kNarrow)) == kWrites ||
                                      (kind_of(prior) & kWrites && apart != kOtherBlock)
                                : plane == Plane::write && kind_of(prior) & kFlag;
     if (has_observed && is_strong_write) return Cause::none;
-    return plan().has_releases ? judge_by_releases(self, prior, plane, detail)
-                               : Cause::unsynchronised;
+    return launch.plan().has_releases ? judge_by_releases(self, prior, plane, detail)
+                                      : Cause::unsynchronised;
   }
 
   // Whether its order before this thread may end with the lock that this thread holds.
   INSTRUMENT_DEVICE bool may_forget(Stamp prior) const {
-    return self.lock.address && distance(prior, mine) != kSameThread;
+    return self.lock.address && launch.distance(prior, mine) != kSameThread;
   }
 };
 
@@ -113,7 +120,10 @@ template <class Order>
 class Check {
  public:
   INSTRUMENT_DEVICE Check(const Order& order, Detail detail)
-      : order_(order), detail_(detail), is_shared_(detail.root() == kSharedRoot) {}
+      : order_(order),
+        launch_(order.launch),
+        detail_(detail),
+        is_shared_(detail.root() == kSharedRoot) {}
 
   // An access enters its own plane before it looks at the others, so of two that meet, at least
   // one sees the other.
@@ -147,7 +157,8 @@ class Check {
 
  private:
   INSTRUMENT_DEVICE bool is_live(Stamp prior) const {
-    return is_current(prior) && !(is_shared_ && (prior ^ order_.mine) & plan().block_mask);
+    return launch_.is_current(prior) &&
+           !(is_shared_ && (prior ^ order_.mine) & launch_.plan().cluster_mask);
   }
 
   INSTRUMENT_DEVICE void compare(Stamp prior, Plane plane, uint64_t address) const {
@@ -159,20 +170,31 @@ class Check {
     // A volatile write and a read that looks for it are as good as atomics.
     bool are_strong = (was_atomic && detail_.is_atomic()) ||
                       (was_atomic != detail_.is_atomic() && kind & kFlag && detail_.is_flag());
-    bool is_narrow = detail_.is_narrow() || (was_atomic && kind & kNarrow);
-    if (are_strong && !(is_narrow && (prior ^ mine) & plan().block_mask)) return;
-    Cause cause = order_.judge(prior, plane);
+    unsigned its_traits = was_atomic ? prior : 0, own_traits = detail_.is_atomic() ? mine : 0;
+    bool sizes_differ =
+        its_traits & kSizes && own_traits & kSizes && (its_traits ^ own_traits) & kSizes;
+    if (are_strong && !sizes_differ) {
+      if (!detail_.is_narrow() && !(was_atomic && kind & kNarrow)) return;
+      bool is_block_only = (its_traits | own_traits) & kBlockOnly;
+      if (!((prior ^ mine) &
+            (is_block_only ? launch_.plan().block_mask : launch_.plan().cluster_mask)))
+        return;
+    }
+    Cause cause = detail_.is_non_coherent() ? Cause::read_only : order_.judge(prior, plane);
     if (cause == Cause::none) return;
-    Stamp values = (Stamp(1) << plan().value_bits) - 1;
-    if (are_strong) cause = Cause::narrow_atomic;
-    if (mine & values && !((prior ^ mine) & values)) cause = Cause::same_value;
-    racecheck_report(prior, mine, address, is_shared_, cause);
+    Stamp values = (Stamp(1) << launch_.plan().value_bits) - 1;
+    if (are_strong)
+      cause = sizes_differ ? Cause::mixed_sizes : Cause::narrow_atomic;
+    else if (plane == Plane::write && !detail_.is_atomic() && mine & values &&
+             !((prior ^ mine) & values))
+      cause = Cause::same_value;
+    racecheck_report(launch_, prior, mine, address, is_shared_, cause);
   }
 
   // Whether an access races with everything that another of the same plane does.
   INSTRUMENT_DEVICE bool stands_for(Stamp one, Stamp other) const {
     unsigned have = kind_of(one) ^ kFlag, want = kind_of(other) ^ kFlag;
-    return !detail_.is_atomic() || !(want & ~have);
+    return !detail_.is_atomic() || !(want & ~have || other & ~one & (kBlockOnly | kSizes));
   }
 
   // Of accesses that have no order among them, a pair keeps the two furthest apart: no thread can
@@ -188,7 +210,7 @@ class Check {
       rank = __popc(peers & __nvvm_read_ptx_sreg_lanemask_lt());
       if (rank > 1) return 0;
     }
-    Stamp same_moment = plan().thread_mask | plan().time_mask;
+    Stamp same_moment = launch_.plan().thread_mask | launch_.plan().time_mask;
 #pragma nounroll
     while (true) {
       Stamp first = load_fresh(pair), second = load_fresh(pair + 1);
@@ -208,12 +230,14 @@ class Check {
       } else if (!has_first || !has_second) {
         takes_second = has_first || (rank && !has_second);
       } else if (!stands_for(first, mine) && !stands_for(second, mine)) {
-        takes_second =
-            !stands_for(mine, first) ||
-            (stands_for(mine, second) && distance(second, mine) <= distance(first, mine));
+        takes_second = !stands_for(mine, first) ||
+                       (stands_for(mine, second) &&
+                        launch_.distance(second, mine) <= launch_.distance(first, mine));
       } else {
         takes_second = stands_for(first, second) || stands_for(mine, second);
-        if (distance(takes_second ? first : second, mine) <= distance(first, second)) return 0;
+        if (launch_.distance(takes_second ? first : second, mine) <=
+            launch_.distance(first, second))
+          return 0;
       }
       Stamp evicted = takes_second ? second : first;
       if (atomicCAS(pair + takes_second, evicted, mine) == evicted) return evicted;
@@ -221,34 +245,34 @@ class Check {
   }
 
   const Order& order_;
+  Launch launch_;
   Detail detail_;
   bool is_shared_;
 };
 
 // Never zero, which stands for a value that is not known.
-INSTRUMENT_DEVICE Stamp hash_of_value(Detail detail, uint64_t low, uint64_t high, uint64_t offset,
-                                      unsigned shift) {
+INSTRUMENT_DEVICE Stamp hash_of_value(Launch launch, Detail detail, uint64_t low, uint64_t high,
+                                      uint64_t offset, unsigned shift) {
   if (detail.repeats_value()) offset = 0;
   if (!detail.has_value() || offset + (1 << shift) > 16) return 0;
   uint64_t bits =
       offset < 8 ? low >> 8 * offset | high << 1 << (63 - 8 * offset) : high >> 8 * (offset - 8);
   bits &= ~0ull >> (64 - (8 << shift));
-  return (bits * 0x9E3779B97F4A7C15 >> (64 - plan().value_bits)) ?: 1;
+  return (bits * 0x9E3779B97F4A7C15 >> (64 - launch.plan().value_bits)) ?: 1;
 }
 
 // Calls `visit` with the cells, the address and the stamp for each granule of an access. For shared
 // memory, the address is an offset.
 template <class Visit>
-INSTRUMENT_DEVICE void for_each_granule(Stamp stamp, unsigned lease, const void* pointer,
-                                        uint64_t size, Detail detail, uint64_t low, uint64_t high,
-                                        Visit visit) {
+INSTRUMENT_DEVICE void for_each_granule(Launch launch, Stamp stamp, unsigned lease,
+                                        const void* pointer, uint64_t size, Detail detail,
+                                        uint64_t low, uint64_t high, Visit visit) {
   bool is_shared = detail.root() == kSharedRoot;
-  // In a cluster, the block's rank lies above the offset.
-  uint64_t start = is_shared ? __cvta_generic_to_shared(pointer) & 0xFFFFFF
-                             : reinterpret_cast<uint64_t>(pointer);
+  uint64_t start = is_shared ? shared_offset(pointer) : reinterpret_cast<uint64_t>(pointer);
 #pragma nounroll
   for (uint64_t address = start; address - start < size;) {
-    Region region = is_shared ? shared_region(lease, address) : global_region(address);
+    Region region =
+        is_shared ? shared_region(launch, lease, address) : global_region(launch, address);
     Layout layout = region.layout;
     unsigned shift = region.start ? layout.shift() : kPageBits;
     if (region.start) {
@@ -256,20 +280,25 @@ INSTRUMENT_DEVICE void for_each_granule(Stamp stamp, unsigned lease, const void*
       Stamp* reads = region.start + granules + 2 * index;
       Cells cells{region.start + index, layout.has_reads() ? reads : nullptr,
                   layout.has_atomics() ? reads + 2 * granules * layout.has_reads() : nullptr};
-      visit(cells, address, stamp | hash_of_value(detail, low, high, address - start, shift));
+      visit(cells, address,
+            stamp | hash_of_value(launch, detail, low, high, address - start, shift));
     }
     address = ((address >> shift) + 1) << shift;
   }
 }
 
-// ptxas compiles a function again for each kernel that calls it, so there are few of these.
+// ptxas compiles a function again for each kernel that calls it, so there are few of these. But a
+// kernel spills what a callee's registers leave no room for, so each role has one that is lean.
 
-__device__ __noinline__ inline void check_by_barriers(Stamp stamp, unsigned lease,
-                                                      const void* pointer, uint64_t size,
-                                                      Detail detail, uint64_t low, uint64_t high) {
-  for_each_granule(stamp, lease, pointer, size, detail, low, high,
+template <Role kRole>
+__device__ __noinline__ void check_by_barriers(ShadowNumber number, Stamp stamp, unsigned lease,
+                                               const void* pointer, uint64_t size, unsigned bits,
+                                               uint64_t low, uint64_t high) {
+  Launch launch{number};
+  Detail detail = Detail{bits}.known_as(kRole);
+  for_each_granule(launch, stamp, lease, pointer, size, detail, low, high,
                    [&](Cells cells, uint64_t address, Stamp mine) {
-                     Check(BarrierOrder{mine}, detail).run(cells, address);
+                     Check(BarrierOrder{launch, mine}, detail).run(cells, address);
                    });
 }
 
@@ -279,31 +308,37 @@ __device__ __noinline__ inline void check_by_clocks(Thread& self, Stamp mark, co
   if (!detail.is_atomic() && self.lock.address) mark |= Stamp(self.lock.entry) << kKindShift;
   bool has_observed =
       !detail.is_atomic() && (pointer == self.observed || pointer == self.lock.address);
+  Launch launch = self.launch;
   for_each_granule(
-      self.stamp() | mark, self.lease, pointer, size, detail, low, high,
+      launch, self.stamp() | mark, self.lease, pointer, size, detail, low, high,
       [&](Cells cells, uint64_t address, Stamp mine) {
-        Check(ClockOrder{mine, self, detail, has_observed}, detail).run(cells, address);
+        Check(ClockOrder{launch, mine, self, detail, has_observed}, detail).run(cells, address);
       });
 }
 
-__device__ __noinline__ inline void finish_write(Stamp mine, Stamp* reads, Stamp* atomics,
-                                                 Stamp last, uint64_t address, unsigned bits) {
-  Detail detail{(bits & ~Detail::kAtomic) | Detail::kWrites};
-  Check(BarrierOrder{mine}, detail).compare_all({nullptr, reads, atomics}, 0, last, address);
+__device__ __noinline__ inline void finish_write(ShadowNumber number, Stamp mine, Stamp* reads,
+                                                 Stamp* atomics, Stamp last, uint64_t address,
+                                                 unsigned bits) {
+  Launch launch{number};
+  Detail detail = Detail{bits}.known_as(Role::write);
+  Check(BarrierOrder{launch, mine}, detail)
+      .compare_all({nullptr, reads, atomics}, 0, last, address);
 }
 
 // Most memory that a launch writes it does not read, and then a write needs one exchange.
-INSTRUMENT_DEVICE void check_write_in_line(Stamp stamp, unsigned lease, const void* pointer,
-                                           uint64_t size, Detail detail, uint64_t low,
-                                           uint64_t high) {
+INSTRUMENT_DEVICE void check_write_in_line(Launch launch, Stamp stamp, unsigned lease,
+                                           const void* pointer, uint64_t size, Detail detail,
+                                           uint64_t low, uint64_t high) {
   for_each_granule(
-      stamp, lease, pointer, size, detail, low, high,
+      launch, stamp, lease, pointer, size, detail, low, high,
       [&](Cells cells, uint64_t address, Stamp mine) {
         Stamp last = exchange(cells.write, mine);
-        bool is_past = (last ^ mine) & plan().block_mask ? detail.root() == kSharedRoot
-                                                         : ((last ^ mine) & plan().time_mask) != 0;
-        if (__builtin_expect(cells.reads || cells.atomics || (is_current(last) && !is_past), false))
-          finish_write(mine, cells.reads, cells.atomics, last, address, detail.bits);
+        bool is_past = (last ^ mine) & launch.plan().block_mask
+                           ? detail.root() == kSharedRoot
+                           : ((last ^ mine) & launch.plan().time_mask) != 0;
+        if (__builtin_expect(cells.reads || cells.atomics || (launch.is_current(last) && !is_past),
+                             false))
+          finish_write(launch, mine, cells.reads, cells.atomics, last, address, detail.bits);
       });
 }
 

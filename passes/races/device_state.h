@@ -1,7 +1,14 @@
-// racecheck's memory on one device, and the queue that lets one checked launch run at a time.
+// racecheck's memory on one device, and which shadow each launch gets.
+//
+// A launch is never queued behind another stream's, since that one may be waiting for it. So
+// streams that are busy at once have a shadow each.
 #pragma once
 
+#include <chrono>
 #include <deque>
+#include <map>
+#include <set>
+#include <thread>
 
 #include "protocol.h"
 
@@ -14,84 +21,234 @@ inline bool succeeded(cudaError_t status) {
   return !status;
 }
 
+// What a launch is given.
+struct Grant {
+  unsigned shadows = 0;        // as in a `Request`
+  uint64_t words = 0;          // the size of the pool
+  cudaEvent_t done = nullptr;  // to record after the launch
+};
+
 class DeviceState {
  public:
   explicit DeviceState(int number) {
-    size_t leases = 2 * most_resident_blocks(1);
     auto* state = static_cast<State*>(instrument::allocate_on_device(sizeof(State)));
-    void* holders = instrument::allocate_on_device(leases * sizeof(uint64_t));
-    void* blocks = instrument::allocate_on_device(leases * sizeof(BlockState));
-    if (state && holders && blocks &&
-        succeeded(cudaEventCreateWithFlags(&last_launch_, cudaEventDisableTiming)) &&
-        instrument::copy_now(&state->holders, &holders, sizeof holders) &&
-        instrument::copy_now(&state->blocks, &blocks, sizeof blocks) &&
-        instrument::copy_now(&state->device, &number, sizeof number))
-      state_ = state;
+    if (state && instrument::copy_now(&state->device, &number, sizeof number)) state_ = state;
   }
 
   State* state() const { return state_; }
 
-  // Makes the pool as large as is wanted, within the budget, and returns its size in words.
-  uint64_t reserve(uint64_t wanted, bool is_capturing) {
-    if (wanted <= pool_.size) return pool_.size;
-    instrument::OutsideCapture outside;
-    size_t available = 0, total = 0;
-    cudaMemGetInfo(&available, &total);
-    uint64_t most = (available / sizeof(Stamp) + pool_.size) / 2;
-    if (options::shadow_mb) most = (options::shadow_mb << 20) / sizeof(Stamp);
-    uint64_t size = std::min(std::max(wanted, pool_.size + pool_.size / 2), most);
-    if (size < wanted && size <= pool_.size + pool_.size / 8) return pool_.size;
-    release(is_capturing);
-    pool_.words = static_cast<Stamp*>(instrument::allocate_on_device(size * sizeof(Stamp)));
-    pool_.size = pool_.words ? size : 0;
-    instrument::copy_now(&state_->pool, &pool_, sizeof pool_);
-    return pool_.size;
-  }
-
-  // Freeing waits for the whole device, which a capture forbids, so that is put off during one.
-  bool release(bool is_capturing) {
-    if (!pool_.words) return false;
-    instrument::OutsideCapture outside;
-    cudaEventSynchronize(last_launch_);
-    outgrown_.push_back(std::exchange(pool_, {}).words);
-    instrument::copy_now(&state_->pool, &pool_, sizeof pool_);
-    if (is_capturing) return false;
-    for (void* each : std::exchange(outgrown_, {})) cudaFree(each);
-    return true;
-  }
-
-  // The event that the stream's next checked launch waits for, and then records. A capture has
-  // its own, and the launch of its graph then takes a turn as a whole.
-  cudaEvent_t turn_for(cudaStream_t stream) {
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  // It has no shadow if all stay busy.
+  Grant for_stream(cudaStream_t stream, uint64_t wanted) {
     unsigned long long id = 0;
-    if (stream != cudaStreamLegacy) cudaStreamGetCaptureInfo(stream, &status, &id);
-    if (status == cudaStreamCaptureStatusNone) return last_launch_;
-    for (Capture& each : captures_)
-      if (each.id == id) return each.last_launch;
-    if (captures_.size() == kCaptures)
-      cudaEventDestroy(captures_.front().last_launch), captures_.pop_front();
-    captures_.push_back({id, nullptr});
-    succeeded(cudaEventCreateWithFlags(&captures_.back().last_launch, cudaEventDisableTiming));
-    return captures_.back().last_launch;
+    if (cudaStreamGetId(stream, &id)) return {};
+    unsigned index = choose(id, wanted);
+    if (index == kShadows) return {};
+    Slot& slot = slots_[index];
+    grow(index, wanted);
+    if (retired_words_ > kMostRetiredWords) {
+      instrument::OutsideCapture outside;
+      if (is_idle()) free_retired();
+    }
+    if (!slot.done) succeeded(cudaEventCreateWithFlags(&slot.done, cudaEventDisableTiming));
+    slot.stream = id;
+    return {1u << index, slot.words, slot.done};
   }
 
-  bool is_captured(cudaEvent_t turn) const { return turn != last_launch_; }
+  // A graph's branches take turns on one shadow, until it has a kernel that may wait for another.
+  Grant for_capture(cudaStream_t stream, unsigned long long id, uint64_t wanted, bool may_wait) {
+    auto is_same = [&](const Capture& each) { return each.id == id; };
+    auto capture = std::find_if(captures_.begin(), captures_.end(), is_same);
+    if (capture == captures_.end()) {
+      if (captures_.size() == kCaptures)
+        cudaEventDestroy(captures_.front().turn), captures_.pop_front();
+      capture = captures_.insert(captures_.end(), {id});
+      succeeded(cudaEventCreateWithFlags(&capture->turn, cudaEventDisableTiming));
+    }
+    capture->streams.insert(stream);
+    grow(kStreamShadows, wanted, /*is_capturing=*/true);
+    uint64_t words = slots_[kStreamShadows].words;
+    words_for_graphs_ = std::max(words_for_graphs_, std::min(wanted, words));
+    if ((capture->may_wait |= may_wait)) {
+      widest_graph_ = std::max(widest_graph_, capture->streams.size());
+      return {kGraphMask, words};
+    }
+    cudaStreamWaitEvent(stream, capture->turn);  // if it fails, so will the program's launch
+    return {kGraphMask, words, capture->turn};
+  }
 
-  uint64_t words_for_graphs = 0;  // the most that a captured launch needs
+  // Makes sure of a shadow for each captured launch that may run at once, as far as memory allows.
+  Grant for_graph(cudaStream_t stream) {
+    if (!words_for_graphs_ || instrument::is_capturing(stream)) return {};
+    instrument::OutsideCapture outside;
+    unsigned long long id = 0;
+    if (cudaStreamGetId(stream, &id)) return {};
+    for (auto each = graph_launches_.begin(); each != graph_launches_.end();) {
+      bool is_over = each->first != id && is_done(each->second);
+      if (is_over) cudaEventDestroy(each->second);
+      each = is_over ? graph_launches_.erase(each) : std::next(each);
+    }
+    cudaEvent_t& done = graph_launches_[id];
+    if (!done) succeeded(cudaEventCreateWithFlags(&done, cudaEventDisableTiming));
+    size_t count = std::min<size_t>(graph_launches_.size() * widest_graph_, kGraphShadows);
+    for (unsigned index = kStreamShadows; index < kStreamShadows + count; ++index)
+      if (slots_[index].words < words_for_graphs_ &&
+          (index == kStreamShadows || words_for_graphs_ <= room_for(index)))
+        grow(index, words_for_graphs_);
+    return {kGraphMask, 0, done};
+  }
+
+  // Frees all pools, and returns whether there were any.
+  bool release() {
+    instrument::OutsideCapture outside;
+    if (!wait_until([&] { return is_idle(); })) return false;
+    for (unsigned index = 0; index < kShadows; ++index) retire(index);
+    return free_retired();
+  }
 
  private:
   static constexpr size_t kCaptures = 64;
+  static constexpr uint64_t kMostRetiredWords = (64 << 20) / sizeof(Stamp);
+
+  // The host's view of a shadow.
+  struct Slot {
+    Stamp* pool = nullptr;
+    uint64_t words = 0;
+    bool has_leases = false;
+    unsigned long long stream = 0;  // of its latest launch
+    cudaEvent_t done = nullptr;
+  };
   struct Capture {
     unsigned long long id;
-    cudaEvent_t last_launch;
+    cudaEvent_t turn = nullptr;
+    std::set<cudaStream_t> streams = {};
+    bool may_wait = false;
   };
 
+  static bool is_done(cudaEvent_t event) {
+    return !event || cudaEventQuery(event) != cudaErrorNotReady;
+  }
+
+  bool is_idle() const {
+    return std::all_of(slots_, slots_ + kShadows, [](auto& each) { return is_done(each.done); }) &&
+           std::all_of(graph_launches_.begin(), graph_launches_.end(),
+                       [](auto& each) { return is_done(each.second); });
+  }
+
+  // Kernels may be waiting for this thread, so it gives up in time; and at once, if it just has.
+  template <class Condition>
+  bool wait_until(Condition holds) {
+    using Clock = std::chrono::steady_clock;
+    auto deadline = Clock::now() + std::chrono::seconds(has_given_up_ ? 0 : kPatienceSeconds);
+    while ((has_given_up_ = !holds()) && Clock::now() < deadline)
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    return !has_given_up_;
+  }
+
+  // Of the shadows that the stream has or that nothing uses, the one with the largest pool. If that
+  // cannot grow enough, a busy one may be worth waiting for.
+  unsigned choose(unsigned long long stream, uint64_t wanted) {
+    for (unsigned index = 0; index < kStreamShadows; ++index)
+      if (slots_[index].done && slots_[index].stream == stream && slots_[index].words >= wanted)
+        return index;
+    instrument::OutsideCapture outside;
+    unsigned best;
+    wait_until([&] {
+      bool is_any_busy = false;
+      best = kShadows;
+      for (unsigned index = 0; index < kStreamShadows; ++index) {
+        const Slot& slot = slots_[index];
+        if (slot.stream != stream && !is_done(slot.done))
+          is_any_busy = true;
+        else if (best == kShadows || slot.words > slots_[best].words)
+          best = index;
+      }
+      return best != kShadows &&
+             (!is_any_busy || wanted <= slots_[best].words || wanted <= room_for(best));
+    });
+    return best;
+  }
+
+  static uint64_t available_words() {
+    size_t available = 0, total = 0;
+    cudaMemGetInfo(&available, &total);
+    return available / sizeof(Stamp);
+  }
+
+  uint64_t held_words() const {
+    uint64_t held = 0;
+    for (const Slot& each : slots_) held += each.words;
+    return held;
+  }
+
+  // The size that a pool may have beside the others.
+  uint64_t room_for(unsigned index) const {
+    uint64_t held = held_words();
+    uint64_t budget = (available_words() + held + retired_words_) / 2;
+    if (options::shadow_mb) budget = (options::shadow_mb << 20) / sizeof(Stamp);
+    return budget - std::min(budget, held - slots_[index].words);
+  }
+
+  // Makes a pool as large as is wanted, within the budget. Freeing waits for the whole device, so
+  // that is left for when no checked launch runs, and a capture forbids it.
+  void grow(unsigned index, uint64_t wanted, bool is_capturing = false) {
+    Slot& slot = slots_[index];
+    if (wanted <= slot.words) return;
+    instrument::OutsideCapture outside;
+    auto idles = [&] { return is_idle(); };
+    bool is_tight = wanted > std::min(room_for(index), available_words() / 2);
+    if (is_tight && room_for(index) <= slot.words + slot.words / 8 && slot.words == held_words())
+      return;
+    bool may_free = !is_capturing && (is_tight ? wait_until(idles) : idles());
+    for (unsigned other = 0; may_free && other < kShadows && wanted > room_for(index); ++other)
+      if (other != index) retire(other);
+    uint64_t size = std::min(std::max(wanted, slot.words + slot.words / 2), room_for(index));
+    if (!may_free) size = std::min(size, available_words() / 8 * 7);
+    if (size < wanted && size <= slot.words + slot.words / 8) return;
+    if (may_free) retire(index);
+    if (may_free && retired_words_ > kMostRetiredWords) free_retired();
+    if (!slot.has_leases && !(slot.has_leases = allocate_leases(state_->shadows[index]))) return;
+    size_t bytes = (kPoolHeaderWords + size) * sizeof(Stamp);
+    auto* pool = static_cast<Stamp*>(instrument::allocate_on_device(bytes));
+    if (!pool || !instrument::copy_now(pool, &size, sizeof size)) return;
+    replace_pool(index, pool, size);
+  }
+
+  static bool allocate_leases(Shadow& shadow) {
+    size_t leases = 2 * most_resident_blocks(1);
+    void* holders = instrument::allocate_on_device(leases * sizeof(uint64_t));
+    void* blocks = instrument::allocate_on_device(leases * sizeof(BlockState));
+    return holders && blocks && instrument::copy_now(&shadow.holders, &holders, sizeof holders) &&
+           instrument::copy_now(&shadow.blocks, &blocks, sizeof blocks);
+  }
+
+  // A launch that is open keeps the old pool, which is why that is not freed here.
+  void replace_pool(unsigned index, Stamp* pool, uint64_t words) {
+    Slot& slot = slots_[index];
+    instrument::copy_now(&state_->shadows[index].next_pool, &pool, sizeof pool);
+    if (slot.pool) retired_.push_back(slot.pool), retired_words_ += slot.words;
+    slot.pool = pool, slot.words = words;
+  }
+
+  void retire(unsigned index) {
+    if (slots_[index].pool) replace_pool(index, nullptr, 0);
+  }
+
+  bool free_retired() {
+    for (void* each : retired_) instrument::free_on_device(each);
+    retired_words_ = 0;
+    return !std::exchange(retired_, {}).empty();
+  }
+
   State* state_ = nullptr;
-  Pool pool_{};
-  std::vector<void*> outgrown_;
-  cudaEvent_t last_launch_ = nullptr;
+  Slot slots_[kShadows];
+  std::vector<void*> retired_;
+  uint64_t retired_words_ = 0;
+  bool has_given_up_ = false;
+
   std::deque<Capture> captures_;
+  std::map<unsigned long long, cudaEvent_t> graph_launches_;  // the latest in each busy stream
+  uint64_t words_for_graphs_ = 0;                             // the most that a captured one needs
+  size_t widest_graph_ = 1;
 };
 
 }  // namespace races

@@ -20,14 +20,37 @@ struct KernelSites {
   }
 };
 
+// Such as "(3,1,0)", for a block as a stamp numbers it.
+inline std::string block_coordinates(const Race& race, uint64_t block) {
+  if (!race.cluster_extent[0]) return coordinates(block, race.grid_extent);
+  uint64_t cluster = block >> kRankBits, rank = block % (1 << kRankBits), position = 0, stride = 1;
+  for (int axis = 0; axis < 2; ++axis) {
+    unsigned size = race.cluster_extent[axis], across = race.grid_extent[axis] / size;
+    position += (cluster % across * size + rank % size) * stride;
+    cluster /= across, rank /= size, stride *= race.grid_extent[axis];
+  }
+  return coordinates(position + (cluster * race.cluster_extent[2] + rank) * stride,
+                     race.grid_extent);
+}
+
 inline const char* what_is_missing(const Race& race) {
   constexpr unsigned kWarp = 32;
   switch (race.cause) {
     case Cause::same_value:
       return "both write the same value, which is harmless on today's GPUs";
+    case Cause::mixed_sizes:
+      return "atomics of different sizes are not atomic to each other where they overlap";
+    case Cause::read_only:
+      return "__ldg and ld.global.nc may miss what their own launch writes, whatever lies between; "
+             "use a plain load";
     case Cause::narrow_atomic:
+      if (race.cluster_extent[0])
+        return "an atomic of block or cluster scope does not cover the other thread; widen it";
       return "an atomic of block scope does not cover other blocks; use device scope";
     case Cause::narrow_release:
+      if (race.cluster_extent[0])
+        return "the fence, flag or barrier after the earlier one has block or cluster scope, which "
+               "does not cover the other thread; widen it";
       return "the fence or flag after the earlier one has block scope; use __threadfence() and a "
              "flag of device scope";
     case Cause::no_acquire:
@@ -59,7 +82,7 @@ inline instrument::Finding describe(const Race& race, const KernelSites& sites,
   std::ostringstream text;
   auto thread = [&](int which) {
     return " by thread " + coordinates(race.threads[which], race.block_extent) + " of block " +
-           coordinates(race.blocks[which], race.grid_extent);
+           block_coordinates(race, race.blocks[which]);
   };
   text << second.at(1).text << thread(1) << " races with " << first.at(1).text << thread(0);
   const std::string& variable = (second.at(2).text.empty() ? first : second).at(2).text;
@@ -80,25 +103,34 @@ inline instrument::Finding describe(const Race& race, const KernelSites& sites,
   return finding;
 }
 
-inline const char* describe(Gap gap) {
+inline std::string describe(Gap gap, const std::string& kernel) {
   switch (gap) {
     case Gap::time:
-      return "racecheck stopped checking a launch whose threads synchronised too often to count";
+      return "racecheck stopped checking " + kernel +
+             ", whose threads synchronised too often to count";
     case Gap::tickets:
-      return "racecheck stopped checking a launch that made too many releases to count";
+      return "racecheck stopped checking " + kernel + ", which made too many releases to count";
     case Gap::overlap:
-      return "racecheck cannot check kernels that a hand-made graph runs side by side";
+      return "racecheck could not tell apart two launches of " + kernel + " that ran side by side";
     case Gap::unseen_launch:
-      return "racecheck did not check a launch that it could not prepare, such as one from "
-             "the device or a hand-made graph node";
+      return "racecheck did not check a launch of " + kernel +
+             " that it could not prepare, such as one from the device or a hand-made graph node";
+    case Gap::crowded:
+      return "racecheck did not check a launch of " + kernel + ", for which no shadow came free";
     case Gap::shadow:
-      return "racecheck had no room for the shadow of all that a launch wrote; see its options "
-             "shadow_mb and spare_mb";
+      return "racecheck had no room for the shadow of all that " + kernel +
+             " wrote; see its options shadow_mb and spare_mb";
     case Gap::barriers:
-      return "threads of a block met at different barriers, so racecheck may have missed races in "
-             "shared memory; run synccheck";
+      return "threads of a block of " + kernel +
+             " met at different barriers, so racecheck may have missed races in shared memory; run "
+             "synccheck";
+    case Gap::ended_block:
+      return kernel +
+             " used the shared memory of a block that had ended, which racecheck cannot "
+             "check; synchronise the cluster before its blocks end";
     default:
-      return "racecheck did not check an access outside the block's shared memory; run memcheck";
+      return "racecheck did not check an access by " + kernel +
+             " outside the block's shared memory; run memcheck";
   }
 }
 

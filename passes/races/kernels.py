@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntFlag
@@ -13,7 +14,7 @@ from instrument import Site, ir
 
 from .accesses import COARSEST_SHIFT, UNKNOWN_ROOT, Access, Detail, Uses, ordering_of
 from .phases import Phases
-from .program import is_block_barrier
+from .program import is_block_barrier, is_cluster_barrier, is_fence
 from .roots import SHARED_SPACE, Argument
 
 _VARIABLES = Argument(-1)
@@ -29,6 +30,7 @@ class Needs(IntFlag):
     CALLS = 8
     SAME_BARRIERS = 16
     INLINE_WRITES = 32
+    CLUSTERS = 64
 
 
 IN_FUNCTIONS = Needs.CLOCKS | Needs.LEASE | Needs.CALLS
@@ -38,24 +40,35 @@ def is_warp_barrier(site: Site) -> bool:
     return site.kind == "warp" and site.operation.startswith("bar.warp")
 
 
-def is_fence(site: Site) -> bool:
-    words = set(site.operation.split("."))
-    return site.kind == "fence" and site.scope != "none" and not words & {"proxy", "mbarrier_init"}
-
-
 def signals(site: Site) -> bool:
-    """Whether it arrives at a named barrier or an `mbarrier`."""
-    words = set(site.operation.split("."))
-    if site.kind != "barrier" or is_block_barrier(site):
-        return False
-    return "mbarrier" not in words or bool(words & {"arrive", "arrive_drop", "complete_tx"})
+    """Whether it arrives at a named barrier, an `mbarrier` or the cluster's barrier."""
+    return bool(_barrier_words(site) & {"sync", "red", "arrive", "complete"})
 
 
 def waits(site: Site) -> bool:
+    return bool(_barrier_words(site) & {"sync", "red", "wait"})
+
+
+def _barrier_words(site: Site) -> set[str]:
     if site.kind != "barrier" or is_block_barrier(site):
-        return False
-    words = set(site.operation.split("."))
-    return bool(words & {"sync", "red", "wait", "test_wait", "try_wait"})
+        return set()
+    return set(re.split(r"[._]", site.operation))
+
+
+def barrier_detail(site: Site) -> Detail:
+    """The order and scope of a site that signals or waits.
+
+    Programs arrive at another block's `mbarrier`, and wait for such arrivals, with the default
+    scope of a block, which GPUs honour.
+    """
+    detail = Detail.RELEASES | Detail.NARROW if is_bulk_copy(site) else ordering_of(site)
+    if site.in_cluster or (waits(site) and "mbarrier" in site.operation):
+        detail |= Detail.REACHES_CLUSTER
+    return detail | Detail.CLUSTER_BARRIER if is_cluster_barrier(site) else detail
+
+
+def uses_clusters(sites: Iterable[Site]) -> bool:
+    return any(site.scope == "cluster" or site.in_cluster for site in sites)
 
 
 def is_bulk_copy(site: Site) -> bool:
@@ -87,8 +100,6 @@ class Code:
 
 def unsupported_in(codes: Sequence[Code]) -> str | None:
     for code in codes:
-        if any(site.kind == "barrier" and site.scope == "cluster" for site in code.sites):
-            return "synchronises a cluster"
         if any(is_warp_barrier(site) and not site.value for site in code.sites):
             return "has a warp barrier whose mask cannot be read"
     return None
@@ -110,11 +121,14 @@ def plan_kernel(kernel: Code, callees: Sequence[Code]) -> dict[str, Any]:
     has_shared = any(each.address_space == SHARED_SPACE for each in variables)
 
     needs = Needs.CALLS if callees else Needs(0)
-    if not callees and _drop_separated(kernel):
+    if uses_clusters(sites):  # the block's barriers do not keep other blocks out
+        needs |= Needs.CLUSTERS | Needs.CLOCKS
+    elif not callees and _drop_separated(kernel):
         needs |= Needs.SAME_BARRIERS
     checked = [access for code in codes for access in code.checked]
     shared = [each for each in checked if each.site.space != "global" and has_shared]
-    if _has_releases(sites, [access for code in codes for access in code.accesses]):
+    accesses = [access for code in codes for access in code.accesses]
+    if _has_releases(sites, accesses):
         needs |= Needs.RELEASES
     has_barriers = any(map(is_block_barrier, sites))
     has_flags = any(each.is_flag and each.site.kind != "write" for each in checked)
@@ -126,11 +140,14 @@ def plan_kernel(kernel: Code, callees: Sequence[Code]) -> dict[str, Any]:
         needs |= Needs.INLINE_WRITES
     kernel.needs = needs
 
-    roots = _group_by_root([each for each in checked if each.site.space != "shared"])
+    roots = _group_by_root(
+        [each for each in checked if each.site.space != "shared" and not each.site.in_cluster]
+    )
     unknown = roots.pop(None, [])
     return {
         "needs": int(needs),
         "has_time": has_barriers or bool(needs & Needs.CLOCKS),
+        "may_wait": any(each.is_flag and each.reads_flag for each in accesses),
         "shared": _summary(shared),
         "unknown": _summary(unknown),
         "roots": [[*_summary(own), root.index, root.offset] for root, own in roots.items() if root],

@@ -13,6 +13,7 @@ using instrument::Json;
 // How some memory is used. `Uses` in accesses.py has the same bits.
 struct Usage {
   static constexpr unsigned kRead = 1, kWrite = 2, kAtomicRead = 4, kAtomicWrite = 8, kNarrow = 16;
+  static constexpr unsigned kAtomicSizes = 31 << 5;
   unsigned uses = 0, shift = 3;
 
   Usage() = default;
@@ -24,7 +25,8 @@ struct Usage {
   Usage operator|(Usage other) const { return other |= *this; }
 
   bool can_race() const {
-    return uses & kWrite || (uses & kAtomicWrite && uses & (kRead | kNarrow));
+    bool mixes_sizes = __builtin_popcount(uses & kAtomicSizes) > 1;
+    return uses & kWrite || (uses & kAtomicWrite && (uses & (kRead | kNarrow) || mixes_sizes));
   }
   Layout layout() const {
     return {shift | (uses & kRead ? Layout::kHasReads : 0) |
@@ -52,7 +54,8 @@ class LaunchLayout {
   // False if the threads and sites leave a stamp too few bits.
   bool divide_stamp(size_t sites) {
     constexpr int kFewestValueBits = 6, kMostValueBits = 24, kAmpleTimeBits = 20;
-    unsigned thread_bits = bits_for(plan.threads), block_bits = bits_for(plan.blocks);
+    unsigned rank_bits = plan.has_clusters ? kRankBits : 0;
+    unsigned thread_bits = bits_for(plan.threads), block_bits = bits_for(plan.blocks) + rank_bits;
     plan.site_bits = bits_for(sites);
     int left = int(kKindShift) - int(plan.site_bits + thread_bits + block_bits);
     bool has_time = facts_["has_time"].number;
@@ -65,6 +68,7 @@ class LaunchLayout {
     plan.time_mask = mask_of(plan.value_bits, time_bits);
     plan.thread_mask = mask_of(plan.thread_shift, thread_bits + block_bits);
     plan.block_mask = mask_of(plan.block_shift, block_bits);
+    plan.cluster_mask = mask_of(plan.block_shift + rank_bits, block_bits - rank_bits);
     return true;
   }
 
@@ -170,9 +174,11 @@ class LaunchLayout {
   }
 
   void place_fixed_parts() {
-    constexpr unsigned kLease = 2, kReleases = 4, kCalls = 8;  // of `Needs` in kernels.py
+    constexpr unsigned kLease = 2, kReleases = 4, kCalls = 8,
+                       kClusters = 64;  // kernels.py has them
     constexpr unsigned kReservedShared = 1024, kSharedAlignment = 1024, kWarp = 32;
     unsigned needs = facts_["needs"].number;
+    plan.has_clusters = needs & kClusters;
     auto take = [&](uint64_t words) { return std::exchange(fixed_words_, fixed_words_ + words); };
     if ((plan.has_releases = needs & kReleases)) {
       uint64_t words = plan.blocks * sizeof(Ledger) / sizeof(Stamp);

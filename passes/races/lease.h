@@ -37,11 +37,15 @@ constexpr unsigned kThreadCountBits = 11;
 
 INSTRUMENT_DEVICE bool is_held(uint64_t holder) { return holder % (1 << kThreadCountBits); }
 
+INSTRUMENT_DEVICE uint64_t grid_id() {
+  uint64_t id;
+  asm volatile("mov.u64 %0, %%gridid;" : "=l"(id));
+  return id;
+}
+
 // It differs among the blocks that run at any moment.
-INSTRUMENT_DEVICE uint64_t lease_key() {
-  uint64_t launch;
-  asm volatile("mov.u64 %0, %%gridid;" : "=l"(launch));
-  return (launch & 0x1FFFFF) << 32 | unsigned(instrument::block_in_grid());
+INSTRUMENT_DEVICE uint64_t lease_key(uint64_t block = instrument::block_in_grid()) {
+  return (grid_id() & 0x1FFFFF) << 32 | unsigned(block);
 }
 
 // Blocks start in order, so a block's first choice was most likely given up long ago.
@@ -61,8 +65,7 @@ INSTRUMENT_DEVICE unsigned take_lease(Leases leases) {
   }
 }
 
-INSTRUMENT_DEVICE unsigned find_lease(Leases leases) {
-  uint64_t key = lease_key();
+INSTRUMENT_DEVICE unsigned find_lease(Leases leases, uint64_t key = lease_key()) {
   unsigned index = first_choice(leases, key);
 #pragma nounroll
   for (unsigned left = leases.count; left; --left, index = (index + 1) % leases.count) {

@@ -39,6 +39,16 @@ def is_block_barrier(site: Site) -> bool:
     return site.kind == "barrier" and site.scope == "block" and not is_partial
 
 
+def is_cluster_barrier(site: Site) -> bool:
+    return site.kind == "barrier" and site.operation.startswith("barrier.cluster")
+
+
+def is_fence(site: Site) -> bool:
+    """Whether it is a fence that orders ordinary accesses for other threads."""
+    is_special = "mbarrier" in site.operation
+    return site.kind == "fence" and site.scope not in ("none", "thread") and not is_special
+
+
 def ends_thread(site: Site) -> bool:
     return site.kind == "exit" and (site.function.is_kernel or site.operation != "ret")
 

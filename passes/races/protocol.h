@@ -1,7 +1,8 @@
 // What racecheck's device code and host code agree on.
 //
-// Checked launches run one at a time, and each lays its shadow out afresh in one pool. Every word
-// there starts with the launch's generation, so what earlier launches left counts as empty.
+// A checked launch has one of the device's shadows to itself, and lays that shadow's pool out
+// afresh. Every word there starts with the launch's generation, so what earlier launches left
+// counts as empty.
 #pragma once
 
 #include <instrument/tally.h>
@@ -18,9 +19,17 @@ constexpr unsigned kGenerationShift = 56, kLastGeneration = 255, kKindShift = 53
 
 // An atomic's kind. A plain access has `kFlag` if it is volatile, and its `Entry` in the rest.
 constexpr unsigned kWrites = 1, kNarrow = 2, kFlag = 4;
+// In place of a value, an atomic has a bit for block scope, and a bit for its size if that matters.
+constexpr unsigned kBlockOnly = 1, kSizes = 62;
+
+// In a kernel that uses clusters, a block's number is its cluster's, above its rank.
+constexpr unsigned kRankBits = 4;
+
+// The threads that a release or an acquire holds among.
+enum Reach : unsigned { kBlock, kCluster, kDevice };
 
 // How a thread that may hold a lock came into its critical section.
-enum Entry : unsigned { kProperEntry, kBlockFencedEntry, kUnfencedEntry };
+enum Entry : unsigned { kProperEntry, kClusterFencedEntry, kBlockFencedEntry, kUnfencedEntry };
 
 // How a stretch of memory is shadowed. Each granule has a cell for its last write, and may have
 // two for plain reads and two for atomics.
@@ -56,14 +65,19 @@ constexpr unsigned kExtents = kUnknownRoot;
 constexpr unsigned kWideChannels = 12, kNarrowChannels = 3;
 // The latest time in the block that releases of block scope have passed on.
 constexpr unsigned kRelayed = kWideChannels + kNarrowChannels;
+// A kernel that uses clusters gives up some wide channels to releases of cluster scope, and one to
+// the latest such ticket that has been passed on beyond its cluster.
+constexpr unsigned kFirstClusterChannel = 8, kClusterChannels = 3, kBeyondCluster = 11;
 struct alignas(16) Clocks {
   unsigned at[kRelayed + 1];
 };
+
+// What has been acquired; and what awaits a fence, having been seen in flags of each reach.
 struct Knowledge {
-  Clocks acquired;
-  Clocks near, far;  // seen in the block's own flags, or in the device's, and awaiting a fence
-  INSTRUMENT_ANYWHERE Clocks& part(unsigned index) {
-    return index == 0 ? acquired : index == 1 ? near : far;
+  Clocks parts[4];  // the last exists only in a kernel that uses clusters
+  INSTRUMENT_ANYWHERE Clocks& acquired() { return parts[0]; }
+  INSTRUMENT_ANYWHERE Clocks& seen(unsigned reach) {
+    return parts[reach == kBlock ? 1 : reach == kDevice ? 2 : 3];
   }
 };
 
@@ -92,7 +106,7 @@ struct Plan {
   uint64_t blocks;
   unsigned checked_roots;
   unsigned value_bits, thread_shift, block_shift, site_bits;
-  Stamp time_mask, thread_mask, block_mask;  // a thread's includes its block's
+  Stamp time_mask, thread_mask, block_mask, cluster_mask;  // each but the first includes the next
 
   unsigned table_mask, units;
   bool claims_pages;  // whether memory outside the extents may need a shadow
@@ -100,7 +114,7 @@ struct Plan {
 
   unsigned lease_count, shared_bytes, slot_words;
   Layout shared_layout;
-  bool has_releases;
+  bool has_releases, has_clusters;
 
   uint64_t thread_ledgers, warp_ledgers, block_ledgers, slots, pages, end;
 };
@@ -110,28 +124,53 @@ struct Extents {
   Extent items[kExtents];
 };
 
+// A pool's allocation starts with its size in words.
+constexpr unsigned kPoolHeaderWords = 16;
 struct Pool {
   Stamp* words;
-  uint64_t size, used;
+  uint64_t used;
   unsigned generation;
 };
 
-// One for each device.
-struct State {
+struct Shadow {
   // Constant while a kernel runs.
   Plan plan;
   Stamp generation;  // in place
   Pool pool;
   unsigned long long* holders;
   BlockState* blocks;
-  unsigned device;
 
-  alignas(128) unsigned open_launches, next_unit, tickets, numbered_flags;
+  alignas(128) Stamp* next_pool;  // the host may set it at any time, for launches yet to open
+  unsigned starts, closing_blocks, next_unit, tickets, numbered_flags;
   alignas(128) unsigned gaps;  // a bit for each that this launch has met
-  static constexpr unsigned kFlags = 1024;
+  static constexpr unsigned kFlags = 1024, kClusters = 512, kFlagsInCluster = 4;
   Clocks flags[kFlags];
   unsigned flag_numbers[kFlags];
+  Clocks cluster_flags[kClusters * kFlagsInCluster];
+};
+
+// The host picks a shadow for each launch in a stream. A graph's launches pick as they start.
+constexpr unsigned kStreamShadows = 24, kGraphShadows = 8, kShadows = 32;
+constexpr unsigned kGraphMask = ~0u << kStreamShadows;
+
+// How long a launch waits for a shadow while none is given up, before it runs unchecked.
+constexpr unsigned kPatienceSeconds = 5;
+
+// What a launch asks of the kernels that open and close it.
+struct Request {
+  unsigned shadows;  // a bit for each that it may have
+  unsigned serial;
+};
+
+// One for each device.
+struct State {
+  unsigned open;  // a bit for each shadow that a launch has
+  unsigned device;
+  // For each of those, the kernel; and below it the grid, once that has started.
+  unsigned long long claims[kShadows];
+  alignas(128) unsigned lock, closings, serials[kShadows];
   instrument::Tally tallies[instrument::kTallies];
+  Shadow shadows[kShadows];
 };
 
 enum MessageType : unsigned { kRaceMessage = 0x2C0, kGapMessage };
@@ -143,7 +182,9 @@ enum class Cause : unsigned {
   narrow_release,
   no_acquire,
   unfenced_lock,
-  same_value
+  same_value,
+  mixed_sizes,
+  read_only
 };
 
 struct Race {
@@ -154,10 +195,21 @@ struct Race {
   unsigned block_extent[2], grid_extent[2];
   unsigned device, is_shared;
   Cause cause;
+  uint8_t cluster_extent[4];  // zero unless the kernel uses clusters
 };
 
 // After one of the first three, nothing that the launch finds can be trusted.
-enum class Gap : unsigned { time, tickets, overlap, unseen_launch, shadow, barriers, stray };
+enum class Gap : unsigned {
+  time,
+  tickets,
+  overlap,
+  unseen_launch,
+  crowded,
+  shadow,
+  barriers,
+  stray,
+  ended_block
+};
 constexpr unsigned kFatalGaps = 7;
 
 }  // namespace races

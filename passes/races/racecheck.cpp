@@ -1,5 +1,6 @@
 // racecheck on the host: opens and closes each launch, and turns races into findings.
 #include <instrument/arrays.h>
+#include <instrument/coverage.h>
 
 #include <memory>
 
@@ -19,6 +20,10 @@ class Racecheck final : public instrument::Observer {
     int number = current_device();
     std::shared_ptr<DeviceState> own = device();
     if (!module.kernel("racecheck_open")) return;
+    // CUDA loads a kernel at its first use, and may wait for the device to do so.
+    cudaFuncAttributes attributes;
+    for (const char* name : {"racecheck_open", "racecheck_close"})
+      cudaFuncGetAttributes(&attributes, module.kernel(name));
     if (!own) own = std::make_shared<DeviceState>(number);
     State* state = own->state();
     module.set("racecheck_state", &state, sizeof state);
@@ -63,11 +68,13 @@ class Racecheck final : public instrument::Observer {
   bool release_memory() override {
     std::shared_ptr<DeviceState> own = device();
     std::lock_guard turn(launch_mutex_);
-    return own && own->release(false);
+    return own && own->state() && own->release();
   }
 
   void on_message(const instrument::Message& message) override {
-    if (message.type == kGapMessage) instrument::mark_incomplete(describe(message.as<Gap>()));
+    if (message.type == kGapMessage)
+      instrument::mark_incomplete(
+          describe(message.as<Gap>(), instrument::locate(message.site).kernel));
     if (message.type != kRaceMessage) return;
     Race race = message.as<Race>();
     std::lock_guard lock(mutex_);
@@ -88,7 +95,8 @@ class Racecheck final : public instrument::Observer {
 
  private:
   struct OpenLaunch {
-    cudaEvent_t turn;
+    Request request;
+    cudaEvent_t done;
     const void* closing_kernel;
   };
   static inline thread_local OpenLaunch open_launch_;
@@ -121,8 +129,8 @@ class Racecheck final : public instrument::Observer {
   }
 
   static bool skip(const Event& launch, const std::string& reason) {
-    instrument::mark_incomplete(std::string("racecheck did not check ") + launch.kernel +
-                                ", which " + reason);
+    instrument::mark_unchecked(
+        launch, std::string("racecheck did not check ") + launch.kernel + ", which " + reason);
     return false;
   }
 
@@ -140,47 +148,51 @@ class Racecheck final : public instrument::Observer {
     KernelSites sites{&data["common"], &facts["sites"], launch.module->first_device_site()};
     LaunchLayout layout(launch, facts, allocations_);
     if (!layout.divide_stamp(sites.size())) return skip(launch, "has too many threads");
-    cudaEvent_t turn = device.turn_for(launch.stream);
-    if (!layout.fit(device.reserve(layout.wanted_words(), device.is_captured(turn))))
-      return skip(launch, "needs more shadow memory than there is");
-    if (device.is_captured(turn))
-      device.words_for_graphs = std::max(device.words_for_graphs, layout.plan.end);
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    unsigned long long capture = 0;
+    if (launch.stream != cudaStreamLegacy)
+      cudaStreamGetCaptureInfo(launch.stream, &status, &capture);
+    Grant grant = status == cudaStreamCaptureStatusNone
+                      ? device.for_stream(launch.stream, layout.wanted_words())
+                      : device.for_capture(launch.stream, capture, layout.wanted_words(),
+                                           facts["may_wait"].number);
+    if (!grant.shadows) return skip(launch, "runs beside more launches than there are shadows");
+    if (!layout.fit(grant.words)) return skip(launch, "needs more shadow memory than there is");
     {
       std::lock_guard lock(mutex_);
       kernels_[layout.plan.kernel] = sites;
     }
-    void* arguments[] = {&layout.plan, &layout.extents};
-    // If these fail, so will the program's own launch, and it will learn why.
-    if (cudaStreamWaitEvent(launch.stream, turn) ||
-        cudaLaunchKernel(launch.module->kernel("racecheck_open"), 1, helper_threads(), arguments, 0,
+    Request request{grant.shadows, ++serial_};
+    void* arguments[] = {&request, &layout.plan, &layout.extents};
+    // If this fails, so will the program's own launch, and it will learn why.
+    if (cudaLaunchKernel(launch.module->kernel("racecheck_open"), 1, helper_threads(), arguments, 0,
                          launch.stream))
       return false;
-    open_launch_ = {turn, launch.module->kernel("racecheck_close")};
+    open_launch_ = {request, grant.done, launch.module->kernel("racecheck_close")};
     return true;
   }
 
   static bool open_graph(const Event& launch, DeviceState& device) {
-    if (!device.words_for_graphs) return false;
-    cudaEvent_t turn = device.turn_for(launch.stream);
-    device.reserve(device.words_for_graphs, device.is_captured(turn));
-    if (cudaStreamWaitEvent(launch.stream, turn)) return false;
-    open_launch_ = {turn, nullptr};
-    return true;
+    Grant grant = device.for_graph(launch.stream);
+    open_launch_ = {{grant.shadows, 0}, grant.done, nullptr};
+    return grant.shadows;
   }
 
   void close(const Event& launch) {
     OpenLaunch open = std::exchange(open_launch_, {});
-    if (!open.turn) return;
+    if (!open.request.shadows) return;
     std::lock_guard turn(launch_mutex_, std::adopt_lock);
     unsigned blocks = instrument::is_cpu_device() ? 1 : 128;
+    void* arguments[] = {&open.request};
     if (open.closing_kernel)
-      cudaLaunchKernel(open.closing_kernel, blocks, helper_threads(), nullptr, 0, launch.stream);
-    cudaEventRecord(open.turn, launch.stream);
+      cudaLaunchKernel(open.closing_kernel, blocks, helper_threads(), arguments, 0, launch.stream);
+    if (open.done) cudaEventRecord(open.done, launch.stream);
   }
 
   static unsigned helper_threads() { return instrument::is_cpu_device() ? 1 : 512; }
 
   std::mutex launch_mutex_;
+  unsigned serial_ = 0;
   std::mutex mutex_;  // never held while the device is waited for
   std::map<int, std::shared_ptr<DeviceState>> devices_;
   std::map<unsigned, KernelSites> kernels_;  // by entry site

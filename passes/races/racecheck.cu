@@ -1,20 +1,45 @@
-// What racecheck's pass calls, and the kernels that open and close a launch.
+// What racecheck's pass calls.
 #include "cells.h"
+#include "opening.h"
 
 using namespace races;
 
 namespace {
 
-INSTRUMENT_DEVICE Leases leases() { return {state().holders, plan().lease_count}; }
-
-// Functions that are not inlined find their thread here, after the shadow of shared memory.
-INSTRUMENT_DEVICE Thread** thread_table(unsigned lease) {
-  return reinterpret_cast<Thread**>(slot_of(lease) +
-                                    plan().shared_layout.words(plan().shared_bytes));
+INSTRUMENT_DEVICE Leases leases(Launch launch) {
+  return {launch.shadow().holders, launch.plan().lease_count};
 }
 
-INSTRUMENT_DEVICE bool is_wide(Detail detail, const void* address) {
-  return !detail.is_narrow() && detail.space_of(address) == Space::global;
+// Functions that are not inlined find their thread here, after the shadow of shared memory.
+INSTRUMENT_DEVICE Thread** thread_table(Launch launch, unsigned lease) {
+  const Plan& plan = launch.plan();
+  return reinterpret_cast<Thread**>(slot_of(launch, lease) +
+                                    plan.shared_layout.words(plan.shared_bytes));
+}
+
+INSTRUMENT_DEVICE Reach widest_in_shared(const Thread& self) {
+  return self.plan().has_clusters ? kCluster : kBlock;
+}
+
+struct Flag {
+  const void* address;
+  Reach reach;
+};
+
+// The blocks of a cluster have different addresses for one word of shared memory.
+INSTRUMENT_DEVICE Flag flag_of(const Thread& self, Detail detail, const void* address) {
+  bool is_remote = self.plan().has_clusters && instrument::is_in_other_block(address);
+  if (detail.space_of(address) == Space::global && !is_remote) return {address, detail.scope()};
+  return {reinterpret_cast<const void*>(shared_offset(address) + kOtherBarriers + 4),
+          Reach(min(detail.scope(), widest_in_shared(self)))};
+}
+
+// Named barriers and `mbarrier` objects are all taken for one flag.
+INSTRUMENT_DEVICE Flag flag_of_barrier(const Thread& self, Detail detail) {
+  BarrierFlag which = !detail.is_cluster_barrier() ? kOtherBarriers
+                      : self.cluster_barriers % 2  ? kOddPhase
+                                                   : kEvenPhase;
+  return {reinterpret_cast<const void*>(which), Reach(min(detail.scope(), widest_in_shared(self)))};
 }
 
 INSTRUMENT_DEVICE bool is_shareable(Detail detail, const void* address) {
@@ -46,17 +71,39 @@ INSTRUMENT_DEVICE unsigned union_of(unsigned members, unsigned value) {
 #endif
 }
 
-__device__ __noinline__ unsigned start_block(bool has_clocks) {
+// For one thread of a grid, or of each block if functions will look for the claim.
+__device__ __noinline__ void start_grid(ShadowNumber number) {
+  Launch launch{number};
+  claim(launch, launch.plan().kernel);
+  if (!instrument::block_in_grid() && atomicAdd(&launch.shadow().starts, 1))
+    report_gap(launch, Gap::overlap);
+}
+
+__device__ __noinline__ unsigned start_block(ShadowNumber number, bool has_clocks) {
+  Launch launch{number};
   if (instrument::thread_in_block() == 0) {
-    BlockState& block = state().blocks[take_lease(leases())];
+    BlockState& block = launch.shadow().blocks[take_lease(leases(launch))];
     __threadfence();
-    if (plan().has_releases)
+    if (launch.plan().has_releases)
       block = {};
     else if (has_clocks)
       for (BlockState::Exchange& each : block.exchanges) each.time = each.news = 0;
   }
   __syncthreads();
-  return find_lease(leases());
+  return find_lease(leases(launch));
+}
+
+// Shared memory is shadowed under the lease of the block that has it.
+__device__ __noinline__ void check_remote(Thread& self, Stamp mark, const void* address,
+                                          uint64_t size, Detail detail, uint64_t low,
+                                          uint64_t high) {
+  unsigned own = self.lease;
+  self.lease = find_lease(leases(self.launch), lease_key(owner_of(address)));
+  if (self.lease == kNoLease)
+    report_gap(self.launch, Gap::ended_block);
+  else
+    check_by_clocks(self, mark, address, size, detail, low, high);
+  self.lease = own;
 }
 
 __device__ __noinline__ void tell_block(Thread& self) {
@@ -65,8 +112,8 @@ __device__ __noinline__ void tell_block(Thread& self) {
     atomicMax(&exchange.time, self.time);
   if (!self.has_news_for_block) return;
 #pragma nounroll
-  for (unsigned part = 0; part < 3; ++part)
-    add_to(exchange.knowledge.part(part), self.knowledge.part(part));
+  for (unsigned part = 0; part < self.parts(); ++part)
+    add_to(exchange.knowledge.parts[part], self.knowledge.parts[part]);
   exchange.news = self.barriers + 1;
 }
 
@@ -79,8 +126,8 @@ __device__ __noinline__ void hear_block(Thread& self) {
   if (exchange.news != self.barriers + 1) return;
   prepare_knowledge(self);
 #pragma nounroll
-  for (unsigned part = 0; part < 3; ++part)
-    join(self.knowledge.part(part), exchange.knowledge.part(part));
+  for (unsigned part = 0; part < self.parts(); ++part)
+    join(self.knowledge.parts[part], exchange.knowledge.parts[part]);
 }
 
 __device__ Thread unchecked_thread;
@@ -91,29 +138,42 @@ __device__ Thread unchecked_thread;
 
 INLINED void racecheck_enter(Thread& self, unsigned site, unsigned bits) {
   Needs needs{bits};
-  if (needs.clocks()) __builtin_memset(&self, 0, offsetof(Thread, knowledge));
-  self.checked_roots = self.time = self.barriers = self.lease = self.identity = 0;
+  if (needs.clocks()) __builtin_memset(&self, 0, offsetof(Thread, before_lock));
+  self.checked_roots = self.launch.number = self.time = self.barriers = self.lease = self.identity =
+      0;
   if (!racecheck_state) return;
-  unsigned rank = instrument::thread_in_block();
+  unsigned rank = instrument::thread_in_block(), kernel = instrument::Site{site};
   uint64_t block = instrument::block_in_grid();
-  if (!state().generation || plan().kernel != instrument::Site{site} ||
-      plan().threads != block_size() || block >= plan().blocks) {
-    if (!rank && !block) report_gap(Gap::unseen_launch);
+  Launch launch = find_launch(kernel);
+  if (launch.number == kShadows || launch.plan().threads != block_size() ||
+      block >= launch.plan().blocks) {
+    if (!rank && !block) send_gap(kernel, Gap::unseen_launch);
     return;
   }
-  self.checked_roots = plan().checked_roots;
+  if (!rank && (!block || needs.calls())) start_grid(launch);
+  const Plan& plan = launch.plan();
+  self.checked_roots = plan.checked_roots;
   if (!self.checked_roots) return;  // such a thread would never give its lease back
+  if (needs.clusters()) block = block_by_cluster();
+  self.launch = launch;
   self.identity =
-      state().generation | block << plan().block_shift | Stamp(rank) << plan().thread_shift;
-  if (needs.lease()) self.lease = start_block(needs.clocks());
-  if (needs.calls()) thread_table(self.lease)[rank] = &self;
+      launch.generation() | block << plan.block_shift | Stamp(rank) << plan.thread_shift;
+  if (needs.lease()) self.lease = start_block(launch, needs.clocks());
+  if (needs.clusters()) sync_cluster();  // so that its blocks hold different leases
+  if (needs.calls()) thread_table(launch, self.lease)[rank] = &self;
 }
 
+// Grids in different graphs may have the same id, so a claim alone does not settle it.
 OUT_OF_LINE Thread* racecheck_current_thread() {
-  if (!racecheck_state || !state().generation || !plan().checked_roots || !plan().lease_count)
-    return &unchecked_thread;
-  unsigned lease = find_lease(leases());
-  return lease == kNoLease ? &unchecked_thread : thread_table(lease)[instrument::thread_in_block()];
+#pragma nounroll
+  for (unsigned open = racecheck_state ? state().open : 0; open; open &= open - 1) {
+    Launch launch{unsigned(__ffs(open) - 1)};
+    if (unsigned(load_fresh(state().claims + launch.number)) != own_grid()) continue;
+    if (!launch.plan().checked_roots || !launch.plan().lease_count) continue;
+    unsigned lease = find_lease(leases(launch));
+    if (lease != kNoLease) return thread_table(launch, lease)[instrument::thread_in_block()];
+  }
+  return &unchecked_thread;
 }
 
 // A thread that has ended counts as having arrived at the next barrier.
@@ -125,7 +185,7 @@ INLINED void racecheck_exit(Thread& self, unsigned bits) {
     tell_block(self);
     __threadfence();
   }
-  leave_lease(leases(), self.lease);
+  leave_lease(leases(self.launch), self.lease);
 }
 
 // Accesses. `mark` holds the stamp's kind and site.
@@ -134,31 +194,32 @@ INLINED void racecheck_access(Thread& self, unsigned bits, Stamp mark, const voi
                               uint64_t size, unsigned detail, uint64_t low, uint64_t high) {
   Needs needs{bits};
   Detail access{detail};
-  if (access.space_of(address) == Space::shared) access.bits |= kSharedRoot;
+  bool is_remote =
+      needs.clusters() && access.is_generic() && instrument::is_in_other_block(address);
+  if (is_remote || access.space_of(address) == Space::shared) access.bits |= kSharedRoot;
   if (!(self.checked_roots >> access.root() & 1) || !is_shareable(access, address)) return;
-  if (needs.clocks())
+  if (is_remote)
+    check_remote(self, mark, address, size, access, low, high);
+  else if (needs.clocks())
     check_by_clocks(self, mark, address, size, access, low, high);
   else if (needs.inline_writes() && access.is_plain_write())
-    check_write_in_line(self.stamp() | mark, self.lease, address, size, access, low, high);
+    check_write_in_line(self.launch, self.stamp() | mark, self.lease, address, size, access, low,
+                        high);
   else
-    check_by_barriers(self.stamp() | mark, self.lease, address, size, access, low, high);
+    (access.is_atomic() ? check_by_barriers<Role::atomic>
+     : access.writes() ? check_by_barriers<Role::write>
+                       : check_by_barriers<Role::read>)(self.launch, self.stamp() | mark,
+                                                        self.lease, address, size, access.bits, low,
+                                                        high);
 }
 
 // Before an atomic or volatile write, which passes on whatever a fence has covered.
 OUT_OF_LINE void racecheck_write_flag(Thread& self, const void* address, unsigned bits,
                                       uint64_t value) {
   Detail detail{bits};
-  if (!self.checked_roots || !plan().has_releases || !is_shareable(detail, address)) return;
-  bool reaches_device = is_wide(detail, address);
-  if (detail.releases()) {
-    publish(self, address, cover_so_far(self), reaches_device);
-  } else if (self.block_fence.thread && address != self.published) {
-    self.published = address;
-    bool is_told = reaches_device && self.device_fence.thread;
-    if (is_told) publish(self, address, self.device_fence, true);
-    if (!is_told || self.device_fence.thread != self.block_fence.thread)
-      publish(self, address, self.block_fence, false);
-  }
+  if (!self.checked_roots || !self.plan().has_releases || !is_shareable(detail, address)) return;
+  Flag flag = flag_of(self, detail, address);
+  write_flag(self, flag.address, flag.reach, detail.releases());
   self.has_unlocked = false;
   if (address != self.lock.address) return;
   if (detail.has_value() && value == self.lock.free_value) unlock(self);
@@ -171,25 +232,23 @@ OUT_OF_LINE void racecheck_read_flag(Thread& self, const void* address, unsigned
   Detail detail{bits};
   if (!self.checked_roots || !is_shareable(detail, address)) return;
   if (detail.is_flag()) self.observed = address;
-  if (!plan().has_releases) return;
+  if (!self.plan().has_releases) return;
   if (address != self.awaited) await_lock(self, address);
-  bool reaches_device = is_wide(detail, address);
-  read_flag(self, address, reaches_device, detail.acquires());
+  Flag flag = flag_of(self, detail, address);
+  read_flag(self, flag.address, flag.reach, detail.acquires());
   bool has_changed = found != written && found == expected;
   if (!detail.exchanges() || !detail.is_flag() || !has_changed || self.has_unlocked) return;
-  Entry entry = !detail.acquires() ? kUnfencedEntry
-                : reaches_device   ? kProperEntry
-                                   : kBlockFencedEntry;
+  Entry entry = detail.acquires() ? entry_with(flag.reach) : kUnfencedEntry;
   self.lock = {address, found, entry, detail.compares(), false};
 }
 
 OUT_OF_LINE void racecheck_fence(Thread& self, unsigned bits) {
   Detail detail{bits};
-  if (!self.checked_roots || !plan().has_releases) return;
-  if (detail.acquires()) acquire_seen(self, !detail.is_narrow());
+  if (!self.checked_roots || !self.plan().has_releases) return;
+  if (detail.acquires()) acquire_seen(self, detail.scope());
   if (!detail.releases()) return;
-  self.block_fence = cover_so_far(self);
-  if (!detail.is_narrow()) self.device_fence = self.block_fence;
+  Cover cover = cover_so_far(self);
+  for (unsigned within = kBlock; within <= detail.scope(); ++within) self.fences[within] = cover;
   self.published = nullptr;
 }
 
@@ -206,7 +265,7 @@ INLINED void racecheck_depart(Thread& self, unsigned bits, unsigned barrier) {
   Needs needs{bits};
   if (!self.checked_roots) return;
   if (needs.same_barriers() && self.block().exchanges[self.barriers % 2].barrier != barrier)
-    report_gap(Gap::barriers);
+    report_gap(self.launch, Gap::barriers);
   if (needs.clocks())
     hear_block(self);
   else
@@ -214,15 +273,21 @@ INLINED void racecheck_depart(Thread& self, unsigned bits, unsigned barrier) {
   ++self.barriers;
 }
 
-// Named barriers and `mbarrier` objects are all taken for one flag of the block.
-OUT_OF_LINE void racecheck_signal(Thread& self) {
-  if (self.checked_roots) publish(self, nullptr, cover_so_far(self), false);
+// Any other barrier is a flag: an arrival writes it and a wait reads it, each with its own order.
+OUT_OF_LINE void racecheck_signal(Thread& self, unsigned bits) {
+  Detail detail{bits};
+  if (!self.checked_roots) return;
+  Flag flag = flag_of_barrier(self, detail);
+  write_flag(self, flag.address, flag.reach, detail.releases());
 }
 
-OUT_OF_LINE void racecheck_wait(Thread& self) {
+OUT_OF_LINE void racecheck_wait(Thread& self, unsigned bits) {
+  Detail detail{bits};
   if (!self.checked_roots) return;
   forget_lock_history(self);
-  read_flag(self, nullptr, false, true);
+  Flag flag = flag_of_barrier(self, detail);
+  read_flag(self, flag.address, flag.reach, detail.acquires());
+  self.cluster_barriers += detail.is_cluster_barrier();
 }
 
 OUT_OF_LINE void racecheck_sync_lanes(Thread& self, unsigned mask) {
@@ -233,11 +298,11 @@ OUT_OF_LINE void racecheck_sync_lanes(Thread& self, unsigned mask) {
   unsigned rank = instrument::thread_in_block(),
            present = block_size() - (rank - instrument::lane());
   bool is_whole = (mask | (present < instrument::warp_size() ? ~0u << present : 0)) == ~0u;
-  if (plan().has_releases && __any_sync(members, self.has_news_for_warp)) {
+  if (self.plan().has_releases && __any_sync(members, self.has_news_for_warp)) {
     prepare_knowledge(self);
 #pragma nounroll
-    for (unsigned index = 0; index < 3 * kClocks; ++index) {
-      unsigned& clock = self.knowledge.part(index / kClocks).at[index % kClocks];
+    for (unsigned index = 0; index < self.parts() * kClocks; ++index) {
+      unsigned& clock = self.knowledge.parts[index / kClocks].at[index % kClocks];
       clock = most_of(members, clock);
     }
     self.has_news_for_warp = !is_whole;
@@ -254,47 +319,4 @@ OUT_OF_LINE void racecheck_sync_lanes(Thread& self, unsigned mask) {
   self.older_groups = {union_of(members, (latest.lanes | older.lanes) & ~mask),
                        most_of(members, floor)};
   self.latest_group = {mask, self.time};
-}
-
-// A launch's life. One block opens it, and any grid closes it.
-
-extern "C" __global__ void racecheck_open(Plan wanted, Extents extents) {
-  State& all = state();
-  bool is_refused = false;
-  if (threadIdx.x == 0) {
-    is_refused = atomicAdd(&all.open_launches, 1) || wanted.end > all.pool.size;
-    if (is_refused) {
-      report_gap(wanted.end > all.pool.size ? Gap::shadow : Gap::overlap);
-    } else {
-      all.plan = wanted;
-      all.pool.generation = all.pool.generation % kLastGeneration + 1;
-      all.pool.used = max(all.pool.used, wanted.end);
-      all.generation = Stamp(all.pool.generation) << kGenerationShift;
-      all.next_unit = extents.units, all.tickets = all.numbered_flags = all.gaps = 0;
-    }
-  }
-  if (__syncthreads_or(is_refused)) return;
-  for (unsigned flag = threadIdx.x; flag < State::kFlags && wanted.has_releases; flag += blockDim.x)
-    all.flags[flag] = {}, all.flag_numbers[flag] = 0;
-  for (unsigned index = 0; index < extents.count; ++index) {
-    Extent extent = extents.items[index];
-    unsigned units = extent.layout.words(kPageBytes) / kUnitWords;
-    for (unsigned done = threadIdx.x; done < extent.pages; done += blockDim.x) {
-      unsigned page = extent.first_page + done;
-      Stamp entry = page_entry(page, extent.layout, extent.first_unit + done * units);
-      for (unsigned probe = 0;; ++probe) {
-        Stamp found = load_fresh(page_probe(page, probe));
-        if (!is_current(found) && atomicCAS(page_probe(page, probe), found, entry) == found) break;
-      }
-    }
-  }
-}
-
-extern "C" __global__ void racecheck_close() {
-  State& all = state();
-  uint64_t rank = blockIdx.x * blockDim.x + threadIdx.x;
-  if (!rank && atomicSub(&all.open_launches, 1) == 1) all.generation = 0;
-  if (all.pool.generation != kLastGeneration) return;
-  for (uint64_t word = rank; word < all.pool.used; word += gridDim.x * blockDim.x)
-    all.pool.words[word] = 0;
 }

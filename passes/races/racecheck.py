@@ -10,22 +10,25 @@ from typing import Any
 from instrument import Context, Site, Tool, demangle, ir
 
 from . import kernels
-from .accesses import Access, Detail, PollingLoops, can_race, ordering_of
+from .accesses import Access, Detail, can_race, ordering_of
+from .flags import Flags
 from .kernels import Code, Needs
 from .program import (
     around,
     ends_thread,
     i32,
     is_block_barrier,
+    is_fence,
     reached_from,
     sites_by_function,
 )
 from .roots import SHARED_SPACE
 
-_THREAD = ir.ArrayType(25, ir.VectorType(4, ir.I32))  # `Thread` in thread.h
+# `Thread` in thread.h, whose last part only a kernel that uses clusters has.
+_THREAD, _THREAD_IN_CLUSTER = (ir.ArrayType(n, ir.VectorType(4, ir.I32)) for n in (25, 29))
 _ZERO = ir.Value.integer(ir.I64, 0)
 _LAUNCH_BOUNDS = ('"nvvm.maxntid"', '"nvvm.reqntid"', '"nvvm.maxnreg"')
-_KERNELS = ("racecheck_open(ptr, ptr)", "racecheck_close()")
+_KERNELS = ("racecheck_open(ptr, ptr, ptr)", "racecheck_close(ptr)")
 
 
 class Racecheck(Tool):
@@ -50,6 +53,9 @@ class Racecheck(Tool):
         functions = [
             code for code in codes.values() if not code.function.is_kernel and code.matters
         ]
+        if kernels.uses_clusters(context.sites):
+            for code in functions:
+                code.needs |= Needs.CLUSTERS
         # A function is compiled once, so its sites have the same numbers in every kernel.
         common = [access for code in functions for access in code.checked]
         plans: dict[str, Any] = {}
@@ -67,7 +73,8 @@ class Racecheck(Tool):
                     reason = "is launched from the device and launches kernels itself"
                 if reason:
                     name = demangle(kernel.function.name)
-                    context.mark_incomplete(f"racecheck did not check {name}, which {reason}")
+                    message = f"racecheck did not check {name}, which {reason}"
+                    context.mark_incomplete(message, at=kernel.function)
             if reason:
                 plans[kernel.function.name] = {"unsupported": reason}
                 continue
@@ -79,8 +86,8 @@ class Racecheck(Tool):
             context.inside_guards(partial(_insert, context, functions, instrumented))
 
     def _study(self, function: ir.Function, sites: list[Site]) -> Code:
-        loops = PollingLoops(sites)
-        accesses = [Access.of(site, loops) for site in sites if can_race(site)]
+        flags = Flags(function, sites)
+        accesses = [Access.of(site, flags) for site in sites if can_race(site)]
         return Code(function, sites, accesses, [a for a in accesses if self.selects(a.site)])
 
 
@@ -101,7 +108,8 @@ def _insert(context: Context, functions: list[Code], instrumented: list[Code]) -
         _Calls(code, start.call("racecheck_current_thread", result=ir.PTR)).insert(count)
         count += len(code.checked)
     for code in instrumented:
-        thread = ir.Builder.at_start(code.function.blocks[0]).alloca(_THREAD)
+        type = _THREAD_IN_CLUSTER if code.needs & Needs.CLUSTERS else _THREAD
+        thread = ir.Builder.at_start(code.function.blocks[0]).alloca(type)
         start = ir.Builder.at_start(code.function.blocks[0])
         entry = context.site_number(code.sites[0], start)
         start.call("racecheck_enter", [thread, entry, i32(code.needs)])
@@ -177,14 +185,15 @@ class _Calls:
                 self._call(second, "read_flag", address, detail, found, written, expected)
 
     def _order_by(self, site: Site) -> None:
-        if kernels.is_fence(site):
+        if is_fence(site):
             with site.when_active() as builder:
                 self._call(builder, "fence", i32(ordering_of(site)))
         if kernels.signals(site) or kernels.is_bulk_copy(site):
             with site.when_active() as builder:
-                self._call(builder, "signal")
+                self._call(builder, "signal", i32(kernels.barrier_detail(site)))
         if kernels.waits(site):
-            self._call(site.after(), "wait")
+            with around(site) as (_, second):
+                self._call(second, "wait", i32(kernels.barrier_detail(site)))
 
 
 def _words(builder: ir.Builder, value: ir.Value) -> tuple[ir.Value, ir.Value] | None:

@@ -11,40 +11,59 @@ namespace races {
 
 constexpr unsigned kClocks = kRelayed + 1, kUnlockedShift = 16;
 constexpr unsigned kWideMask = (1 << kWideChannels) - 1, kChannelMask = (1 << kRelayed) - 1;
+constexpr unsigned kClusterMask = ((1 << kClusterChannels) - 1) << kFirstClusterChannel;
+
+// Barriers stand in for flags at these addresses. A cluster's barrier has one for each parity of
+// its phase, so that a thread which is slow to leave one phase does not hear of the next.
+enum BarrierFlag : uint64_t { kEvenPhase = 4, kOddPhase = 8, kOtherBarriers = 12 };
 
 INSTRUMENT_DEVICE unsigned flag_index(const void* address) {
-  return (reinterpret_cast<uint64_t>(address) / 4 * 0x9E3779B97F4A7C15 >> 32) * State::kFlags >> 32;
+  return (reinterpret_cast<uint64_t>(address) / 4 * 0x9E3779B97F4A7C15 >> 32) * Shadow::kFlags >>
+         32;
 }
 
 // Flags are numbered as they are first used, so that a launch with few gives each its own channel.
-__device__ __noinline__ inline unsigned flag_number(const void* address) {
+__device__ __noinline__ inline unsigned flag_number(ShadowNumber number, const void* address) {
+  Launch launch{number};
   constexpr unsigned kBeingNumbered = ~0u;
-  unsigned* number = state().flag_numbers + flag_index(address);
+  unsigned* place = launch.shadow().flag_numbers + flag_index(address);
 #pragma nounroll
   while (true) {
-    unsigned found = load_fresh(number);
+    unsigned found = load_fresh(place);
     if (found && found != kBeingNumbered) return found;
-    if (!found && !atomicCAS(number, 0, kBeingNumbered))
-      atomicExch(number, atomicAdd(&state().numbered_flags, 1) + 1);
+    if (!found && !atomicCAS(place, 0, kBeingNumbered))
+      atomicExch(place, atomicAdd(&launch.shadow().numbered_flags, 1) + 1);
   }
 }
 
-INSTRUMENT_DEVICE unsigned wide_channel(const void* address) {
-  return flag_number(address) % kWideChannels;
+INSTRUMENT_DEVICE unsigned channel_of(Launch launch, const void* address, Reach reach) {
+  unsigned number = flag_number(launch, address);
+  if (reach == kBlock) return kWideChannels + number % kNarrowChannels;
+  if (reach == kCluster) return kFirstClusterChannel + number % kClusterChannels;
+  return launch.plan().has_clusters ? number % kFirstClusterChannel : number % kWideChannels;
 }
 
-INSTRUMENT_DEVICE Clocks& near_flag(const Thread& self, const void* address) {
-  return self.block().flags[flag_number(address) % BlockState::kFlags];
+// What has been released through a flag, to the threads within some reach of this one.
+INSTRUMENT_DEVICE Clocks& flag_at(const Thread& self, const void* address, unsigned reach) {
+  Shadow& shadow = self.launch.shadow();
+  if (reach == kDevice) return shadow.flags[flag_index(address)];
+  unsigned number = flag_number(self.launch, address);
+  if (reach == kBlock) return self.block().flags[number % BlockState::kFlags];
+  uint64_t key = reinterpret_cast<uint64_t>(address);
+  unsigned slot = key == kEvenPhase ? 0 : key == kOddPhase ? 1 : 2 + number % 2;
+  unsigned cluster = (self.launch.block_of(self.identity) >> kRankBits) % Shadow::kClusters;
+  return shadow.cluster_flags[cluster * Shadow::kFlagsInCluster + slot];
 }
 
-INSTRUMENT_DEVICE Clocks& far_flag(const void* address) {
-  return state().flags[flag_index(address)];
+// The next reach that the launch tells apart.
+INSTRUMENT_DEVICE unsigned wider(const Thread& self, unsigned reach) {
+  return reach + (self.plan().has_clusters ? 1 : 2);
 }
 
 INSTRUMENT_DEVICE void prepare_knowledge(Thread& self) {
 #pragma nounroll
-  for (unsigned index = 0; index < 3 && !self.has_knowledge; ++index)
-    self.knowledge.part(index) = {};
+  for (unsigned index = 0; !self.has_knowledge && index < self.parts(); ++index)
+    self.knowledge.parts[index] = {};
   self.has_knowledge = true;
 }
 
@@ -80,35 +99,39 @@ INSTRUMENT_DEVICE void add_to(Clocks& target, const Clocks& own, unsigned count 
 
 enum Level : unsigned { kOfThread, kOfWarp, kOfBlock };
 
-INSTRUMENT_DEVICE Ledger& ledger_of(Stamp stamp, Level level) {
+INSTRUMENT_DEVICE Ledger& ledger_of(Launch launch, Stamp stamp, Level level) {
   constexpr unsigned kWarp = instrument::warp_size();
-  uint64_t block = block_of(stamp), warps = (plan().threads + kWarp - 1) / kWarp;
-  auto entry = [](uint64_t start, uint64_t index) -> Ledger& {
-    return reinterpret_cast<Ledger*>(in_pool(start))[index];
+  const Plan& plan = launch.plan();
+  uint64_t block = launch.block_of(stamp), warps = (plan.threads + kWarp - 1) / kWarp;
+  if (plan.has_clusters) block = (block >> kRankBits) * cluster_size() + block % (1 << kRankBits);
+  auto entry = [&](uint64_t start, uint64_t index) -> Ledger& {
+    return reinterpret_cast<Ledger*>(launch.in_pool(start))[index];
   };
-  if (level == kOfBlock) return entry(plan().block_ledgers, block);
-  if (level == kOfWarp) return entry(plan().warp_ledgers, block * warps + thread_of(stamp) / kWarp);
-  return entry(plan().thread_ledgers, block * plan().threads + thread_of(stamp));
+  if (level == kOfBlock) return entry(plan.block_ledgers, block);
+  unsigned thread = launch.thread_of(stamp);
+  if (level == kOfWarp) return entry(plan.warp_ledgers, block * warps + thread / kWarp);
+  return entry(plan.thread_ledgers, block * plan.threads + thread);
 }
 
-INSTRUMENT_DEVICE uint64_t content_of(Stamp word) {
-  return is_current(word) ? word & ((1ull << kGenerationShift) - 1) : 0;
+INSTRUMENT_DEVICE uint64_t content_of(Launch launch, Stamp word) {
+  return launch.is_current(word) ? word & ((1ull << kGenerationShift) - 1) : 0;
 }
 
-INSTRUMENT_DEVICE void add_channels(Ledger& ledger, unsigned channels) {
-  atomicMax(&ledger.channels, state().generation);
+INSTRUMENT_DEVICE void add_channels(Launch launch, Ledger& ledger, unsigned channels) {
+  atomicMax(&ledger.channels, launch.generation());
   atomicOr(&ledger.channels, channels);
 }
 
-INSTRUMENT_DEVICE void enter(Ledger& ledger, unsigned cover, unsigned ticket, unsigned channel) {
-  Stamp generation = state().generation;
+INSTRUMENT_DEVICE void enter(Launch launch, Ledger& ledger, unsigned cover, unsigned ticket,
+                             unsigned channel) {
+  Stamp generation = launch.generation();
   Stamp entry = generation | Stamp(cover) << 32 | ~ticket;
-  add_channels(ledger, 1 << channel);
+  add_channels(launch, ledger, 1 << channel);
   atomicMax(&ledger.first, generation | ~ticket);
   // The time that gives way is saved first, so that no reader finds it in neither place.
 #pragma nounroll
   for (Stamp latest = load_fresh(&ledger.latest);;) {
-    unsigned other = content_of(latest) >> 32;
+    unsigned other = content_of(launch, latest) >> 32;
     if (other && other != cover) {
       atomicMax(&ledger.earlier, generation | min(other, cover));
       __threadfence();
@@ -124,29 +147,38 @@ INSTRUMENT_DEVICE void enter(Ledger& ledger, unsigned cover, unsigned ticket, un
 struct Released {
   bool is_acquired = false;  // this thread has acquired a release that covers it
   bool is_seen = false;      // it has at least read the flag
-  bool is_narrow = false;    // it was released, but only to its own block
+  bool is_narrow = false;    // it was released, but only to its own block or cluster
 };
 
 // An atomic that follows a fence belongs to the release that it makes.
 INSTRUMENT_DEVICE Released find_release(const Thread& self, Stamp prior, bool is_atomic) {
   Released found;
-  bool is_near = distance(prior, self.identity) != kOtherBlock;
+  Launch launch = self.launch;
+  Stamp difference = prior ^ self.identity;
 #pragma nounroll
   for (unsigned level = kOfThread; level <= kOfBlock && !found.is_acquired; ++level) {
-    const Ledger& ledger = ledger_of(prior, Level(level));
-    uint64_t latest = content_of(load_fresh(&ledger.latest));
-    unsigned needed = max(time_of(prior) + !(is_atomic && level == kOfThread), 1u);
+    const Ledger& ledger = ledger_of(launch, prior, Level(level));
+    uint64_t latest = content_of(launch, load_fresh(&ledger.latest));
+    unsigned needed = max(launch.time_of(prior) + !(is_atomic && level == kOfThread), 1u);
     if (latest >> 32 < needed) continue;
-    unsigned channels = content_of(load_fresh(&ledger.channels)) & kChannelMask;
-    bool is_earlier = content_of(load_fresh(&ledger.earlier)) >= needed;
+    unsigned channels = content_of(launch, load_fresh(&ledger.channels)) & kChannelMask;
+    bool is_earlier = content_of(launch, load_fresh(&ledger.earlier)) >= needed;
     unsigned ticket = ~unsigned(is_earlier ? load_fresh(&ledger.first) : latest);
-    if (!is_near) channels &= kWideMask, found.is_narrow |= !channels;
+    if (difference & self.plan().block_mask) {
+      channels &= kWideMask;
+      unsigned confined = 0;
+      if (self.plan().has_clusters && difference & self.plan().cluster_mask)
+        confined = channels & kClusterMask;
+      found.is_narrow |= channels == confined;
+      if (confined) channels = (channels & ~confined) | 1 << kBeyondCluster;
+    }
 #pragma nounroll
     for (; channels && self.has_knowledge; channels &= channels - 1) {
       unsigned channel = __ffs(channels) - 1;
-      const Knowledge& known = self.knowledge;
-      found.is_acquired |= known.acquired.at[channel] >= ticket;
-      found.is_seen |= max(known.near.at[channel], known.far.at[channel]) >= ticket;
+      const Clocks* known = self.knowledge.parts;
+      found.is_acquired |= known[0].at[channel] >= ticket;
+      found.is_seen |= max(known[1].at[channel], known[2].at[channel]) >= ticket ||
+                       (self.plan().has_clusters && known[3].at[channel] >= ticket);
     }
   }
   return found;
@@ -161,15 +193,15 @@ INSTRUMENT_DEVICE Cover cover_so_far(Thread& self) {
 }
 
 __device__ __noinline__ inline void publish(Thread& self, const void* flag, Cover cover,
-                                            bool is_wide) {
-  unsigned ticket = atomicAdd(&state().tickets, 1) + 1;
-  if (!ticket) report_gap(Gap::tickets);
-  unsigned channel =
-      is_wide ? wide_channel(flag) : kWideChannels + flag_number(flag) % kNarrowChannels;
+                                            Reach reach) {
+  Launch launch = self.launch;
+  unsigned ticket = atomicAdd(&launch.shadow().tickets, 1) + 1;
+  if (!ticket) report_gap(launch, Gap::tickets);
+  unsigned channel = channel_of(launch, flag, reach);
   prepare_knowledge(self);
-  Clocks news = self.knowledge.acquired;
+  Clocks news = self.knowledge.acquired();
   news.at[channel] = ticket;
-  if (is_wide)
+  if (reach != kBlock)
     cover.block = max(cover.block, news.at[kRelayed]);
   else
     news.at[kRelayed] = max(news.at[kRelayed], cover.thread);
@@ -177,31 +209,54 @@ __device__ __noinline__ inline void publish(Thread& self, const void* flag, Cove
 #pragma nounroll
   for (unsigned level = kOfThread; level <= kOfBlock; ++level) {
     unsigned time = level == kOfThread ? cover.thread : level == kOfWarp ? cover.warp : cover.block;
-    if (time) enter(ledger_of(self.identity, Level(level)), time, ticket, channel);
+    if (time) enter(launch, ledger_of(launch, self.identity, Level(level)), time, ticket, channel);
   }
-  add_to(near_flag(self, flag), news);
-  if (is_wide) add_to(far_flag(flag), news, kWideChannels);
+#pragma nounroll
+  for (unsigned within = kBlock; within <= reach; within = wider(self, within)) {
+    if (within == kDevice && self.plan().has_clusters)
+      for (unsigned index = kFirstClusterChannel; index < kBeyondCluster; ++index)
+        news.at[kBeyondCluster] = max(news.at[kBeyondCluster], news.at[index]), news.at[index] = 0;
+    add_to(flag_at(self, flag, within), news, within == kBlock ? kClocks : kWideChannels);
+  }
   __threadfence();
+}
+
+// A write that does not itself release passes on what the thread's fences have covered.
+INSTRUMENT_DEVICE void write_flag(Thread& self, const void* flag, Reach reach, bool releases) {
+  if (releases) return publish(self, flag, cover_so_far(self), reach);
+  if (!self.fences[kBlock].thread || flag == self.published) return;
+  self.published = flag;
+#pragma nounroll
+  for (unsigned within = reach + 1, told = 0; within--;)
+    if (Cover cover = self.fences[within]; cover.thread > told)
+      publish(self, flag, cover, Reach(within)), told = cover.thread;
 }
 
 // Acquiring
 
-INSTRUMENT_DEVICE void acquire_seen(Thread& self, bool is_wide) {
-  if (self.lock.entry != kProperEntry) self.lock.entry = is_wide ? kProperEntry : kBlockFencedEntry;
-  if (!self.has_knowledge) return;
-  learn(self, self.knowledge.acquired, self.knowledge.near);
-  if (is_wide) learn(self, self.knowledge.acquired, self.knowledge.far);
+INSTRUMENT_DEVICE Entry entry_with(Reach reach) {
+  return reach == kDevice    ? kProperEntry
+         : reach == kCluster ? kClusterFencedEntry
+                             : kBlockFencedEntry;
 }
 
-__device__ __noinline__ inline void read_flag(Thread& self, const void* flag, bool is_wide,
+INSTRUMENT_DEVICE void acquire_seen(Thread& self, Reach reach) {
+  self.lock.entry = Entry(min(self.lock.entry, entry_with(reach)));
+#pragma nounroll
+  for (unsigned within = kBlock; within <= reach && self.has_knowledge;
+       within = wider(self, within))
+    learn(self, self.knowledge.acquired(), self.knowledge.seen(within));
+}
+
+__device__ __noinline__ inline void read_flag(Thread& self, const void* flag, Reach reach,
                                               bool acquires) {
   prepare_knowledge(self);
-  is_wide ? __threadfence() : __threadfence_block();
+  reach != kBlock ? __threadfence() : __threadfence_block();
 #pragma nounroll
-  for (unsigned is_far = 0; is_far <= is_wide; ++is_far) {
-    Clocks found = fetch(is_far ? far_flag(flag) : near_flag(self, flag));
-    learn(self, is_far ? self.knowledge.far : self.knowledge.near, found);
-    if (acquires) learn(self, self.knowledge.acquired, found);
+  for (unsigned within = kBlock; within <= reach; within = wider(self, within)) {
+    Clocks found = fetch(flag_at(self, flag, within));
+    learn(self, self.knowledge.seen(within), found);
+    if (acquires) learn(self, self.knowledge.acquired(), found);
   }
 }
 
@@ -218,22 +273,24 @@ INSTRUMENT_DEVICE void await_lock(Thread& self, const void* address) {
   prepare_knowledge(self);
   forget_lock_history(self);
   self.awaited = address;
-  self.before_lock = self.knowledge.acquired;
-  join(self.before_lock, self.knowledge.near);
-  join(self.before_lock, self.knowledge.far);
+  self.before_lock = self.knowledge.acquired();
+#pragma nounroll
+  for (unsigned part = 1; part < self.parts(); ++part)
+    join(self.before_lock, self.knowledge.parts[part]);
+}
+
+INSTRUMENT_DEVICE unsigned unlocked_bit(const Thread& self) {
+  return 1 << (kUnlockedShift + channel_of(self.launch, self.lock.address, kDevice));
 }
 
 INSTRUMENT_DEVICE void unlock(Thread& self) {
-  add_channels(ledger_of(self.identity, kOfThread),
-               1 << (kUnlockedShift + wide_channel(self.lock.address)));
+  add_channels(self.launch, ledger_of(self.launch, self.identity, kOfThread), unlocked_bit(self));
   __threadfence();
-  Knowledge& known = self.knowledge;
 #pragma nounroll
-  for (unsigned index = 0; index < kClocks && !self.lock.has_told_anything; ++index) {
-    unsigned most = self.before_lock.at[index];
-    known.acquired.at[index] = min(known.acquired.at[index], most);
-    known.near.at[index] = min(known.near.at[index], most);
-    known.far.at[index] = min(known.far.at[index], most);
+  for (unsigned index = 0; !self.lock.has_told_anything && index < self.parts() * kClocks;
+       ++index) {
+    unsigned& clock = self.knowledge.parts[index / kClocks].at[index % kClocks];
+    clock = min(clock, self.before_lock.at[index % kClocks]);
   }
   self.awaited = nullptr, self.has_unlocked = true;
 }
@@ -243,9 +300,11 @@ INSTRUMENT_DEVICE void unlock(Thread& self) {
 INSTRUMENT_DEVICE bool was_unfenced(const Thread& self, Stamp prior) {
   unsigned entry = kind_of(prior) & ~kFlag;
   if (!self.lock.address || entry == kProperEntry) return false;
-  if (entry == kBlockFencedEntry && distance(prior, self.identity) != kOtherBlock) return false;
-  uint64_t channels = content_of(load_fresh(&ledger_of(prior, kOfThread).channels));
-  return channels >> (kUnlockedShift + wide_channel(self.lock.address)) & 1;
+  Stamp beyond = entry == kBlockFencedEntry ? self.plan().block_mask : self.plan().cluster_mask;
+  if (entry != kUnfencedEntry && !((prior ^ self.identity) & beyond)) return false;
+  Launch launch = self.launch;
+  return content_of(launch, load_fresh(&ledger_of(launch, prior, kOfThread).channels)) &
+         unlocked_bit(self);
 }
 
 }  // namespace races

@@ -41,6 +41,13 @@ def root_of(site: Site) -> Root | None:
     return found.pop() if len(found) == 1 else None
 
 
+def may_share_root(first: Site, second: Site) -> bool:
+    if "generic" not in (first.space, second.space) and first.space != second.space:
+        return False
+    roots = root_of(first), root_of(second)
+    return None in roots or roots[0] == roots[1]
+
+
 def _origin(site: Site, value: ir.Value, source: ir.Instruction | None) -> Root | None:
     function = site.function
     if value.is_global:

@@ -1,43 +1,11 @@
-// What racecheck keeps for each thread, and how it reads a stamp.
+// What racecheck keeps for each thread, and what the pass tells it of kernels and accesses.
 #pragma once
 
-#include "protocol.h"
-
-extern "C" {
-__constant__ races::State* racecheck_state;
-}
-
-// A direct call adds the callee's registers to its caller's, even if it is never made. A function
-// that is called through a pointer saves the ones that it needs.
-#if INSTRUMENT_CPU
-#define RARELY_CALLED(pointer, function) constexpr auto pointer = function;
-#else
-#define RARELY_CALLED(pointer, function) \
-  extern "C" {                           \
-  __constant__ auto pointer = function;  \
-  }
-#endif
+#include "launch.h"
 
 namespace races {
 
 using instrument::Space;
-
-// The cast there and back tells the optimiser which space it is in.
-INSTRUMENT_DEVICE State& state() { return *(State*)instrument::in_global(racecheck_state); }
-
-INSTRUMENT_DEVICE const Plan& plan() { return state().plan; }
-
-INSTRUMENT_DEVICE Stamp* in_pool(uint64_t place) {
-  return (Stamp*)instrument::in_global(state().pool.words + place);
-}
-
-__device__ __noinline__ inline void report_gap(Gap gap) {
-  unsigned bit = 1 << unsigned(gap);
-  if (load_fresh(&state().gaps) & bit || atomicOr(&state().gaps, bit) & bit) return;
-  instrument::OutgoingMessage message(1);
-  message.put(0, unsigned(gap));
-  message.finish(kGapMessage, {0});
-}
 
 // What a kernel needs. `Needs` in kernels.py builds it.
 struct Needs {
@@ -49,26 +17,43 @@ struct Needs {
   INSTRUMENT_DEVICE bool calls() const { return bits & 8; }
   INSTRUMENT_DEVICE bool same_barriers() const { return bits & 16; }
   INSTRUMENT_DEVICE bool inline_writes() const { return bits & 32; }
+  INSTRUMENT_DEVICE bool clusters() const { return bits & 64; }
 };
+
+enum class Role { read, write, atomic };
 
 // Describes an access. `Access.detail` in accesses.py builds it.
 struct Detail {
   unsigned bits;
-  static constexpr unsigned kWrites = 1 << 6, kAtomic = 1 << 7;
+  static constexpr unsigned kWrites = 1 << 6, kAtomic = 1 << 7, kNarrow = 1 << 8, kFlag = 1 << 9,
+                            kHasValue = 1 << 11, kNonCoherent = 1 << 18;
+
+  // The same, in a form that shows the optimiser which bits the role settles.
+  INSTRUMENT_DEVICE Detail known_as(Role role) const {
+    if (role == Role::read) return {bits & ~(kWrites | kAtomic | kNarrow | kFlag | kHasValue)};
+    if (role == Role::write) return {(bits & ~(kAtomic | kNarrow | kNonCoherent)) | kWrites};
+    return {(bits & ~(kHasValue | kNonCoherent)) | kAtomic};
+  }
+
   INSTRUMENT_DEVICE bool is_plain_write() const { return writes() && !is_atomic(); }
   INSTRUMENT_DEVICE unsigned root() const { return bits & 31; }
   INSTRUMENT_DEVICE bool is_generic() const { return bits >> 5 & 1; }
   INSTRUMENT_DEVICE bool writes() const { return bits & kWrites; }
   INSTRUMENT_DEVICE bool is_atomic() const { return bits & kAtomic; }
-  INSTRUMENT_DEVICE bool is_narrow() const { return bits >> 8 & 1; }
-  INSTRUMENT_DEVICE bool is_flag() const { return bits >> 9 & 1; }
+  INSTRUMENT_DEVICE bool is_narrow() const { return bits & kNarrow; }
+  INSTRUMENT_DEVICE bool is_flag() const { return bits & kFlag; }
   INSTRUMENT_DEVICE bool bypasses_caches() const { return bits >> 10 & 1; }
-  INSTRUMENT_DEVICE bool has_value() const { return bits >> 11 & 1; }
+  INSTRUMENT_DEVICE bool has_value() const { return bits & kHasValue; }
   INSTRUMENT_DEVICE bool repeats_value() const { return bits >> 12 & 1; }
   INSTRUMENT_DEVICE bool acquires() const { return bits >> 13 & 1; }
   INSTRUMENT_DEVICE bool releases() const { return bits >> 14 & 1; }
   INSTRUMENT_DEVICE bool exchanges() const { return bits >> 15 & 1; }
   INSTRUMENT_DEVICE bool compares() const { return bits >> 16 & 1; }
+  INSTRUMENT_DEVICE bool is_non_coherent() const { return bits & kNonCoherent; }
+  INSTRUMENT_DEVICE bool is_cluster_barrier() const { return bits >> 19 & 1; }
+  INSTRUMENT_DEVICE Reach scope() const {
+    return !is_narrow() ? kDevice : bits >> 17 & 1 ? kCluster : kBlock;
+  }
 
   INSTRUMENT_DEVICE Space space_of(const void* address) const {
     if (is_generic()) return instrument::space_of(address);
@@ -98,56 +83,34 @@ struct Lock {
 // its time is below the floor that applies to it.
 struct Thread {
   unsigned checked_roots;  // zero if this launch is not checked
+  Launch launch;
   unsigned time, barriers, lease;
+  unsigned cluster_barriers;
   Stamp identity;
 
   // The rest is used only with `Needs::clocks`.
   unsigned block_floor, warp_floor;
   LaneGroup latest_group, older_groups;  // from synchronising parts of the warp
   const void *observed, *published;      // the flags that it last read and released through
-  Cover block_fence, device_fence;
+  Cover fences[kDevice + 1];             // the latest of each reach, or a wider one
+  bool has_unlocked;                     // with its latest write to a flag
+  bool has_knowledge, has_news_for_warp, has_news_for_block;
   const void* awaited;  // the flag that `before_lock` was taken for
   Lock lock;
-  bool has_unlocked;  // with its latest write to a flag
-  bool has_knowledge, has_news_for_warp, has_news_for_block;
-  Knowledge knowledge;  // set once `has_knowledge`
   Clocks before_lock;
+  Knowledge knowledge;  // set once `has_knowledge`
 
+  INSTRUMENT_DEVICE const Plan& plan() const { return launch.plan(); }
+  INSTRUMENT_DEVICE unsigned parts() const { return 3 + plan().has_clusters; }
   INSTRUMENT_DEVICE Stamp stamp() const { return identity | Stamp(time) << plan().value_bits; }
-  INSTRUMENT_DEVICE BlockState& block() const { return state().blocks[lease]; }
+  INSTRUMENT_DEVICE BlockState& block() const { return launch.shadow().blocks[lease]; }
 
   // Time stops at its limit.
   INSTRUMENT_DEVICE void advance_past(unsigned latest) {
     time = min(latest + 1, unsigned(plan().time_mask >> plan().value_bits));
-    if (__builtin_expect(time <= latest, false)) report_gap(Gap::time);
+    if (__builtin_expect(time <= latest, false)) report_gap(launch, Gap::time);
   }
 };
-static_assert(sizeof(Thread) <= 400, "racecheck.py makes room for it");
-
-INSTRUMENT_DEVICE bool is_current(Stamp word) {
-  return !((word ^ state().generation) >> kGenerationShift);
-}
-INSTRUMENT_DEVICE unsigned kind_of(Stamp stamp) { return stamp >> kKindShift & 7; }
-INSTRUMENT_DEVICE unsigned time_of(Stamp stamp) {
-  return (stamp & plan().time_mask) >> plan().value_bits;
-}
-INSTRUMENT_DEVICE uint64_t block_of(Stamp stamp) {
-  return (stamp & plan().block_mask) >> plan().block_shift;
-}
-INSTRUMENT_DEVICE unsigned thread_of(Stamp stamp) {
-  return (stamp & plan().thread_mask & ~plan().block_mask) >> plan().thread_shift;
-}
-INSTRUMENT_DEVICE unsigned site_of(Stamp stamp) {
-  return __brevll(stamp << (64 - kKindShift)) & ((1u << plan().site_bits) - 1);
-}
-
-enum Distance : unsigned { kSameThread, kSameWarp, kSameBlock, kOtherBlock };
-
-INSTRUMENT_DEVICE Distance distance(Stamp a, Stamp b) {
-  Stamp difference = (a ^ b) & plan().thread_mask;
-  if (difference & plan().block_mask) return kOtherBlock;
-  if (difference >> plan().thread_shift >= instrument::warp_size()) return kSameBlock;
-  return difference ? kSameWarp : kSameThread;
-}
+static_assert(sizeof(Thread) <= 400 + sizeof(Clocks), "racecheck.py makes room for it");
 
 }  // namespace races

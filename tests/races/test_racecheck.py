@@ -66,9 +66,35 @@ def test_flags_and_locks(cuda, level):
         assert "no fence of wide enough scope follows" in message(runs[case])
 
 
+def test_what_is_weaker_than_it_looks(cuda):
+    source = PROGRAMS / "strengths.cu"
+    program = build(cuda, "strengths.cu")
+    runs = check_cases(program, source, has_twins=True, seeds=schedules(cuda, "-O3")[:1])
+    assert "block or cluster scope" in message(runs["cluster_release"])
+    assert "atomics of different sizes" in message(runs["sizes_in_shared"])
+    assert "__ldg and ld.global.nc may miss" in message(runs["own_write"])
+
+
+@pytest.mark.devices("gpu")
+def test_clusters(cuda):
+    runs = check_cases(build(cuda, "clusters.cu"), PROGRAMS / "clusters.cu", has_twins=True)
+    assert "of block (2,0,0) races with write by thread (0,0,0) of block (0,0,0)" in message(
+        runs["other_cluster"]
+    )
+
+
+def test_kernels_that_wait_for_each_other_are_checked(cuda):
+    program = build(cuda, "waiting.cu", tools=("racecheck", "synccheck"))
+    check_cases(program, PROGRAMS / "waiting.cu", has_twins=True)
+
+
 def test_beside_the_other_checkers(cuda):
-    tools = ("memcheck:leaks=false", "racecheck", "initcheck:kernel=rotate", "synccheck")
-    check_cases(build(cuda, "races.cu", tools=tools), PROGRAMS / "races.cu", has_twins=False)
+    tools = ("memcheck:leaks=false", "racecheck", "initcheck", "synccheck")
+    program, faults = build(cuda, "races.cu", tools=tools), marked_faults(PROGRAMS / "races.cu")
+    for case, (line, kind) in faults.items():
+        program.run(case).assert_finding(kind, line=line)
+    for case in ("ok_synced_warp", "ok_last_block_sums", "ok_locked", "ok_two_launches"):
+        program.run(case).assert_clean()
 
 
 @pytest.mark.parametrize(
@@ -87,7 +113,7 @@ def test_each_race_is_counted_once(cuda, case, count):
     run = build(cuda, "launches.cu").run(case)
     found = [(each.severity, each.line, each.count) for each in run.findings]
     assert found == [("error", line_of(LAUNCHES, "// collide"), count)], run
-    assert run.report.complete, run
+    assert run.report.complete == (case != "failed_launch"), run
     assert run.exit_code == 0
     assert run.stdout == ("cudaErrorInvalidValue\n" if case == "failed_launch" else "")
 
@@ -121,7 +147,8 @@ def test_what_was_not_checked_is_said(cuda, tool, case, reason):
 def test_a_filter_limits_what_is_checked(cuda):
     program = build(cuda, "races.cu", tools=["racecheck:kernel=global_counter"])
     program.run("global_counter").assert_finding("data-race")
-    program.run("missing_barrier").assert_clean()
+    left_out = program.run("missing_barrier")
+    assert not left_out.findings and not left_out.report.complete, left_out
 
 
 @pytest.mark.parametrize("name", ["histogram", "sgemm", "softmax", "thrust_sort"])

@@ -1,0 +1,124 @@
+// How device code finds the shadow of its launch, and reads the stamps in it.
+#pragma once
+
+#include "clusters.h"
+
+extern "C" {
+__constant__ races::State* racecheck_state;
+}
+
+// A direct call adds the callee's registers to its caller's, even if it is never made. A function
+// that is called through a pointer saves the ones that it needs.
+#if INSTRUMENT_CPU
+#define RARELY_CALLED(pointer, function) constexpr auto pointer = function;
+#else
+#define RARELY_CALLED(pointer, function) \
+  extern "C" {                           \
+  __constant__ auto pointer = function;  \
+  }
+#endif
+
+namespace races {
+
+// The cast there and back tells the optimiser which space it is in.
+INSTRUMENT_DEVICE State& state() { return *(State*)instrument::in_global(racecheck_state); }
+
+INSTRUMENT_DEVICE unsigned kind_of(Stamp stamp) { return stamp >> kKindShift & 7; }
+
+enum Distance : unsigned { kSameThread, kSameWarp, kSameBlock, kOtherBlock };
+
+// Functions that are not inlined take this, since a struct would be passed through the stack.
+enum ShadowNumber : unsigned {};
+
+struct Launch {
+  unsigned number;  // of its shadow, or `kShadows` if it has none
+
+  INSTRUMENT_DEVICE operator ShadowNumber() const { return ShadowNumber(number); }
+  INSTRUMENT_DEVICE Shadow& shadow() const { return state().shadows[number]; }
+  INSTRUMENT_DEVICE const Plan& plan() const { return shadow().plan; }
+  INSTRUMENT_DEVICE Stamp generation() const { return shadow().generation; }
+  INSTRUMENT_DEVICE Stamp* in_pool(uint64_t place) const {
+    return (Stamp*)instrument::in_global(shadow().pool.words + place);
+  }
+
+  INSTRUMENT_DEVICE bool is_current(Stamp word) const {
+    return !((word ^ generation()) >> kGenerationShift);
+  }
+  INSTRUMENT_DEVICE unsigned time_of(Stamp stamp) const {
+    return (stamp & plan().time_mask) >> plan().value_bits;
+  }
+  INSTRUMENT_DEVICE uint64_t block_of(Stamp stamp) const {
+    return (stamp & plan().block_mask) >> plan().block_shift;
+  }
+  INSTRUMENT_DEVICE unsigned thread_of(Stamp stamp) const {
+    return (stamp & plan().thread_mask & ~plan().block_mask) >> plan().thread_shift;
+  }
+  INSTRUMENT_DEVICE unsigned site_of(Stamp stamp) const {
+    return __brevll(stamp << (64 - kKindShift)) & ((1u << plan().site_bits) - 1);
+  }
+  INSTRUMENT_DEVICE Distance distance(Stamp a, Stamp b) const {
+    Stamp difference = (a ^ b) & plan().thread_mask;
+    if (difference & plan().block_mask) return kOtherBlock;
+    if (difference >> plan().thread_shift >= instrument::warp_size()) return kSameBlock;
+    return difference ? kSameWarp : kSameThread;
+  }
+};
+
+// `kernel` is its entry site.
+__device__ __noinline__ inline void send_gap(unsigned kernel, Gap gap) {
+  instrument::OutgoingMessage message(1);
+  message.put(0, unsigned(gap));
+  message.finish(instrument::detail::message_header(kGapMessage, kernel, 1));
+}
+
+__device__ __noinline__ inline void report_gap(ShadowNumber number, Gap gap) {
+  Launch launch{number};
+  unsigned bit = 1 << unsigned(gap), *gaps = &launch.shadow().gaps;
+  if (load_fresh(gaps) & bit || atomicOr(gaps, bit) & bit) return;
+  send_gap(launch.plan().kernel, gap);
+}
+
+// Claims. A shadow is opened for a kernel, and the first grid of that kernel to start claims it.
+// No second shadow is opened for the kernel until then, so that grid is the one that it was for.
+
+INSTRUMENT_DEVICE uint64_t unclaimed(unsigned kernel) { return uint64_t(kernel) << 32; }
+
+INSTRUMENT_DEVICE unsigned own_grid() { return grid_id() << 1 | 1; }
+
+// The first of some shadows whose claim has these bits.
+INSTRUMENT_DEVICE unsigned find_claim(unsigned shadows, uint64_t claim, uint64_t bits = ~0ull) {
+#pragma nounroll
+  for (; shadows; shadows &= shadows - 1)
+    if ((load_fresh(state().claims + __ffs(shadows) - 1) & bits) == claim) break;
+  return shadows ? __ffs(shadows) - 1 : kShadows;
+}
+
+INSTRUMENT_DEVICE bool claim(Launch launch, unsigned kernel) {
+  uint64_t own = unclaimed(kernel) | own_grid();
+  uint64_t found = atomicCAS(state().claims + launch.number, unclaimed(kernel), own);
+  return found == unclaimed(kernel) || found == own;
+}
+
+__device__ __noinline__ inline Launch search_launch(unsigned kernel) {
+  unsigned open = load_fresh(&state().open);
+  Launch own{find_claim(open, unclaimed(kernel) | own_grid())};
+  if (own.number != kShadows) return own;
+  // If this one is meant for a later grid, then another thread has claimed ours meanwhile.
+  Launch offered{find_claim(open, unclaimed(kernel))};
+  __threadfence();
+  own.number = find_claim(open, unclaimed(kernel) | own_grid());
+  return own.number == kShadows && offered.number != kShadows && claim(offered, kernel) ? offered
+                                                                                        : own;
+}
+
+// A launch that was alone when it opened can go by what the caches hold, as its own bit stays set.
+INSTRUMENT_DEVICE Launch find_launch(unsigned kernel) {
+  unsigned open = state().open;
+  if (__builtin_expect(__popc(open) != 1, false)) return search_launch(kernel);
+  unsigned index = 31 - __clz(open);
+  uint64_t found = state().claims[index];
+  bool is_own = found == unclaimed(kernel) || found == (unclaimed(kernel) | own_grid());
+  return {is_own ? index : kShadows};
+}
+
+}  // namespace races

@@ -1,0 +1,116 @@
+"""Finds the volatile reads that a loop polls: it reads the same word again until that changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+from instrument import Site, ir
+
+from .program import is_block_barrier
+from .roots import may_share_root
+
+_STEPS = ("add", "sub", "mul", "udiv", "sdiv", "shl", "lshr", "ashr", "getelementptr")
+_CASTS = ("trunc", "zext", "sext")
+
+
+class PollingLoop:
+    def __init__(
+        self, flow: ir.ControlFlow, loop: ir.Loop, sites: Mapping[ir.Block | None, list[Site]]
+    ) -> None:
+        self._flow, self._loop, self._function = flow, loop, loop.header.function
+        self._sites = [site for block in loop.blocks for site in sites.get(block, ())]
+        self._is_counted = False
+
+    def polls_among(self, reads: Sequence[Site]) -> list[Site]:
+        """Those that it polls, and any before it that give it the first value to test."""
+        steering = self._steering()
+        reads = [read for read in reads if read.instruction in steering]
+        polls = [read for read in reads if self._holds(read.instruction) and self._repeats(read)]
+        before = (read for read in reads if not self._holds(read.instruction))
+        return polls + [read for read in before if any(may_share_root(read, p) for p in polls)]
+
+    def _holds(self, instruction: ir.Instruction) -> bool:
+        return instruction.block in self._loop.blocks
+
+    def _repeats(self, read: Site) -> bool:
+        # Threads that saw different values would not all come back to the barrier.
+        if read.space == "shared" and any(
+            is_block_barrier(site) and not site.instruction.reference for site in self._sites
+        ):
+            return False
+        assert read.instruction.block
+        is_nested = self._flow.loop_of(read.instruction.block) is not self._loop
+        return read.instruction not in self._advancing and not (is_nested and self._is_counted)
+
+    @cached_property
+    def _advancing(self) -> set[ir.Instruction]:
+        """The variables that step in every round, and what is computed from them."""
+        pending = list(filter(self._steps, self._loop.header.phis))
+        found = set(pending)
+        while pending:
+            source = pending.pop()
+            for user in self._function.users(source.value) if source.reference else ():
+                carries_over = user.opcode == "phi" and user.block is self._loop.header
+                if user not in found and self._holds(user) and not carries_over:
+                    found.add(user)
+                    pending.append(user)
+        return found
+
+    def _steps(self, phi: ir.Instruction) -> bool:
+        def uncast(value: ir.Value) -> ir.Instruction | None:
+            source = self._function.definition(value)
+            return uncast(source.operands[0]) if source and source.opcode in _CASTS else source
+
+        updates = (uncast(value) for value, block in phi.incoming if block in self._loop.blocks)
+        return all(
+            each and each.opcode in _STEPS and phi in map(uncast, each.operands) for each in updates
+        )
+
+    def _steering(self) -> set[ir.Instruction]:
+        """What decides whether it goes round again, apart from a bound on the rounds."""
+        blocks = self._loop.blocks
+        exits = (block for block in blocks if not blocks.issuperset(block.successors))
+        pending = [branch for block in exits for branch in self._leading_to(block, None)]
+        found = set(pending)
+        while pending:
+            fresh = set(self._inputs(pending.pop())) - found
+            found |= fresh
+            pending += fresh
+        return found
+
+    def _leading_to(self, block: ir.Block, top: ir.Block | None) -> Iterator[ir.Instruction]:
+        """The branch that ends a block, and those from `top` on that may pass the block by."""
+        yield block.terminator
+        for above in self._flow.dominators(block) if block is not top else ():
+            if above not in self._loop.blocks:
+                return
+            join = self._flow.post_dominator(above)
+            if not (join and self._flow.dominates(join, block)):
+                yield above.terminator
+            if above is top:
+                return
+
+    def _inputs(self, user: ir.Instruction) -> Iterator[ir.Instruction]:
+        if user.opcode == "icmp" and user in self._advancing:
+            self._is_counted = True
+        elif user.opcode == "load":
+            yield from self._stores_for(user)
+        else:
+            yield from filter(None, map(self._function.definition, user.operands))
+        is_choice = user.opcode == "phi" and user.block is not self._loop.header
+        if is_choice and user.block and self._holds(user):
+            _, top, *_ = self._flow.dominators(user.block)
+            for source in self._flow.predecessors(user.block):
+                yield from self._leading_to(source, top)
+        elif user.opcode == "store" and user.block:
+            yield from self._leading_to(user.block, None)
+
+    def _stores_for(self, load: ir.Instruction) -> Iterator[ir.Instruction]:
+        """One thread may poll for its block, and pass on what it saw through a variable."""
+        if not self._holds(load):
+            return
+        base = ir.decompose(self._function, load.operands[0]).base
+        for store in (site.instruction for site in self._sites if site.operation == "store"):
+            if ir.decompose(self._function, store.operands[1]).base == base:
+                yield store
