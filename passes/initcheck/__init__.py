@@ -1,25 +1,31 @@
 """The `initcheck` tool. See docs/initcheck.md."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from instrument import Context, Site, Tool, ir, sites
 
-from . import batching, expansion, values
+from . import batching, expansion, padding, values
 from .accesses import WRITE_RANGE, Checks, is_partial_write
+from .local import check_locals
 from .markers import Detail, may_be_global
 from .shared import SharedMemory
+from .slots import Slots
 
 _TRACKED = sites.accesses("global") | sites.accesses("shared")
 _ALLOCATORS = ("malloc", "__nv_aligned_device_malloc")
 
 
 class Initcheck(Tool):
-    """Find reads of global and shared bytes that nothing wrote."""
+    """Find reads of memory and local variables that nothing wrote."""
 
     is_checker = True
     devices = ("gpu", "cpu")
     cuda = Path("device.cu")
     cpp = Path("host.cpp")
+
+    def keeps_in_memory(self, function: ir.Function) -> Iterable[ir.Instruction]:
+        return [slot.alloca for slot in Slots(function).maybe_unwritten()]
 
     def run(self, module: ir.Module, context: Context) -> None:
         if not module.definitions:
@@ -37,8 +43,10 @@ class Initcheck(Tool):
         _note(context, "leases", shared.needs_leases)
         _note(context, "heap", bool(allocations))
         _note(context, "partial_words", any(map(_is_narrow_global_atomic, accesses)))
+        context.data["holes"] = sorted({*context.data.get("holes", ()), *padding.holes(module)})
 
         def insert() -> None:
+            check_locals(module, context, self.selects)
             checks.insert()
             shared.instrument()
             for site in allocations:

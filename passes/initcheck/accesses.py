@@ -8,15 +8,13 @@ from contextlib import contextmanager
 
 from instrument import Context, Site, ir
 
-from . import padding, values
-from .markers import NULL, Detail, Marker, Piece, i32, with_size
+from . import libraries, padding, values
+from .markers import NULL, POISON, Detail, Marker, Piece, i32, with_size
 from .shared import SharedMemory
 
 WRITE_RANGE = "initcheck_write_range"
 _COPIES = ("memcpy", "memmove")
 _MOST_PIECES = 32
-# They would let the optimiser assume that a loaded value is not poison.
-_CLAIMS = ("range", "noundef", "nonnull", "align", "dereferenceable", "dereferenceable_or_null")
 
 
 def is_partial_write(site: Site) -> bool:
@@ -39,14 +37,9 @@ def _piece_size(site: Site) -> int:
         return 0
     alignments = [site.alignment]
     if site.operation in _COPIES:
-        alignments = [_alignment(call, index) for index in range(2)]
+        alignments = [values.argument_alignment(call, index) for index in range(2)]
     size = min(4, site.size & -site.size, *alignments)
     return size if site.size <= size * _MOST_PIECES and (size == 4 or site.size <= 16) else 0
-
-
-def _alignment(call: ir.Instruction, index: int) -> int:
-    words = (word.split() for word in call.argument_attributes[index])
-    return next((int(word[1]) for word in words if word[0] == "align"), 1)
 
 
 class Checks:
@@ -96,7 +89,7 @@ class Checks:
             (Detail.SYNCHRONISES, site.ordering != "plain"),
             (Detail.ATOMIC, site.kind == "atomic"),
             (Detail.SILENT, site in self._silent),
-            (Detail.SILENT_IN_SHARED, site.kind == "read" and values.is_speculative(site)),
+            (Detail.SILENT_IN_SHARED, site.kind == "read" and libraries.is_speculative(site)),
         ):
             if holds:
                 detail |= flag
@@ -112,14 +105,19 @@ class Checks:
             with _if_executed(site, site.before()) as builder:
                 self._check_range(site, builder)
             return
-        instruction.metadata = {k: v for k, v in instruction.metadata.items() if k not in _CLAIMS}
+        values.drop_claims(instruction)
         users = site.function.users(instruction.value)
         address, predicate = self._operands(site)
         builder = site.after()
         head = builder.block
         with _only_if(predicate, builder) as inner:
-            loaded = site.result(inner)
-            pieces = self._check_values(site, inner, address, values.split(inner, loaded))
+            pieces = values.split(inner, site.result(inner))
+            is_opaque = self._fields[site].is_opaque
+            if is_opaque:
+                first = inner.convert(pieces[0].value, ir.I32)
+                with inner.when(inner.compare("eq", first, i32(POISON)), likely=False) as cold:
+                    self._check_range(site, cold)
+            pieces = self._check_values(site, inner, address, pieces, is_silent=is_opaque)
             if not values.is_whole_result(site):
                 return
             clean = values.join(inner, instruction.type, pieces)
@@ -141,8 +139,10 @@ class Checks:
         address: ir.Value,
         pieces: list[Piece],
         without: Detail | None = None,
+        is_silent: bool = False,
     ) -> list[Piece]:
-        detail = with_size(self._detail(site) & ~(without or Detail(0)), site.size or 0)
+        flags = self._detail(site) & ~(without or Detail(0)) | Detail.SILENT * is_silent
+        detail = with_size(Detail(flags), site.size or 0)
         number = self._context.site_number(site, builder)
         marker = Marker(True, address, detail, pieces, number, self._object(site, builder))
         checked = zip(pieces, marker.insert(builder), strict=True)
@@ -221,7 +221,7 @@ class Checks:
             return
 
         def place(at: ir.Builder, index: int, offset: int) -> str:
-            alignment = _alignment(call, index) | offset
+            alignment = values.argument_alignment(call, index) | offset
             return f"{at.offset(call.arguments[index], offset)}, align {alignment & -alignment}"
 
         fields = self._fields[read] if read else padding.Fields()

@@ -1,4 +1,5 @@
 // initcheck's checks. Only the filters run for a value with no poison in it.
+#include "local.cuh"
 #include "marks.h"
 #include "upkeep.h"
 
@@ -8,9 +9,6 @@ using instrument::Space;
 extern "C" {
 __constant__ Filter initcheck_filter = kWholeWords;
 }
-
-#define INLINED extern "C" __device__ __attribute__((always_inline))
-#define OUT_OF_LINE extern "C" __device__ __noinline__
 
 namespace {
 
@@ -77,13 +75,8 @@ __device__ __noinline__ void report(const void* address, const void* object, uns
     fault.address = number_of(address);
     fault.owner = global_marks(fault.address).owner;
   }
-  unsigned long long key = uint64_t(unsigned(instrument::Site{site}) + 1) << 32 | fault.owner;
-  fault.tallied = instrument::tally(initcheck_state.tallies, key);
-  if (!fault.tallied.is_worth_sending()) return;
-  fault.device = initcheck_state.device, fault.size = size, fault.is_atomic = detail.is_atomic();
-  fault.block[0] = blockIdx.x, fault.block[1] = blockIdx.y, fault.block[2] = blockIdx.z;
-  fault.thread[0] = threadIdx.x, fault.thread[1] = threadIdx.y, fault.thread[2] = threadIdx.z;
-  instrument::send(kFaultMessage, {site}, fault);
+  fault.size = size, fault.is_atomic = detail.is_atomic();
+  send_fault(fault, site);
 }
 
 // Which of some bytes of a shared word are unwritten. With `claim`, they are from now on written.

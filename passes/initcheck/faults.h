@@ -34,6 +34,16 @@ class Faults {
     tallied_.add(fault.device, fault.tallied, [&] { return describe(site, fault); });
   }
 
+  void add(const UnwrittenCopy& copy) {
+    instrument::Finding finding;
+    finding.tool = "initcheck", finding.kind = "uninitialized-copy", finding.site = copy.site;
+    finding.severity = instrument::Severity::warning;
+    finding.message =
+        "copy to the host: nothing wrote the byte at " + global_place(copy.address, copy.owner);
+    add_allocation(finding, copy.owner);
+    instrument::report(finding);
+  }
+
   void collect(unsigned device, const instrument::Tally* on_device, bool is_reset) {
     tallied_.collect(device, on_device, is_reset);
   }
@@ -46,30 +56,46 @@ class Faults {
     };
     instrument::Finding finding;
     finding.tool = "initcheck", finding.kind = "uninitialized-read", finding.site = site;
-    finding.message = std::to_string(fault.size) + "-byte " +
-                      (fault.owner == kSharedMemory ? "shared " : "global ") +
-                      (fault.is_atomic ? "atomic" : "read") + " by thread " +
-                      position(fault.thread) + " of block " + position(fault.block) +
-                      ": nothing wrote the byte at " + place(site, fault);
-    Owner kind = fault.owner & ~kOwnerSite;
-    if ((kind == kDeviceMemory || kind == kHostVisible) && (fault.owner & kOwnerSite) != kOwnerSite)
-      finding.related.emplace_back("allocated", fault.owner & kOwnerSite);
+    std::string thread =
+        " by thread " + position(fault.thread) + " of block " + position(fault.block);
+    if (fault.owner == kLocalMemory) {
+      static constexpr const char* kUses[] = {"decides a branch", "forms an address", "is stored",
+                                              "is passed to a function", "is returned"};
+      finding.message =
+          "local read" + thread + ": nothing wrote the value, and it " + kUses[fault.address >> 32];
+      finding.related.emplace_back("used", unsigned(fault.address));
+      return finding;
+    }
+    bool is_shared = fault.owner == kSharedMemory;
+    finding.message =
+        std::to_string(fault.size) + "-byte " + (is_shared ? "shared " : "global ") +
+        (fault.is_atomic ? "atomic" : "read") + thread + ": nothing wrote the byte at " +
+        (is_shared ? shared_place(site, fault.address) : global_place(fault.address, fault.owner));
+    add_allocation(finding, fault.owner);
     return finding;
   }
 
-  std::string place(unsigned site, const Fault& fault) const {
+  static void add_allocation(instrument::Finding& finding, Owner owner) {
+    Owner kind = owner & ~kOwnerSite;
+    if ((kind == kDeviceMemory || kind == kHostVisible) && (owner & kOwnerSite) != kOwnerSite)
+      finding.related.emplace_back("allocated", owner & kOwnerSite);
+  }
+
+  std::string shared_place(unsigned site, int64_t offset) const {
+    auto known = shared_objects_.find(site);
+    return "offset " + std::to_string(offset) + " of " +
+           (known == shared_objects_.end() ? "the block's shared window" : *known->second);
+  }
+
+  std::string global_place(uint64_t address, Owner owner) const {
     std::ostringstream text;
-    if (fault.owner == kSharedMemory) {
-      auto known = shared_objects_.find(site);
-      text << "offset " << int64_t(fault.address) << " of "
-           << (known == shared_objects_.end() ? "the block's shared window" : *known->second);
-    } else if (auto object = objects_.blame(fault.address, fault.owner)) {
-      text << "offset " << fault.address - object->address << " of "
+    if (auto object = objects_.blame(address, owner)) {
+      text << "offset " << address - object->address << " of "
            << (object->name.empty() ? "an allocation" : object->name) << " (" << object->size
            << " bytes)";
     } else {
-      text << "address 0x" << std::hex << fault.address
-           << (fault.owner == kDeviceHeap ? " in the device heap" : "");
+      text << "address 0x" << std::hex << address
+           << (owner == kDeviceHeap ? " in the device heap" : "");
     }
     return text.str();
   }

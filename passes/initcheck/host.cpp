@@ -1,4 +1,5 @@
 // initcheck's view of the program's allocations, copies and memsets.
+#include <instrument/callers.h>
 #include <instrument/host.h>
 
 #include <memory>
@@ -92,6 +93,7 @@ class Initcheck final : public instrument::Observer {
         "initcheck had no room for the shadow of a block's shared memory",
         "initcheck had no room for the shadow of the device heap"};
     if (message.type == kFaultMessage) faults_.add(message.site, message.as<Fault>());
+    if (message.type == kCopyMessage) faults_.add(message.as<UnwrittenCopy>());
     if (message.type == kGapMessage) instrument::mark_incomplete(kGaps[message.as<unsigned>()]);
   }
 
@@ -123,7 +125,8 @@ class Initcheck final : public instrument::Observer {
       return;
     }
     bool is_on_device = event.memory == Memory::device;
-    Owner owner = (is_on_device ? kDeviceMemory : kHostVisible) | (event.site & kOwnerSite);
+    Owner owner = (is_on_device ? kDeviceMemory : kHostVisible) |
+                  (instrument::with_callers(event.site) & kOwnerSite);
     Object object{number_of(event.address), event.size, owner, device};
     if (event.memory == Memory::pinned && !is_mapped_in_place(event.address))
       return instrument::mark_incomplete("initcheck cannot track pinned memory at two addresses");
@@ -227,9 +230,28 @@ class Initcheck final : public instrument::Observer {
             event.source_slice_pitch};
   }
 
+  static bool goes_to_host(const Event& event) {
+    if (event.direction != cudaMemcpyDefault) return event.direction == cudaMemcpyDeviceToHost;
+    cudaPointerAttributes to;
+    return event.address && !cudaPointerGetAttributes(&to, event.address) &&
+           (to.type == cudaMemoryTypeUnregistered || to.type == cudaMemoryTypeHost);
+  }
+
+  void inspect_source(const Event& event, const Object& source) {
+    if (is_host_visible(source) && event.direction == cudaMemcpyDefault) return;
+    std::shared_ptr<Shadow> shadow = shadow_of(source.device);
+    if (!shadow || !goes_to_host(event)) return;
+    Task task{Task::inspect, source.owner, number_of(event.source), event.size,
+              event.rows,    event.slices, event.source_pitch,      event.source_slice_pitch};
+    task.site = event.site;
+    shadow->inspect(task, event.stream);
+  }
+
   // A node that is added to a graph by hand runs unseen; the poison alone follows it.
   void before_copy(const Event& event) {
-    bool carries = source_of(event).has_value();
+    std::optional<Object> source = source_of(event);
+    bool carries = source.has_value();
+    if (carries && !event.is_graph_node) inspect_source(event, *source);
     if (carries) adopt_variable_at(number_of(event.address));
     std::optional<Object> destination = destination_of(event);
     std::shared_ptr<Shadow> shadow = destination ? shadow_of(destination->device) : nullptr;

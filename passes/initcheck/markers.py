@@ -16,6 +16,7 @@ _READ, _WRITE = "initcheck.read.", "initcheck.write."
 _FIXED_ARGUMENTS = 4
 _PIECE_ARGUMENTS = 3
 SHARED_SPACE = 3
+POISON = 0xF9B7D3A9  # as in protocol.h
 NULL = ir.Value(ir.PTR, "null")
 
 

@@ -5,6 +5,9 @@
 
 #include "protocol.h"
 
+#define INLINED extern "C" __device__ __attribute__((always_inline))
+#define OUT_OF_LINE extern "C" __device__ __noinline__
+
 extern "C" {
 __constant__ initcheck::State initcheck_state;
 }
@@ -65,6 +68,18 @@ INSTRUMENT_DEVICE void for_each_word(uint64_t address, Size size, Visit visit) {
 INSTRUMENT_DEVICE unsigned hash(uint64_t key) { return key * 0x9E3779B97F4A7C15 >> 40; }
 
 INSTRUMENT_DEVICE void report_gap(Gap gap) { instrument::send(kGapMessage, {0}, gap); }
+
+// `site` is the read's, within its module.
+INSTRUMENT_DEVICE void send_fault(Fault& fault, unsigned site) {
+  if (!initcheck_state.tallies) return;
+  unsigned long long key = uint64_t(unsigned(instrument::Site{site}) + 1) << 32 | fault.owner;
+  fault.tallied = instrument::tally(initcheck_state.tallies, key);
+  if (!fault.tallied.is_worth_sending()) return;
+  fault.device = initcheck_state.device;
+  fault.block[0] = blockIdx.x, fault.block[1] = blockIdx.y, fault.block[2] = blockIdx.z;
+  fault.thread[0] = threadIdx.x, fault.thread[1] = threadIdx.y, fault.thread[2] = threadIdx.z;
+  instrument::send(kFaultMessage, {site}, fault);
+}
 
 // Global memory
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from instrument import Site, ir
 
+from . import libraries
+
 _LARGEST_OBJECT = 1 << 16
+_LARGEST_ELEMENT = 1 << 12
+_STRUCT = re.compile(r'^(%[-\w.$]+|%"[^"]*") = type [<{]', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ def fields_of(read: Site) -> Fields:
     elif read.operation in ("memcpy", "memmove"):
         types = [_pointee(call.function, each) for each in call.arguments[1::-1]]
     else:
-        return Fields()
+        return Fields(is_opaque=read.alignment >= 4 and libraries.loads_class_as_words(read))
     layout = call.function.module.layout
     listed = _listed_fields(call, read.size)
     # The compiler's own copies of objects know their alignment; a call of `memcpy` does not.
@@ -51,6 +56,22 @@ def fields_of(read: Site) -> Fields:
     if listed:
         return Fields(listed, listed)
     return Fields(is_opaque=is_of_object and "tbaa" not in call.metadata)
+
+
+def field_bits(layout: ir.Layout, type: ir.Type) -> int:
+    """A bit for each byte of a type that is neither padding nor in a union."""
+    pattern = _pattern(layout, type, trusts_tail=False)
+    return int(b"0" + pattern[::-1].translate(bytes.maketrans(b"\0\1", b"01")), 2)
+
+
+def holes(module: ir.Module) -> set[tuple[int, int, int]]:
+    """Each run of what may be padding in a module's structs: the struct's size, and its ends."""
+    found = set()
+    for type in map(ir.parse_type, _STRUCT.findall(str(module))):
+        if (size := module.layout.size(type)) <= _LARGEST_ELEMENT:
+            pattern = b"\1" + _pattern(module.layout, type, trusts_tail=False, doubts=True)[1:]
+            found |= {(size, *run.span()) for run in re.finditer(b"\0+", pattern)}
+    return found
 
 
 def _listed_fields(call: ir.Instruction, size: int | None) -> bytes | None:
@@ -98,18 +119,19 @@ def _lacks_only_tail(layout: ir.Layout, type: ir.Type, size: int | None) -> bool
     return bool(size) and size == layout.size(type) - _tail_padding(layout, type)
 
 
-def _pattern(layout: ir.Layout, type: ir.Type, *, trusts_tail: bool) -> bytes:
+def _pattern(layout: ir.Layout, type: ir.Type, *, trusts_tail: bool, doubts: bool = False) -> bytes:
+    """With `doubts`, arrays of bytes are zero too, since that is how clang spells `alignas`."""
     body, size = layout.resolve(type), layout.size(type)
-    if _is_union(type):
+    if _is_union(type) or (doubts and isinstance(body, ir.ArrayType) and body.element == ir.I8):
         return bytes(size)
     if isinstance(body, ir.ArrayType):
-        return _pattern(layout, body.element, trusts_tail=False) * body.count
+        return _pattern(layout, body.element, trusts_tail=False, doubts=doubts) * body.count
     if not isinstance(body, ir.StructType):
         return (b"\1" * layout.store_size(type)).ljust(size, b"\0")
     pattern = bytearray(size)
     has_tail = not trusts_tail and _tail_padding(layout, type) > 0
     for index in range(len(body.fields) - has_tail):
         member, offset = layout.member(body, index)
-        inner = _pattern(layout, member, trusts_tail=trusts_tail)
+        inner = _pattern(layout, member, trusts_tail=trusts_tail, doubts=doubts)
         pattern[offset : offset + len(inner)] = inner
     return bytes(pattern)

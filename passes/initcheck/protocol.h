@@ -24,7 +24,7 @@ constexpr unsigned kLevelEntries = 1 << kLevelBits;
 using Owner = uint32_t;
 constexpr Owner kOwnerSite = (1 << 29) - 1;
 constexpr Owner kDeviceMemory = 1 << 29, kHostVisible = 2 << 29, kVariable = 3 << 29;
-constexpr Owner kDeviceHeap = 4u << 29, kSharedMemory = 5u << 29;
+constexpr Owner kDeviceHeap = 4u << 29, kSharedMemory = 5u << 29, kLocalMemory = 6u << 29;
 
 // The shadow of `kPageBytes` of global memory.
 struct Page {
@@ -50,12 +50,21 @@ struct Lease {
   alignas(16) uint32_t marks[kLeaseBytes / kCellBytes];
 };
 
+// Bytes that may be padding in one of the program's structs, which has `period` bytes.
+struct Hole {
+  unsigned period, start, end;
+};
+constexpr unsigned kHoles = 1 << 10;
+constexpr unsigned kInspections = 1 << 12;  // the most copies to the host that can be under way
+
 // All null if there was no memory for it, and then every byte counts as written.
 struct State {
   Page*** page_table;
   HeapShadow* heap;
-  instrument::Tally* tallies;      // by site and owner
-  unsigned long long* lookalikes;  // a set of the shared words that were given poison's value
+  instrument::Tally* tallies;       // by site and owner
+  unsigned long long* lookalikes;   // a set of the shared words that were given poison's value
+  Hole* holes;                      // up to the first with no period
+  unsigned long long* inspections;  // for each, the complement of the lowest unwritten address
   Lease* leases;
   unsigned lease_count;  // a power of two
   unsigned device;
@@ -70,11 +79,22 @@ constexpr Filter kWholeWords = {1, 0x80000000}, kEachByte = {0x01010101, 0x80808
 
 // The host's changes to the shadow, which a kernel makes in the order of the program's stream.
 struct Task {
-  enum Operation : unsigned { poison, unmark, adopt, release, settle_edges, write, carry };
+  enum Operation : unsigned {
+    poison,
+    unmark,
+    adopt,
+    release,
+    settle_edges,
+    write,
+    carry,
+    inspect,
+    announce
+  };
   Operation operation;
   Owner owner;
   uint64_t address, width, rows = 1, slices = 1, pitch = 0, slice_pitch = 0;
   uint64_t source = 0, source_pitch = 0, source_slice_pitch = 0;
+  unsigned inspection = 0, site = 0;  // `inspect` looks at a copy's source, and `announce` tells
 
   // An upper bound, since a row may start anywhere in a cell.
   INSTRUMENT_ANYWHERE uint64_t cells_in_row() const {
@@ -82,15 +102,24 @@ struct Task {
   }
 };
 
-enum MessageType : unsigned { kFaultMessage = 0x1C0, kGapMessage };
+enum MessageType : unsigned { kFaultMessage = 0x1C0, kGapMessage, kCopyMessage };
 
 struct Fault {
-  uint64_t address;  // of the first unwritten byte; for shared memory, its offset
+  // Of the first unwritten byte; for shared memory, its offset. For a local variable, the way in
+  // which its value was used, above the site of that use.
+  uint64_t address;
   instrument::Tallied tallied;
   unsigned device;
   Owner owner;
   unsigned size, is_atomic;
   unsigned block[3], thread[3];
+};
+
+// The first unwritten byte of a copy to the host.
+struct UnwrittenCopy {
+  uint64_t address;
+  Owner owner;
+  unsigned site;
 };
 
 // A table on the device is full, so something went unchecked.

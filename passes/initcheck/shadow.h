@@ -4,8 +4,10 @@
 #include <instrument/host.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <mutex>
+#include <set>
 
 #include "objects.h"
 #include "page_table.h"
@@ -28,11 +30,15 @@ class Shadow {
                allocate_zeroed<HeapShadow>(1),
                allocate_zeroed<instrument::Tally>(instrument::kTallies),
                allocate_zeroed<unsigned long long>(kLookalikes + 1),
+               allocate_zeroed<Hole>(kHoles + 1),
+               allocate_zeroed<unsigned long long>(kInspections),
                nullptr,
                0,
                unsigned(device)},
         pages_(state_.page_table) {
-    if (!state_.page_table || !state_.heap || !state_.tallies || !state_.lookalikes) state_ = {};
+    if (!state_.page_table || !state_.heap || !state_.tallies || !state_.lookalikes ||
+        !state_.holes || !state_.inspections)
+      state_ = {};
     succeeded(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
   }
 
@@ -50,6 +56,7 @@ class Shadow {
       cudaFuncAttributes unused;  // loading a kernel may wait for the device, so do it early
       if (succeeded(cudaFuncGetAttributes(&unused, upkeep))) upkeep_ = upkeep;
     }
+    learn_holes(needs["holes"]);
     if (needs["heap"].number) uses_heap_ = true;
     {
       std::lock_guard lock(modules_mutex_);
@@ -111,10 +118,18 @@ class Shadow {
 
   void enqueue(Task task, cudaStream_t stream) {
     constexpr uint64_t kThreads = 256, kMostBlocks = 2048;
-    uint64_t cells = task.cells_in_row() * task.rows * task.slices;
+    uint64_t cells =
+        task.operation == Task::announce ? 1 : task.cells_in_row() * task.rows * task.slices;
     unsigned blocks = std::min((cells + kThreads - 1) / kThreads, kMostBlocks);
     void* arguments[] = {&task};
     succeeded(cudaLaunchKernel(upkeep_, blocks, std::min(cells, kThreads), arguments, 0, stream));
+  }
+
+  // Has the device say whether a range holds unwritten bytes, once the stream gets there.
+  void inspect(Task task, cudaStream_t stream) {
+    task.inspection = inspections_++ % kInspections;
+    for (Task::Operation operation : {Task::inspect, Task::announce})
+      task.operation = operation, enqueue(task, stream);
   }
 
   // Waits for none of the program's streams.
@@ -131,6 +146,21 @@ class Shadow {
     return power;
   }
 
+  void learn_holes(const instrument::Json& listed) {
+    std::vector<Hole> fresh;
+    std::unique_lock lock(modules_mutex_);
+    size_t known = holes_.size();
+    for (const instrument::Json& each : listed.items) {
+      Hole hole{unsigned(each.at(0).number), unsigned(each.at(1).number),
+                unsigned(each.at(2).number)};
+      if (holes_.size() < kHoles && holes_.insert({hole.period, hole.start, hole.end}).second)
+        fresh.push_back(hole);
+    }
+    lock.unlock();
+    if (!fresh.empty())
+      instrument::copy_now(state_.holes + known, fresh.data(), fresh.size() * sizeof(Hole));
+  }
+
   void allocate_leases() {
     constexpr unsigned kForEachMultiprocessor = 96;  // twice what its resident blocks can hold
     int multiprocessors = 0;
@@ -143,6 +173,7 @@ class Shadow {
   cudaStream_t stream_ = nullptr;
   std::atomic<const void*> upkeep_{nullptr};
   std::atomic<bool> uses_heap_{false}, has_partial_words_{false};
+  std::atomic<unsigned> inspections_{0};
 
   std::mutex pages_mutex_;
   PageTable pages_;
@@ -150,6 +181,7 @@ class Shadow {
 
   std::mutex modules_mutex_;
   std::vector<instrument::Module*> modules_;
+  std::set<std::array<unsigned, 3>> holes_;
   size_t filtered_ = 0;  // how many of them have the filter for partial words
 };
 

@@ -62,12 +62,58 @@ struct Cell {
       reinterpret_cast<uint8_t*>(address)[at] = kPoison >> 8 * (at % 4);
     }
   }
+
+  INSTRUMENT_DEVICE Bytes unwritten() const {
+    Bytes blank = 0, marked = *marks();
+    for (unsigned shift = 0; shift < kCellBytes && bytes & ~marked; shift += 4)
+      if (bytes >> shift & kWord)
+        blank |= unwritten_in(words()[shift / 4], marked >> shift) << shift;
+    return blank & bytes;
+  }
 };
+
+INSTRUMENT_DEVICE bool is_unwritten(uint64_t byte) {
+  Marks marks = global_marks(byte & -4ull);
+  return marks && unwritten_in(load_word(byte & -4ull), marks.get()) >> byte % 4 & 1;
+}
+
+// Whether an unwritten byte of a row is taken for padding: the row could be an array of a struct
+// that has a hole there, and an element nearby, if there is one, has it unwritten too.
+INSTRUMENT_DEVICE bool is_padding(uint64_t byte, uint64_t row, uint64_t width) {
+  constexpr unsigned kNearby = 8;
+#pragma nounroll
+  for (const Hole* hole = initcheck_state.holes; hole->period; ++hole) {
+    if (width % hole->period ||
+        (byte - row) % hole->period - hole->start >= hole->end - hole->start)
+      continue;
+    if (width == hole->period) return true;
+#pragma nounroll
+    for (uint64_t away = hole->period; away <= kNearby * hole->period; away += hole->period)
+      if ((byte - row >= away && is_unwritten(byte - away)) ||
+          (byte - row + away < width && is_unwritten(byte + away)))
+        return true;
+  }
+  return false;
+}
+
+INSTRUMENT_DEVICE void inspect(const Cell& cell, uint64_t row, const Task& task) {
+  unsigned long long* lowest = initcheck_state.inspections + task.inspection;
+  for (Bytes blank = cell.unwritten(); blank; blank &= blank - 1) {
+    uint64_t byte = cell.address + __ffs(blank) - 1;
+    if (~byte <= load_fresh(lowest)) return;
+    if (!is_padding(byte, row, task.width)) atomicMax(lowest, ~byte);
+  }
+}
 
 }  // namespace initcheck
 
 extern "C" __global__ void initcheck_upkeep(initcheck::Task task) {
   using namespace initcheck;
+  if (task.operation == Task::announce) {
+    if (uint64_t found = atomicExch(initcheck_state.inspections + task.inspection, 0))
+      instrument::send(kCopyMessage, {0}, UnwrittenCopy{~found, task.owner, task.site});
+    return;
+  }
   uint64_t in_row = task.cells_in_row(), total = in_row * task.rows * task.slices;
 #pragma nounroll
   for (uint64_t index = blockIdx.x * blockDim.x + threadIdx.x; index < total;
@@ -104,6 +150,11 @@ extern "C" __global__ void initcheck_upkeep(initcheck::Task task) {
         break;
       case Task::write:
         cell.set_written(cell.bytes);
+        break;
+      case Task::inspect:
+        inspect(cell, start, task);
+        break;
+      case Task::announce:
         break;
       case Task::carry:
         cell.carry(task.source + slice * task.source_slice_pitch + row * task.source_pitch +

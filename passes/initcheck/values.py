@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import takewhile
-from pathlib import PurePath
 
 from instrument import Site, ir
 
@@ -12,8 +10,8 @@ from .markers import Piece
 
 _ARITHMETIC = ("add", "sub", "and", "or", "xor")
 _CHOICES = ("xchg", "exch", "cmpxchg", "cas", "min", "max", "umin", "umax")
-_TILED_ALGORITHMS = ("cub/agent", "cub/block", "cub/warp", "thrust/system/cuda")
-_CCCL = (*_TILED_ALGORITHMS, "cub/thread", "cub/detail", "thrust/detail", "cuda/std")
+# They would let the optimiser assume that a loaded value is not poison.
+_CLAIMS = ("range", "noundef", "nonnull", "align", "dereferenceable", "dereferenceable_or_null")
 _STEPS = {"inc": "add", "uinc_wrap": "add", "dec": "sub", "udec_wrap": "sub"}
 
 
@@ -82,6 +80,15 @@ def _member_count(layout: ir.Layout, type: ir.Type) -> int | None:
     )
 
 
+def drop_claims(load: ir.Instruction) -> None:
+    load.metadata = {kind: node for kind, node in load.metadata.items() if kind not in _CLAIMS}
+
+
+def argument_alignment(call: ir.Instruction, index: int) -> int:
+    words = (word.split() for word in call.argument_attributes[index])
+    return next((int(word[1]) for word in words if word[0] == "align"), 1)
+
+
 def is_whole_result(read: Site) -> bool:
     """Whether the instruction's result is what it read and nothing else, so it can be replaced."""
     instruction = read.instruction
@@ -131,22 +138,6 @@ def updates_bit_field(read: Site) -> bool:
         and load.stack == cleared.stack == store.stack
         and "tbaa" not in load.metadata
     )
-
-
-def is_speculative(read: Site) -> bool:
-    """Whether CUB or Thrust makes the read, other than to load its caller's input.
-
-    They fetch past the valid part of their own shared tiles by design, and drop what they get.
-    """
-    files = (PurePath(frame.file) for frame in read.stack)
-    inner = list(takewhile(lambda file: _is_in(file, _CCCL), files))
-    return any(_is_in(file, _TILED_ALGORITHMS) for file in inner) and not any(
-        "load" in file.stem for file in inner
-    )
-
-
-def _is_in(file: PurePath, folders: tuple[str, ...]) -> bool:
-    return any(f"/{folder}/" in file.as_posix() for folder in folders)
 
 
 def is_blind_exchange(atomic: Site) -> bool:

@@ -85,8 +85,55 @@ RUNTIME = {
     "reset": ("read", 6, "4-byte global read"),
     "bad_copies": ("read", 1, "offset 252 of"),
 }
-LIBRARY = {"merge_sort": ("load", 1, "offset 20 of input")}
-CASES = {"words.cu": WORDS, "bytes.cu": BYTES, "runtime.cu": RUNTIME, "library.cu": LIBRARY}
+LOCALS = {
+    "indexed": ("indexed", 1, "local read by thread (0,0,0) of block (0,0,0)"),
+    "fixed": ("fixed", 1, "is stored"),
+    "scalar": ("scalar", 40, "is stored"),
+    "unrolled": ("unrolled", 1, "is stored"),
+    "in_loop": ("in_loop", 2, "is stored"),
+    "branch": ("branch", 1, "decides a branch"),
+    "address": ("address", 1, "forms an address"),
+    "either": ("either", 1, "is stored"),
+    "copied": ("copied", 1, "is stored"),
+    "computed": ("computed", 1, "is stored"),
+    "record": ("record", 1, "is stored"),
+    "whole": ("whole", 1, "is stored"),
+    "field": ("field", 1, "is stored"),
+    "bits": ("bits", 1, "is stored"),
+    "halves": ("halves", 1, "is stored"),
+    "shuffled": ("shuffled", 1, "is stored"),
+    "callee_reads": ("last", 3, "is returned"),
+    "callee_writes": ("callee_writes", 1, "is stored"),
+    "callee_bytes": ("last", 1, "is returned"),
+    "by_value": ("by_value", 1, "is returned"),
+}
+LIBRARY = {
+    "merge_sort": ("load", 1, "offset 20 of input"),
+    "padded_words": ("padded_words", 2, "offset 80 of"),
+    "vector_words": ("vector_words", 1, "offset 20 of"),
+    "partial_tile": ("partial_tile", 1, "local read"),
+    "reduced": ("reduced", 32, "local read"),
+}
+CASES = {
+    "words.cu": WORDS,
+    "bytes.cu": BYTES,
+    "runtime.cu": RUNTIME,
+    "locals.cu": LOCALS,
+    "library.cu": LIBRARY,
+}
+# For each copy to the host: the first unwritten byte that is no padding, and how often it is made.
+COPIES = {
+    "last_element": (252, 1),
+    "nothing_written": (0, 1),
+    "asynchronous": (20, 1),
+    "pinned": (20, 1),
+    "inferred": (20, 1),
+    "rows": (276, 1),
+    "captured": (20, 3),
+    "padded": (88, 1),
+    "one_padded": (8, 1),
+    "byte": (9, 1),
+}
 NEED_A_GPU = {"graph_allocation"}
 
 
@@ -101,7 +148,7 @@ def build(cuda, source, level="-O3", tools=("initcheck",)):
 
 
 def own_findings(run):
-    return [finding for finding in run.findings if finding.tool == "initcheck"]
+    return [finding for finding in run.findings if finding.kind == KIND]
 
 
 def check_case(program, source, case):
@@ -142,7 +189,8 @@ def in_groups(source, *levels):
     ("source", "level", "names"),
     in_groups("words.cu", "-O0", "-O3")
     + in_groups("bytes.cu", "-O0", "-O3")
-    + in_groups("runtime.cu", "-O3"),
+    + in_groups("runtime.cu", "-O3")
+    + in_groups("locals.cu", "-O3"),
 )
 def test_faults_and_their_twins(cuda, source, level, names):
     check_cases(cuda, build(cuda, source, level), source, names)
@@ -154,11 +202,28 @@ def test_faults_and_their_twins(cuda, source, level, names):
         ("words.cu", ("memcheck", "initcheck"), ["tile", "append", "exchange", "heap", "pointer"]),
         ("bytes.cu", ("initcheck", "memcheck"), ["padding", "bits", "shared_bytes", "bulk"]),
         ("runtime.cu", ("memcheck", "initcheck"), ["threads", "stream_ordered", "captured"]),
+        ("locals.cu", ("memcheck", "initcheck"), list(LOCALS)),
     ],
-    ids=["words", "bytes", "runtime"],
+    ids=["words", "bytes", "runtime", "locals"],
 )
 def test_beside_memcheck(cuda, source, tools, names):
     check_cases(cuda, build(cuda, source, tools=tools), source, names)
+
+
+def test_a_local_finding_names_the_use_too(cuda):
+    (finding,) = build(cuda, "locals.cu").run("indexed").findings
+    assert [(each.role, each.line) for each in finding.related] == [("used", finding.line + 1)]
+
+
+def test_unwritten_bytes_that_reach_the_host_are_a_warning(cuda):
+    program = build(cuda, "copies.cu")
+    for case, (offset, count) in COPIES.items():
+        run = program.run(case)
+        found = [(each.kind, each.severity, each.line, each.count) for each in run.findings]
+        assert found == [("uninitialized-copy", "warning", line_tagged("copies.cu", case), count)]
+        assert f"offset {offset} of an allocation" in run.findings[0].message
+        assert (run.exit_code, run.report.complete) == (0, True), run
+    assert program.run("correct", *COPIES).assert_clean().findings == []
 
 
 def test_an_access_that_memcheck_skips_is_not_touched(cuda):

@@ -1,0 +1,76 @@
+"""What initcheck knows of CUB and Thrust, which read past their valid items by design."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+from pathlib import PurePath
+
+from instrument import Site, ir
+
+_TILED_ALGORITHMS = ("cub/agent", "cub/block", "cub/warp", "thrust/system/cuda")
+_CCCL = (
+    *(*_TILED_ALGORITHMS, "cub/thread", "cub/detail", "cub/device", "cub/iterator"),
+    *("thrust/detail", "thrust/iterator", "thrust/system", "cuda/std", "include/cccl"),
+)
+_WORD_LOADS = ("ThreadLoad<", "InternalLoadDirectBlockedVectorized<")
+# Of a template's arguments, all that does not name a class of the caller's.
+_NO_CLASS = re.compile(
+    r"\([\w:]+\)|[\w:]*CubVector|\b(?:const|volatile|unsigned|signed|bool|__int128|_*(?:nv_)?half2?"
+    r"|__nv_bfloat162?|u?(?:char|short|int|long|longlong|float|double)(?:[1-4](?:_\d+a)?)?|\d+\w*)\b"
+)
+
+
+@functools.cache
+def _is_in(file: str, folders: tuple[str, ...]) -> bool:
+    return any(f"/{folder}/" in file for folder in folders)
+
+
+def is_library_code(stack: Sequence[ir.Frame]) -> bool:
+    return bool(stack) and _is_in(stack[0].file, _CCCL)
+
+
+def is_under_tiled_algorithm(stack: Sequence[ir.Frame]) -> bool:
+    """Whether the code runs on a whole tile, valid or not: the caller's own functors do too."""
+    return any(_is_in(frame.file, _TILED_ALGORITHMS) for frame in stack)
+
+
+def is_under_warp_algorithm(stack: Sequence[ir.Frame]) -> bool:
+    """There an invalid item may cancel out: an exclusive sum is the inclusive, less the item."""
+    return any(_is_in(frame.file, ("cub/warp",)) for frame in stack)
+
+
+def _library_frames(site: Site) -> list[ir.Frame]:
+    return list(takewhile(lambda frame: _is_in(frame.file, _CCCL), site.stack))
+
+
+def is_speculative(read: Site) -> bool:
+    """Whether CUB or Thrust makes the read, other than to load its caller's input.
+
+    They fetch past the valid part of their own shared tiles, and drop what they get.
+    """
+    inner = _library_frames(read)
+    return is_under_tiled_algorithm(inner) and not any(
+        "load" in PurePath(frame.file).stem for frame in inner
+    )
+
+
+def loads_class_as_words(read: Site) -> bool:
+    """Whether CUB loads a part of an object as a word, which may hold padding."""
+    return any(
+        re.search(r"\w", _NO_CLASS.sub("", frame.function.partition("<")[2]))
+        for frame in _library_frames(read)
+        if frame.function.startswith(_WORD_LOADS)
+    )
+
+
+def is_reduced(stack: Sequence[ir.Frame]) -> bool:
+    """Whether it handles an array that the user gave `BlockReduce`, which needs all its items."""
+    if not is_library_code(stack):
+        return False
+    names = {PurePath(frame.file).name for frame in stack}
+    return {"block_reduce.cuh", "thread_reduce.cuh"} <= names and not any(
+        _is_in(frame.file, ("cub/agent", "thrust/system")) for frame in stack
+    )

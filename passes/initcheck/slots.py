@@ -1,0 +1,225 @@
+"""A function's stack slots: their accesses, and which may be read before they are written."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from instrument import ir
+
+from . import libraries, padding
+
+BULK = ("llvm.memcpy.", "llvm.memmove.", "llvm.memset.")
+_NO_ACCESS = ("llvm.invariant.", "llvm.assume", "llvm.objectsize.", "llvm.nvvm.isspacep.")
+_KEEPS_ADDRESS = ("add", "sub", "and", "or", "xor", "phi", "select", "freeze", "bitcast")
+_LARGEST_SHADOW = 1 << 16
+
+
+@dataclass(frozen=True)
+class Access:
+    instruction: ir.Instruction
+    operand: int
+    is_write: bool
+    offset: int | None
+    size: int | None
+
+
+@dataclass(eq=False)
+class Slot:
+    alloca: ir.Instruction
+    size: int
+    lifetime: list[ir.Instruction] = field(default_factory=list)
+    accesses: list[Access] = field(default_factory=list)
+    derived: list[ir.Instruction] = field(default_factory=list)
+    """The instructions that make pointers into it."""
+    escapes: list[ir.Instruction] = field(default_factory=list)
+    """Those that take its address where it cannot be followed."""
+    is_foreign: bool = False
+    """Whether another tool may have made it."""
+
+    @property
+    def starts(self) -> list[ir.Instruction]:
+        """Where it is declared. With none, its life is that of its function's call."""
+        return [each for each in self.lifetime if ".start" in (each.callee or "")]
+
+    @property
+    def is_users(self) -> bool:
+        uses = [*self.starts, *(each.instruction for each in self.accesses), *self.escapes]
+        stack = next((each.stack for each in uses if each.stack), ())
+        return not self.is_foreign and not libraries.is_library_code(stack)
+
+
+class Slots:
+    def __init__(
+        self, function: ir.Function, is_hook: Callable[[ir.Instruction], bool] = lambda _: False
+    ) -> None:
+        """`is_hook` tells the calls that tools added, which keep no address."""
+        self._function, self._is_hook = function, is_hook
+        self.of_pointer: defaultdict[str, list[Slot]] = defaultdict(list)
+        self.all = [
+            self._follow(each)
+            for each in function.instructions
+            if each.opcode == "alloca" and all(n.as_int is not None for n in each.operands)
+        ]
+
+    def at(self, pointer: ir.Value) -> list[Slot]:
+        return self.of_pointer.get(pointer.text, [])
+
+    def _follow(self, alloca: ir.Instruction) -> Slot:
+        assert alloca.element_type
+        layout = self._function.module.layout
+        count = (alloca.operands[0].as_int or 0) if alloca.operands else 1
+        slot = Slot(alloca, count * layout.size(alloca.element_type))
+        offsets: dict[str, int | None] = {alloca.value.text: 0}
+        pointers = [alloca.value]
+        for pointer in pointers:
+            self.of_pointer[pointer.text].append(slot)
+            offset = offsets[pointer.text]
+            for user in self._function.users(pointer):
+                if user.opcode not in ("getelementptr", "phi", "select"):
+                    self._note_use(slot, user, pointer, offset)
+                elif user.value.text not in offsets:
+                    offsets[user.value.text] = None
+                    if user.opcode == "getelementptr" and offset is not None:
+                        step = ir.step_of(user)
+                        offsets[user.value.text] = None if step.terms else offset + step.constant
+                    pointers.append(user.value)
+                    slot.derived.append(user)
+        slot.is_foreign &= not slot.lifetime
+        return slot
+
+    def _note_use(
+        self, slot: Slot, user: ir.Instruction, pointer: ir.Value, at: int | None
+    ) -> None:
+        callee = user.callee or ""
+        if user.opcode == "load" or (user.opcode == "store" and user.operands[0] != pointer):
+            assert user.element_type
+            size = self._function.module.layout.store_size(user.element_type)
+            is_write = user.opcode == "store"
+            slot.accesses.append(Access(user, int(is_write), is_write, at, size))
+        elif callee.startswith(BULK):
+            slot.accesses += (
+                Access(user, index, not index, at, user.arguments[2].as_int)
+                for index in (1, 0)
+                if user.arguments[index] == pointer
+            )
+        elif callee.startswith("llvm.lifetime."):
+            slot.lifetime.append(user)
+        elif self._is_hook(user):
+            slot.is_foreign = True
+        elif user.opcode == "ptrtoint":
+            slot.escapes += [user] * self._leaves_as_integer(user)
+        elif user.opcode != "icmp" and not callee.startswith(_NO_ACCESS):
+            slot.escapes.append(user)
+
+    def _leaves_as_integer(self, conversion: ir.Instruction) -> bool:
+        pending, seen = [conversion], {conversion}
+        for source in pending:
+            for user in set(self._function.users(source.value)) - seen:
+                seen.add(user)
+                if user.opcode in _KEEPS_ADDRESS:
+                    pending.append(user)
+                elif user.opcode in ("inttoptr", "store", "ret", "insertvalue") or (
+                    user.is_call and not self._is_hook(user)
+                ):
+                    return True
+        return False
+
+    def aliases(self, slot: Slot) -> Iterator[Slot]:
+        """The slots that share a pointer with one."""
+        for each in slot.derived:
+            if each.opcode != "getelementptr":
+                yield from self.at(each.value)
+
+    def exposed(self) -> set[Slot]:
+        """The slots that cannot have a shadow, and those that share a pointer or copy with one."""
+        pending = [
+            slot
+            for slot in self.all
+            if slot.escapes or slot.is_foreign or slot.size > _LARGEST_SHADOW or self._mixes(slot)
+        ]
+        found = set(pending)
+        for slot in pending:
+            copies = (each.instruction for each in slot.accesses if each.instruction.is_call)
+            copied = (
+                other for call in copies for end in call.arguments[:2] for other in self.at(end)
+            )
+            fresh = {*self.aliases(slot), *copied} - found
+            found |= fresh
+            pending += fresh
+        return found
+
+    def _mixes(self, slot: Slot) -> bool:
+        """Whether some pointer leads either into it or into other memory."""
+        return any(
+            not self.at(source)
+            for each in slot.derived
+            if each.opcode != "getelementptr"
+            for source in each.operands[each.opcode == "select" :]
+        )
+
+    def maybe_unwritten(self) -> list[Slot]:
+        """The user's slots in which, on some path, a read or an escape meets an unwritten byte."""
+        slots = [slot for slot in self.all if slot.size and slot.is_users]
+        if not slots:
+            return []
+        # Each byte has a bit, which is set while the byte may be unwritten.
+        effects: defaultdict[ir.Instruction, _Effect] = defaultdict(_Effect)
+        extents, at_entry, position = {}, 0, 0
+        for slot in slots:
+            extents[slot] = (1 << slot.size) - 1 << position
+            at_entry |= extents[slot]
+            for start in slot.starts:
+                effects[start].declares |= extents[slot]
+            for instruction, is_write, bits in self._touches(slot):
+                if is_write:
+                    effects[instruction].writes |= bits << position
+                else:
+                    effects[instruction].reads |= bits << position
+            position += slot.size
+        met = _flow(self._function, effects, at_entry)
+        return [slot for slot in slots if met & extents[slot]]
+
+    def _touches(self, slot: Slot) -> Iterable[tuple[ir.Instruction, bool, int]]:
+        """The bytes that each instruction surely writes, or may need."""
+        assert slot.alloca.element_type
+        whole = (1 << slot.size) - 1
+        fields = padding.field_bits(self._function.module.layout, slot.alloca.element_type)
+        fields = whole if slot.alloca.operands else fields or whole
+        yield from ((each, False, fields) for each in slot.escapes)
+        for access in slot.accesses:
+            offset, size = access.offset, access.size
+            if offset is None or size is None or not 0 <= offset <= slot.size - size:
+                bits = 0 if access.is_write else fields
+            else:
+                bits = (1 << size) - 1 << offset
+                bits = bits if access.is_write else bits & fields or bits
+            yield access.instruction, access.is_write, bits
+
+
+@dataclass
+class _Effect:
+    reads: int = 0
+    writes: int = 0
+    declares: int = 0
+
+
+def _flow(function: ir.Function, effects: dict[ir.Instruction, _Effect], at_entry: int) -> int:
+    """The bits that are set at some read of them."""
+    blocks = function.blocks
+    steps = {block: [effects[i] for i in block.instructions if i in effects] for block in blocks}
+    successors = {block: block.successors for block in blocks}
+    entering, stale, met = {blocks[0]: at_entry}, {blocks[0]}, 0
+    while stale:
+        for block in (each for each in blocks if each in stale):
+            stale.remove(block)
+            state = entering[block]
+            for effect in steps[block]:
+                met |= state & effect.reads
+                state = state & ~effect.writes | effect.declares
+            for successor in successors[block]:
+                if successor not in entering or state & ~entering[successor]:
+                    entering[successor] = entering.get(successor, 0) | state
+                    stale.add(successor)
+    return met
