@@ -15,10 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from instrument.errors import InstrumentError
-from instrument.files import write_atomically
+from instrument.files import cache_folder, cannot_write, write_atomically
 
 _UNUSED_FOR_SECONDS = 30 * 24 * 3600
 _SWEEP_EVERY_SECONDS = 24 * 3600
+_USUAL_PRODUCT_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,25 @@ class Product:
 
 
 def directory(*parts: str) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = Path(os.environ.get("INSTRUMENT_CACHE") or home / "gpu-instrument", *parts).absolute()
+    path = cache_folder().joinpath(*parts)
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
+        if os.path.isdir(cache_folder()):
+            raise cannot_write(path, error) from None
         raise InstrumentError(
             f"cannot make the cache folder {path}: {error.strerror}",
             "set INSTRUMENT_CACHE to a folder that you can write",
         ) from None
     return path
+
+
+def check_room() -> Path:
+    """The cache folder, once it is seen to take a product of a usual size."""
+    probe = directory("products") / f"probe-{os.getpid()}"
+    write_atomically(probe, bytes(_USUAL_PRODUCT_BYTES))
+    probe.unlink()
+    return directory()
 
 
 def digest(*parts: object) -> str:
@@ -76,7 +86,11 @@ def own_digest() -> str:
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Excludes other threads and processes; the system releases it if we die."""
-    with path.open("w") as file:
+    try:
+        file = path.open("w")
+    except OSError as error:
+        raise cannot_write(path, error) from None
+    with file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
@@ -118,7 +132,7 @@ def _store(entry: Path, product: Product, started: int) -> None:
 def _sweep() -> None:
     stamp, now = directory() / "swept", time.time()
     if not stamp.exists() or now - stamp.stat().st_mtime > _SWEEP_EVERY_SECONDS:
-        stamp.touch()
+        write_atomically(stamp, b"")
         for entry in (*directory("products").iterdir(), *directory("sources").iterdir()):
             with contextlib.suppress(OSError):
                 if now - entry.stat().st_mtime > _UNUSED_FOR_SECONDS:

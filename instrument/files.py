@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import uuid
 from pathlib import Path
@@ -9,6 +10,28 @@ from pathlib import Path
 from instrument.errors import InstrumentError
 
 MAX_INPUT_BYTES = 1 << 30
+
+
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("INSTRUMENT_CACHE") or home / "gpu-instrument").absolute()
+
+
+def cannot_write(path: Path, error: OSError) -> InstrumentError:
+    """The error for a file. For one of the cache's, which no user asked for, it names the cache."""
+    if not path.is_relative_to(cache := cache_folder()):
+        return InstrumentError(f"cannot write {path}: {error.strerror}")
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return InstrumentError(
+            f"the cache folder {cache} is full: {error.strerror}",
+            "make room, or set INSTRUMENT_CACHE to another folder; this one may be deleted",
+        )
+    is_read_only = error.errno in (errno.EROFS, errno.EACCES, errno.EPERM)
+    return InstrumentError(
+        f"the cache folder {cache} {'is read-only' if is_read_only else 'cannot be written'}: "
+        f"{error.strerror}",
+        "set INSTRUMENT_CACHE to a folder that you can write",
+    )
 
 
 def read_bytes(path: Path) -> bytes:
@@ -38,7 +61,7 @@ def write_atomically(path: Path, data: bytes | str, *, executable: bool = False)
         finally:
             temporary.unlink(missing_ok=True)
     except OSError as error:
-        raise InstrumentError(f"cannot write {path}: {error.strerror}") from None
+        raise cannot_write(path, error) from None
 
 
 def make_folder(path: Path | None) -> None:

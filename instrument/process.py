@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import os
@@ -9,18 +10,27 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from instrument import console
 from instrument.errors import InstrumentError
 
 Command = Sequence[str | Path]
 Child = subprocess.Popen[bytes]
 
 _GRACE_SECONDS = 3
+_UNWINDING_SECONDS = 1
 _PR_SET_CHILD_SUBREAPER = 36
+
+_children: weakref.WeakSet[Child] = weakref.WeakSet()
+_children_lock = threading.RLock()
+_program_is_running = threading.Event()
+_is_stopping = threading.Event()
 
 
 class ToolFailed(InstrumentError):
@@ -41,6 +51,42 @@ class Finished:
     stderr: str = ""
     timed_out: bool = False
     interrupted: bool = False
+
+
+def stop_on_signals(*numbers: signal.Signals) -> None:
+    """Make these signals end a command at once, with its compilers, unless they are ignored.
+
+    A user's program gets a moment to save its results instead, which are then reported.
+    """
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: _stop())
+
+
+def _stop() -> None:
+    if not _program_is_running.is_set() and not _is_stopping.is_set():
+        _is_stopping.set()
+        with _children_lock:
+            running = [each.pid for each in _children if each.returncode is None]
+        for pid in [*running, *_descendants(*running)]:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGTERM)  # on which compilers remove their temporary files
+        # Threads that wait for those now unwind, but one that is busy in Python cannot be stopped.
+        watchdog = threading.Timer(_UNWINDING_SECONDS, _exit_now)
+        watchdog.daemon = True
+        watchdog.start()
+    raise KeyboardInterrupt
+
+
+def _exit_now() -> None:
+    try:
+        with _children_lock:
+            for child in _children:
+                child.kill()
+        console.say("interrupted")
+        atexit._run_exitfuncs()  # they remove temporary folders
+    finally:
+        os._exit(128 + signal.SIGINT)
 
 
 def run_tool(
@@ -84,17 +130,24 @@ def run_program(
     # Orphans of the program become our children, so that they can be found and ended.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     others = set(_descendants(os.getpid()))
-    with _start(command, stdin, pipe, pipe, env={**os.environ, **(environment or {})}) as child:
-        try:
-            stdout, stderr = child.communicate(timeout=timeout)
-            return Finished(child.returncode, _decode(stdout), _decode(stderr))
-        except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
-            _end(child, others)
-            stdout, stderr = child.communicate()
-            interrupted = isinstance(stop, KeyboardInterrupt)
-            return Finished(
-                child.returncode, _decode(stdout), _decode(stderr), not interrupted, interrupted
-            )
+    child = None
+    try:
+        _program_is_running.set()
+        child = _start(command, stdin, pipe, pipe, env={**os.environ, **(environment or {})})
+        stdout, stderr = child.communicate(timeout=timeout)
+        return Finished(child.returncode, _decode(stdout), _decode(stderr))
+    except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
+        if not child:  # though it may have been started
+            _kill_descendants(others)
+            raise
+        _end(child, others)
+        stdout, stderr = child.communicate()
+        interrupted = isinstance(stop, KeyboardInterrupt)
+        return Finished(
+            child.returncode, _decode(stdout), _decode(stderr), not interrupted, interrupted
+        )
+    finally:
+        _program_is_running.clear()
 
 
 def _end(child: Child, others: set[int]) -> None:
@@ -103,6 +156,10 @@ def _end(child: Child, others: set[int]) -> None:
         child.wait(_GRACE_SECONDS)
     child.kill()
     child.wait()
+    _kill_descendants(others)
+
+
+def _kill_descendants(others: set[int]) -> None:
     for pid in _descendants(os.getpid()):
         if pid not in others:
             with contextlib.suppress(ProcessLookupError, ChildProcessError):
@@ -110,14 +167,14 @@ def _end(child: Child, others: set[int]) -> None:
                 os.waitpid(pid, 0)
 
 
-def _descendants(root: int) -> list[int]:
-    """The processes below `root`, parents first."""
+def _descendants(*roots: int) -> list[int]:
+    """The processes below some others, parents first."""
     children: dict[int, list[int]] = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, IndexError):
             parent = int(stat.read_bytes().rpartition(b")")[2].split()[1])
             children.setdefault(parent, []).append(int(stat.parent.name))
-    found = list(children.get(root, ()))
+    found = [child for root in roots for child in children.get(root, ())]
     for pid in found:
         found.extend(children.get(pid, ()))
     return found
@@ -133,11 +190,26 @@ def _start(
     env: Mapping[str, str] | None = None,
 ) -> Child:
     try:
-        return subprocess.Popen(
-            command, stdin=stdin, stdout=stdout, stderr=stderr, cwd=cwd, env=env
-        )
+        with _children_lock:
+            if _is_stopping.is_set():
+                raise KeyboardInterrupt
+            child = subprocess.Popen(
+                command, stdin=stdin, stdout=stdout, stderr=stderr, cwd=cwd, env=env
+            )
+            _children.add(child)
+        return child
     except OSError as error:
         raise InstrumentError(f"cannot start {command[0]}: {error.strerror}") from None
+
+
+def _forget_children() -> None:
+    """After a fork they are the parent's, and so is any thread that held the lock."""
+    global _children_lock
+    _children_lock = threading.RLock()
+    _children.clear()
+
+
+os.register_at_fork(after_in_child=_forget_children)
 
 
 def _decode(output: bytes | None) -> str:

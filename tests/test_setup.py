@@ -1,16 +1,23 @@
 """Finding the toolchain, and installing the package."""
 
+import errno
 import os
+import re
+import select
 import shutil
+import signal
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
-from support import PROGRAMS, ROOT, cli, refusal
+from support import COMMAND, PROGRAMS, ROOT, cli, program, refusal
 
-from instrument.toolchain import find_clang, find_cuda
+from instrument import cache
+from instrument.errors import InstrumentError
+from instrument.toolchain import OLDEST_GCC, find_clang, find_cuda
+from instrument.toolchain.gpu import present_gpu
 
 BUILD = "build", PROGRAMS / "endings.cu", "-o", "out"
 
@@ -41,8 +48,7 @@ def test_what_is_missing_is_named_with_its_mend(tmp_path, variable, value, messa
 
 
 def test_clang_of_another_version_is_refused(tmp_path):
-    (clang := tmp_path / "clang").write_text("#!/bin/sh\necho clang version 23.1.0\n")
-    clang.chmod(0o755)
+    clang = script(tmp_path / "clang", "echo clang version 23.1.0")
     assert "is clang 23.1.0, but" in refusal(*BUILD, cwd=tmp_path, INSTRUMENT_CLANG=clang)
 
 
@@ -102,3 +108,81 @@ def test_a_wheel_holds_everything_and_works_elsewhere(tmp_path):
     environment = {**os.environ, "PYTHONPATH": path}
     done = subprocess.run(in_clone, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.stdout == f"{ROOT / 'passes' / 'count.py'}\n", done.stderr
+
+
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_too_old_a_host_compiler_is_named(tmp_path):
+    old = script(tmp_path / "g++", "echo 'g++ (GCC) 7.3.1 20180303 (Red Hat 7.3.1-5)'")
+    message = f"is g++ 7.3.1, and {OLDEST_GCC} or later is needed"
+    assert message in refusal(*BUILD, cwd=tmp_path, INSTRUMENT_CXX=old)
+    assert message in cli("doctor", status=1, INSTRUMENT_CXX=old).stdout
+
+
+@pytest.mark.skipif(present_gpu() is not None, reason="the real driver would be loaded")
+@pytest.mark.parametrize(
+    ("version", "status", "message"),
+    [(11040, 0, "too old: it supports CUDA 11.4"), (13000, 803, "cuInit answers error 803")],
+)
+def test_a_driver_that_is_in_the_way_is_named(tmp_path, version, status, message):
+    (source := tmp_path / "driver.c").write_text(
+        f"int cuDriverGetVersion(int* version) {{ *version = {version}; return 0; }}"
+        f"int cuInit(int flags) {{ return {status}; }}"
+    )
+    library = tmp_path / "libcuda.so.1"
+    subprocess.run([program("gcc"), "-shared", "-fPIC", source, "-o", library], check=True)
+    said = cli("run", ROOT / "examples/demo.cu", LD_LIBRARY_PATH=tmp_path).stderr
+    assert message in said
+    assert "on the CPU device" in said
+    assert re.search(f"UNUSABLE GPU .*{message}", cli("doctor", LD_LIBRARY_PATH=tmp_path).stdout)
+
+
+@pytest.mark.parametrize(
+    ("number", "message"), [(errno.ENOSPC, "is full"), (errno.EROFS, "is read-only")]
+)
+@pytest.mark.parametrize("call", ["os.open", "pathlib.Path.open", "pathlib.Path.mkdir"])
+def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch, call, number, message):
+    def refuse(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setenv("INSTRUMENT_CACHE", str(tmp_path))
+    with pytest.raises(InstrumentError) as caught, monkeypatch.context() as patch:
+        patch.setattr(call, refuse)
+        cache.obtain("key", lambda: cache.Product(b"data"))
+    assert f"the cache folder {tmp_path} {message}" in caught.value.cause
+    assert "INSTRUMENT_CACHE" in caught.value.mend
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_a_build_and_its_compilers(tmp_path, number):
+    """The compiler never ends, and has a child that holds a pipe open for as long as it lives."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    compiler = script(
+        tmp_path / "clang",
+        f'[ "$1" = --version ] && exec {find_clang().path} --version\n'
+        f'(echo started; exec sleep 600) > "{pipe}" & wait',
+    )
+    (scratch := tmp_path / "scratch").mkdir()
+    with (
+        subprocess.Popen(
+            [*COMMAND, *BUILD, "--device=cpu"],
+            cwd=tmp_path,
+            env={**os.environ, "INSTRUMENT_CLANG": str(compiler), "TMPDIR": str(scratch)},
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ) as build,
+        pipe.open() as alive,
+    ):
+        assert alive.readline() == "started\n"
+        build.send_signal(number)
+        assert build.communicate(timeout=60)[1] == "instrument: interrupted\n"
+        assert select.select([alive], [], [], 60)[0]
+        assert set(alive.read().split()) <= {"started"}
+    assert build.returncode == 130
+    assert not (tmp_path / "out").exists()
+    assert [each for each in scratch.iterdir() if each.is_dir()] == []

@@ -6,13 +6,14 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from instrument import console
+from instrument import console, process
 from instrument.cli.arguments import parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:  # being told to stop must end the program that we run, as Ctrl-C does
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if argv is None:
+        goes_on = sys.argv[1:2] == ["repl"]  # there Ctrl-C ends only an input
+        process.stop_on_signals(signal.SIGTERM, *[signal.SIGINT] * (not goes_on))
 
     def command() -> int:
         arguments = parse(sys.argv[1:] if argv is None else list(argv))

@@ -12,12 +12,12 @@ from importlib.metadata import version
 
 from instrument import cache, llvm
 from instrument.errors import InstrumentError
-from instrument.toolchain import find_host_compiler, rocm
+from instrument.toolchain import find_host_compiler, gcc_version, rocm
 from instrument.toolchain.clang import find_clang
 from instrument.toolchain.conda import WillBeFetched
 from instrument.toolchain.cuda import find_cuda
 from instrument.toolchain.dpcpp import find_dpcpp
-from instrument.toolchain.gpu import NoGpu, find_gpu
+from instrument.toolchain.gpu import NoGpu, UnusableDriver, find_gpu
 from instrument.toolchain.opencl import find_device
 
 
@@ -47,6 +47,11 @@ def _dpcpp() -> str:
     except InstrumentError as error:  # only SYCL's builds need it
         raise WillBeFetched(error.cause, error.mend) from None
     return f"{dpcpp.version} at {dpcpp.path}"
+
+
+def _host_compiler() -> str:
+    path = find_host_compiler()
+    return f"{gcc_version(path) or 'another compiler'} at {path}"
 
 
 def _binutils() -> str:
@@ -80,9 +85,9 @@ _CHECKS: dict[str, Callable[[], object]] = {
     "LLVM": _llvm,
     "clang": _clang,
     "CUDA": _cuda,
-    "g++": find_host_compiler,
+    "g++": _host_compiler,
     "binutils": _binutils,
-    "cache": cache.directory,
+    "cache": cache.check_room,
     "GPU": _gpu,
     "OpenCL": _opencl,
     "ROCm": _rocm,
@@ -102,9 +107,7 @@ def doctor(arguments: Namespace) -> int:
         except InstrumentError as error:
             is_needed = not isinstance(error, NoGpu | WillBeFetched)
             status |= is_needed
-            print(
-                f"{'MISSING' if is_needed else 'absent':9}{name:9}{error}".replace(
-                    "\n", "\n" + " " * 16
-                )
-            )
+            word = "MISSING" if is_needed else "absent"
+            word = "UNUSABLE" if isinstance(error, UnusableDriver) else word
+            print(f"{word:9}{name:9}{error}".replace("\n", "\n" + " " * 16))
     return status

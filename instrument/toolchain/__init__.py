@@ -5,27 +5,41 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from instrument import cache
 from instrument.errors import InstrumentError
-from instrument.toolchain.clang import Clang, find_clang
+from instrument.toolchain.clang import Clang, ask_version, find_clang
 from instrument.toolchain.cuda import Cuda, find_cuda
 
 RUNTIME = Path(importlib.import_module("instrument.runtime").__path__[0]).resolve()
+OLDEST_GCC = 9
 
 
 def find_host_compiler() -> Path:
     """The g++ that builds our runtime and links programs."""
     wanted = os.environ.get("INSTRUMENT_CXX") or "g++"
-    if found := shutil.which(wanted):
-        return Path(found)
-    raise InstrumentError(
-        f"the host compiler {wanted} was not found",
-        "install g++ (on Debian or Ubuntu: apt install g++), or set INSTRUMENT_CXX",
-    )
+    if not (found := shutil.which(wanted)):
+        raise InstrumentError(
+            f"the host compiler {wanted} was not found",
+            "install g++ (on Debian or Ubuntu: apt install g++), or set INSTRUMENT_CXX",
+        )
+    version = gcc_version(Path(found))
+    if version and int(version.partition(".")[0]) < OLDEST_GCC:
+        raise InstrumentError(
+            f"the host compiler {found} is g++ {version}, and {OLDEST_GCC} or later is needed",
+            "install a newer g++, and set INSTRUMENT_CXX to it",
+        )
+    return Path(found)
+
+
+def gcc_version(compiler: Path) -> str | None:
+    """As in `g++ (Debian 12.2.0-14) 12.2.0`; None for a compiler of another make."""
+    found = re.match(r"\S+ \(.*?\) (\d+(?:\.\d+)+)", ask_version(compiler))
+    return found[1] if found else None
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,9 @@ def ask_version(path: Path) -> str:
     def ask() -> cache.Product:
         return cache.Product(process.run_tool([path, "--version"], str(path)).stdout.encode())
 
-    return cache.obtain(cache.digest("version", cache.identify_program(path)), ask).data.decode()
+    # The name tells apart the links to one wrapper, such as ccache.
+    key = cache.digest("version", path.name, cache.identify_program(path))
+    return cache.obtain(key, ask).data.decode()
 
 
 def _examine(path: Path) -> Clang:

@@ -73,6 +73,7 @@ def _install(
         try:
             asyncio.run(fetch())
         except Exception as error:
+            cache.check_room()  # a full disk is a likelier cause than this error shows
             raise InstrumentError(f"installing {name} failed: {error}", mend) from None
         shutil.rmtree(downloads, ignore_errors=True)
         (prefix / "complete").touch()

@@ -22,7 +22,7 @@ _NEEDED = {
     "nvvm/libdevice/libdevice.10.bc": "nvvm",
 }
 _MEND = (
-    "pip install 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm,curand]==13.0.*', "
+    "pip install 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm,curand]==13.*', "
     "or set INSTRUMENT_CUDA to a CUDA 13 toolkit"
 )
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from dataclasses import dataclass
-from typing import Any
 
+from instrument import console
 from instrument.errors import InstrumentError
 
-_OLDEST_DRIVER = 13000
+_OLDEST_DRIVER = 13000  # it runs what any CUDA 13 builds, since our PTX is no newer than it
 _USE_CPU = "run without a GPU, with --device cpu"
+# From cuda.h.
+_STUB_LIBRARY, _NO_DEVICE = 34, 100
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
 @dataclass(frozen=True)
@@ -23,42 +27,62 @@ class NoGpu(InstrumentError):
     """There is no GPU that we can use."""
 
 
-def find_gpu() -> Gpu:
-    from cuda.bindings import driver
+class UnusableDriver(NoGpu):
+    """NVIDIA's driver is installed, but is too old or does not work."""
 
+
+def find_gpu() -> Gpu:
     try:
-        version = _checked(driver.cuDriverGetVersion())
-    except (RuntimeError, OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
         raise NoGpu("no GPU: NVIDIA's driver (libcuda.so.1) is not installed", _USE_CPU) from None
+    version = _number(driver, "cuDriverGetVersion")
     major, minor = version // 1000, version % 1000 // 10
     if version < _OLDEST_DRIVER:
-        raise NoGpu(
+        raise UnusableDriver(
             f"NVIDIA's driver is too old: it supports CUDA {major}.{minor}, and 13.0 is needed",
             f"install driver 580 or later, or {_USE_CPU}",
         )
-    _checked(driver.cuInit(0))
-    device = _checked(driver.cuDeviceGet(0))
-    attribute = driver.CUdevice_attribute
+    _call(driver, "cuInit", 0)
+    device = _number(driver, "cuDeviceGet", 0)
     capability = (
-        _checked(driver.cuDeviceGetAttribute(part, device))
-        for part in (
-            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-        )
+        _number(driver, "cuDeviceGetAttribute", part, device)
+        for part in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
     )
-    name = _checked(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
-    return Gpu(name, "sm_{}{}".format(*capability), (major, minor))
+    name = ctypes.create_string_buffer(256)
+    _call(driver, "cuDeviceGetName", name, len(name), device)
+    return Gpu(name.value.decode(), "sm_{}{}".format(*capability), (major, minor))
 
 
 @functools.cache
 def present_gpu() -> Gpu | None:
+    """The GPU, if one is usable. A driver that is in the way is named, since it hides one."""
     try:
         return find_gpu()
+    except UnusableDriver as error:
+        console.say(f"warning: {error}")
     except NoGpu:
-        return None
+        pass
+    return None
 
 
-def _checked(answer: tuple[Any, ...]) -> Any:
-    if answer[0]:
-        raise NoGpu(f"no GPU: the driver answers {answer[0].name}", _USE_CPU)
-    return answer[-1]
+def _number(driver: ctypes.CDLL, function: str, *arguments: int) -> int:
+    answer = ctypes.c_int()
+    _call(driver, function, ctypes.byref(answer), *arguments)
+    return answer.value
+
+
+def _call(driver: ctypes.CDLL, function: str, *arguments: object) -> None:
+    if not hasattr(driver, function):
+        raise UnusableDriver(f"NVIDIA's driver (libcuda.so.1) lacks {function}", _USE_CPU)
+    if status := getattr(driver, function)(*arguments):
+        name = ctypes.c_char_p()
+        if hasattr(driver, "cuGetErrorName"):
+            driver.cuGetErrorName(status, ctypes.byref(name))
+        answer = name.value.decode() if name.value else f"error {status}"
+        if status in (_STUB_LIBRARY, _NO_DEVICE):
+            raise NoGpu(f"no GPU: the driver answers {answer}", _USE_CPU)
+        raise UnusableDriver(
+            f"NVIDIA's driver does not work: {function} answers {answer}",
+            f"see what nvidia-smi says, or {_USE_CPU}",
+        )

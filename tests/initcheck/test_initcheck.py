@@ -265,7 +265,9 @@ def test_a_filter_limits_reports_but_not_tracking(cuda):
     program = build(cuda, "words.cu", tools=["initcheck:kernel=read"])
     check_cases(cuda, program, "words.cu", ["poison_as_data", "assembly_store", "reach_poison"])
     for case in ("gather", "append", "tile"):
-        program.run(case).assert_clean()
+        run = program.run(case)
+        assert run.findings == []
+        assert any("filters of initcheck" in (each.reason or "") for each in run.report.coverage)
 
 
 def test_cub_may_read_past_its_own_tile_but_not_past_its_input(cuda):
