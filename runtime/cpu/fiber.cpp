@@ -2,9 +2,6 @@
 
 #include <sys/mman.h>
 
-#include <cstdio>
-#include <cstdlib>
-
 #include "settings.h"
 
 #ifndef __x86_64__
@@ -49,19 +46,7 @@ constexpr size_t kSlabGuardBytes = 2 * kMaxLocalBytes;
 // Unused space above each stack, where a small overrun of a local array harms no other thread.
 constexpr size_t kHeadroomBytes = 2 * kPageBytes;
 
-[[noreturn]] void out_of_memory(size_t bytes, const char* purpose) {
-  fprintf(stderr, "instrument: the CPU device cannot map %zu MiB for %s: %m\n", bytes >> 20,
-          purpose);
-  abort();
-}
-
 }  // namespace
-
-char* reserve_addresses(size_t bytes, const char* purpose) {
-  void* start = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (start == MAP_FAILED) out_of_memory(bytes, purpose);
-  return static_cast<char*>(start);
-}
 
 void Fiber::prepare(void (*start)()) {
   void** top = reinterpret_cast<void**>(stack_high);
@@ -92,7 +77,7 @@ void FiberPool::grow() {
   Slab slab{reserve_addresses(slab_bytes(), "thread stacks"), new Fiber[kFibersPerSlab]()};
   char* first = slab.stacks + kSlabGuardBytes;
   if (mprotect(first, kFibersPerSlab * stack_bytes_, PROT_READ | PROT_WRITE) != 0)
-    out_of_memory(slab_bytes(), "thread stacks");
+    out_of_addresses(slab_bytes(), "thread stacks");
   madvise(first, kFibersPerSlab * stack_bytes_, MADV_NOHUGEPAGE);
   for (size_t i = kFibersPerSlab; i--;) {
     Fiber& fiber = slab.fibers[i];
@@ -105,6 +90,8 @@ void FiberPool::grow() {
 }
 
 void FiberPool::reset() {
+  // Which worker holds many blocks at once changes from launch to launch.
+  if (address_limit() && slabs_.size() * kFibersPerSlab > kMaxBlockThreads) return clear();
   if (idle_.size() == slabs_.size() * kFibersPerSlab) return;
   idle_.clear();
   for (Slab& slab : slabs_)

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "abi.h"
+#include "addresses.h"
 
 namespace instrument::cpu {
 
@@ -102,8 +103,5 @@ class FiberPool {
   std::vector<Slab> slabs_;
   std::vector<Fiber*> idle_;
 };
-
-// Address space that no access may touch yet. Ends the program if there is none.
-char* reserve_addresses(size_t bytes, const char* purpose);
 
 }  // namespace instrument::cpu

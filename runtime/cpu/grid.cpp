@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <system_error>
 #include <thread>
 #include <tuple>
 #include <utility>
@@ -27,8 +28,8 @@ constexpr uint64_t kShuffleWindow = 16;
 
 // Shared by all launches, since one kernel may be waiting for another.
 std::atomic<int> workers_progressing{0};
-std::atomic<Clock::time_point> last_progress{};
-std::atomic<Clock::time_point> last_host_wait{};
+std::atomic<Clock::time_point> last_progress{Clock::time_point()};
+std::atomic<Clock::time_point> last_host_wait{Clock::time_point()};
 
 class Workers {
  public:
@@ -77,7 +78,10 @@ class Helpers {
   void invite(Grid& grid) {
     std::lock_guard lock(mutex_);
     uint64_t wanted = std::min<uint64_t>(settings().threads, grid.block_count_) - 1;
-    for (; started_ < wanted; ++started_) std::thread([this] { serve(); }).detach();
+    try {
+      for (; started_ < wanted; ++started_) std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error&) {  // the system allows no more, so fewer share the work
+    }
     open_.push_back(&grid);
     while (wanted--) work_offered_.notify_one();
   }

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "fiber.h"
+#include "addresses.h"
 #include "settings.h"
 
 namespace instrument::cpu {
@@ -21,7 +21,7 @@ Heap::Heap(size_t capacity, size_t granule)
     : capacity_(capacity),
       granule_(granule),
       span_(round_up(2 * capacity, kPageBytes)),  // room for gaps
-      mapping_(reserve_addresses(span_ + 2 * kGuardBytes, "device memory")),
+      mapping_(reserve_sparse(span_ + 2 * kGuardBytes, "device memory")),
       base_(reinterpret_cast<char*>(
           round_up(reinterpret_cast<uintptr_t>(mapping_) + kGuardBytes, kPageBytes))),
       page_users_(span_ / kPageBytes) {
@@ -104,11 +104,12 @@ bool Heap::count_page_users(size_t offset, size_t size, int change) {
       fallocate(shared_file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, first * kPageBytes,
                 count * kPageBytes);
     shared_pages_.erase(shared_pages_.lower_bound(first), shared_pages_.lower_bound(first + count));
-    return mmap(start, count * kPageBytes, PROT_NONE,
-                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) != MAP_FAILED;
+    decommit(start, count * kPageBytes);
+    return true;
   }
+  if (!commit(start, count * kPageBytes)) return false;
   if (size > kPageBytes) madvise(start, count * kPageBytes, MADV_HUGEPAGE);
-  return mprotect(start, count * kPageBytes, PROT_READ | PROT_WRITE) == 0;
+  return true;
 }
 
 }  // namespace instrument::cpu

@@ -1,6 +1,7 @@
 #include "settings.h"
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -8,6 +9,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <optional>
+
+#include "addresses.h"
 
 namespace instrument::cpu {
 namespace {
@@ -38,6 +41,13 @@ Settings read_settings() {
   // Whoever gives a seed wants the same run again, which only one OS thread can promise.
   read.threads =
       read_number("INSTRUMENT_CPU_THREADS", 1, kMaxWorkers / 2).value_or(seed ? 1 : usable_cores());
+  read.memory_bytes = size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  if (size_t limit = address_limit()) {
+    // Half is for device memory. The rest is for the host, and for stacks: up to 0.7 GiB a block.
+    constexpr size_t kBytesForEachThread = size_t{2} << 30;
+    read.memory_bytes = std::min(read.memory_bytes, limit / 2);
+    read.threads = std::clamp<size_t>(limit / kBytesForEachThread, 1, read.threads);
+  }
   read.multiprocessors = read_number("INSTRUMENT_CPU_MULTIPROCESSORS", 1, kMaxWorkers)
                              .value_or(std::max(16u, read.threads));
   read.threads = std::min(read.threads, read.multiprocessors);

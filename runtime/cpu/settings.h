@@ -26,6 +26,7 @@ struct Settings {
   uint32_t threads;          // INSTRUMENT_CPU_THREADS: OS threads for one launch
   uint32_t multiprocessors;  // INSTRUMENT_CPU_MULTIPROCESSORS: bounds the blocks resident at once
   uint64_t deadlock_ms;      // INSTRUMENT_CPU_DEADLOCK_MS: how long a fruitless spin may last
+  size_t memory_bytes;       // of the device
 };
 
 const Settings& settings();
