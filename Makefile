@@ -6,7 +6,7 @@ NATIVE = $(shell find runtime passes examples benchmarks tests -name '*.cu' -o -
 # Without bytecode, each of the tests' many commands would compile this package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-sycl lint format
+.PHONY: demo test test-newest-cuda test-sycl lint format
 
 demo: .venv/installed
 	$(BIN)/instrument run --tool count examples/demo.cu
@@ -14,6 +14,15 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n auto --dist worksteal $(PYTEST_FLAGS)
+
+# The tests that lean most on CUDA's headers and programs, with the newest wheels that we take.
+NEWEST := .venv/newest-cuda
+WHEELS = $(shell grep -o 'cuda-toolkit\[[^"]*' pyproject.toml)
+NEWEST_TESTS ?= tests/conformance tests/binary tests/test_setup.py
+test-newest-cuda: .venv/installed-dev
+	rm -rf $(NEWEST)
+	$(BIN)/pip install --quiet --no-warn-conflicts --target $(NEWEST) '$(WHEELS)'
+	INSTRUMENT_CUDA="$$PWD/$(NEWEST)/nvidia/cu13" $(BIN)/pytest -n auto $(NEWEST_TESTS) $(PYTEST_FLAGS)
 
 # Installs Intel's DPC++ into the build cache, unless there is one: proprietary, and over 3 GB.
 test-sycl: .venv/installed-dev

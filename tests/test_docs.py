@@ -8,6 +8,16 @@ import sys
 import pytest
 from support import ROOT
 
+# These tools change the demo's sum on purpose, and it then fails.
+SPOIL_THE_DEMO = ("--tool subtract.py", "--tool one_block.py")
+
+
+def status_of(command, shown):
+    """The one status that goes with what the manual shows of a command."""
+    if any(tool in command for tool in SPOIL_THE_DEMO):
+        return 1
+    return 66 if ": error: " in shown else 67 if "incomplete" in shown else 0
+
 
 @pytest.mark.parametrize(
     "page", ["cli.md", "plugins.md", "ir.md", "reports.md", "binaries.md", "python.md", "amd.md"]
@@ -30,7 +40,7 @@ def test_examples(tmp_path, page):
             capture_output=True,
             text=True,
         )
-        assert done.returncode in (0, 1), done.stdout  # the demo fails if its sum is changed
+        assert done.returncode == status_of(command, "\n".join(expected)), done.stdout
         assert [line for line in done.stdout.splitlines() if line in expected] == expected
 
 
