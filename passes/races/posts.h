@@ -13,6 +13,8 @@ struct Post {
   unsigned barriers[2];  // the last two; each is a site, above whether it must be the same for all
   unsigned mask;         // of the warp operation that it is waiting in, or zero
   unsigned state;        // that operation, or how the thread has ended
+  unsigned taint,
+      tainted;  // for a call or a return: the taint, and a bit for each value that has it
 };
 constexpr unsigned kRunning = 0, kReturnsEarly = 1, kEnded = 2, kFirstOperation = 3;
 
@@ -40,6 +42,7 @@ enum class Problem : unsigned {
   other_mask,
   other_operation,
   not_in_mask,
+  undefined_value,  // a shuffle read such a lane, or one outside the mask, and the value was used
 };
 
 struct Fault {
@@ -47,7 +50,7 @@ struct Fault {
   uint64_t block;
   unsigned thread, other_thread;
   unsigned block_extent[2], grid_extent[2];
-  unsigned mask, detail;  // the other thread's barrier or mask
+  unsigned mask, detail;  // the other thread's barrier or mask, or where a value was used
   unsigned device;
   Problem problem;
 };

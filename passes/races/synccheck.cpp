@@ -18,6 +18,8 @@ instrument::Finding describe(unsigned site, const Fault& fault) {
   if (is_barrier)
     text << " came to this barrier, but thread "
          << coordinates(fault.other_thread, fault.block_extent);
+  else if (fault.problem == Problem::undefined_value)
+    text << " used a value that this shuffle read from lane " << fault.other_thread;
   else
     text << " gave the mask 0x" << std::hex << fault.mask << std::dec << ", but lane "
          << fault.other_thread % kWarp;
@@ -46,6 +48,10 @@ instrument::Finding describe(unsigned site, const Fault& fault) {
       break;
     case Problem::not_in_mask:
       text << ", its own, is not in it";
+      break;
+    case Problem::undefined_value:
+      text << ", which was outside the mask or not running, so the value is undefined";
+      finding.related.emplace_back("used", fault.detail);
       break;
   }
   finding.message = text.str();

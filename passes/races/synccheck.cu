@@ -21,6 +21,24 @@ INSTRUMENT_DEVICE Posts posts_of(unsigned lease) {
   return synccheck_state.posts[size_class()] + (lease * kSmallestClass << size_class());
 }
 
+INSTRUMENT_DEVICE unsigned existing_lanes() {
+  unsigned lanes = block_size() - (instrument::thread_in_block() - instrument::lane());
+  return lanes < instrument::warp_size() ? (1u << lanes) - 1 : ~0u;
+}
+
+enum class Mode : unsigned { up, down, butterfly, index };
+
+// As PTX defines `shfl.sync`. A lane whose source is out of range reads its own value.
+INSTRUMENT_DEVICE unsigned source_lane(Mode mode, unsigned operand, unsigned clamp) {
+  int lane = instrument::lane(), offset = operand & 31, segment = clamp >> 8 & 31;
+  int limit = (lane & segment) | (clamp & 31 & ~segment);
+  int source = mode == Mode::up          ? lane - offset
+               : mode == Mode::down      ? lane + offset
+               : mode == Mode::butterfly ? lane ^ offset
+                                         : (lane & segment) | (offset & ~segment);
+  return (mode == Mode::up ? source >= limit : source <= limit) ? source : lane;
+}
+
 __device__ __noinline__ void report(unsigned site, Problem problem, unsigned other, unsigned mask,
                                     unsigned detail) {
   instrument::Site where{site};
@@ -97,7 +115,7 @@ OUT_OF_LINE Posts synccheck_enter() {
   __syncthreads();
   Posts posts = synccheck_posts();
   volatile Post& own = posts[instrument::thread_in_block()];
-  own.arrivals = own.mask = 0, own.state = kRunning;
+  own.arrivals = own.mask = own.tainted = 0, own.state = kRunning;
   __syncthreads();
   return posts;
 }
@@ -141,12 +159,41 @@ INLINED void synccheck_depart(Posts posts, unsigned site, unsigned is_aligned) {
 INLINED unsigned synccheck_warp(Posts posts, unsigned site, unsigned mask, unsigned operation) {
   if (!posts) return mask;
   unsigned own = 1u << instrument::lane(), rank = instrument::thread_in_block();
-  unsigned lanes = block_size() - (rank - instrument::lane());
-  unsigned named = lanes < instrument::warp_size() ? mask & ((1u << lanes) - 1) : mask;
+  unsigned named = mask & existing_lanes();
   unsigned here = __activemask();
   unsigned agreeing = __match_any_sync(here, named);
   bool is_right = named & own && !(named & ~agreeing);
   if (is_right) return mask;
   if (!(named & own)) report(site, Problem::not_in_mask, rank, mask, 0);
   return named & own ? gather(posts, site, named, kFirstOperation + operation) : own;
+}
+
+// Taints. One holds a shuffle's site plus one, above the absent lane that it read.
+
+// Returns the taint of what the thread receives, given that of what it sends.
+INLINED unsigned synccheck_shuffle(Posts posts, unsigned site, unsigned members, Mode mode,
+                                   unsigned operand, unsigned clamp, unsigned taint) {
+  if (!posts) return 0;
+  unsigned source = source_lane(mode, operand, clamp);
+  bool is_present = (members & existing_lanes()) >> source & 1;
+  unsigned received = __shfl_sync(members, taint, is_present ? source : instrument::lane());
+  return is_present ? received : (site + 1) * instrument::warp_size() + source;
+}
+
+INLINED void synccheck_use(unsigned site, unsigned taint) {
+  if (__builtin_expect(taint, 0))
+    report(taint / instrument::warp_size() - 1, Problem::undefined_value,
+           taint % instrument::warp_size(), 0, instrument::Site{site});
+}
+
+INLINED void synccheck_pass(Posts posts, unsigned taint, unsigned tainted) {
+  if (!posts) return;
+  volatile Post& own = posts[instrument::thread_in_block()];
+  own.taint = taint, own.tainted = tainted;
+}
+
+INLINED unsigned synccheck_take(Posts posts, unsigned bit) {
+  if (!posts) return 0;
+  volatile Post& own = posts[instrument::thread_in_block()];
+  return own.tainted >> bit & 1 ? own.taint : 0;
 }

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import zlib
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 
 from instrument import Context, Site, Tool, ir
@@ -13,14 +16,18 @@ from .program import (
     ends_thread,
     i32,
     is_block_barrier,
+    is_cluster_barrier,
     reached_from,
     sites_by_function,
 )
 from .returns import early_returns
+from .shuffles import MODES, decode, is_shuffle
+from .spread import Spread, spread_from_shuffles
+from .taints import Exchange, Taints, exchange_taint
 
 
 class Synccheck(Tool):
-    """Find barriers that only part of a block reaches, and warp operations with a wrong mask."""
+    """Find barriers that only part of a block reaches, and wrong masks in warp operations."""
 
     is_checker = True
     devices = ("gpu", "cpu")
@@ -29,65 +36,124 @@ class Synccheck(Tool):
 
     def run(self, module: ir.Module, context: Context) -> None:
         sites = sites_by_function(module, context.sites)
-        for site in context.sites:
-            if site.kind == "warp" and "sync" in site.operation and not site.value:
-                place = f"{site.location.file}:{site.location.line}" if site.location else "?"
-                context.mark_incomplete(f"{place}: cannot read the mask of {site.operation}")
+        meetings = _meetings(context.sites)
         # A kernel is checked whole or not at all, since its threads wait for each other's posts.
         kernels = {
             kernel: list(early_returns(kernel, sites[kernel]))
             for kernel in module.kernels
             if any(
-                _is_checked(site) and self.selects(site)
+                (site in meetings or _has_mask(site)) and self.selects(site)
                 for function in reached_from(kernel, sites)
                 for site in sites[function]
             )
         }
         if kernels:
-            context.inside_guards(partial(_insert, context, sites, kernels))
+            context.inside_guards(partial(_insert, context, sites, kernels, meetings))
 
 
-def _is_checked(site: Site) -> bool:
-    return is_block_barrier(site) or (site.kind == "warp" and site.value is not None)
+def _has_mask(site: Site) -> bool:
+    return site.kind == "warp" and "sync" in site.operation
+
+
+def _meetings(sites: Sequence[Site]) -> dict[Site, Site]:
+    """Where all of a block's threads must arrive, and where each then waits for the others."""
+    found = {site: site for site in sites if is_block_barrier(site)}
+    barriers = [site for site in sites if site.kind == "barrier"]
+    pairs = {
+        first: second
+        for first, second in pairwise(barriers)
+        if is_cluster_barrier(first) and "arrive" in first.operation
+        if is_cluster_barrier(second) and "wait" in second.operation
+        if first.instruction.block is second.instruction.block and not first.predicate
+    }
+    # Some threads could be at a pair while others are at halves that lie apart.
+    return found | pairs if 2 * len(pairs) == sum(map(is_cluster_barrier, barriers)) else found
 
 
 def _insert(
     context: Context,
     sites: dict[ir.Function, list[Site]],
     kernels: dict[ir.Function, list[ir.Block]],
+    meetings: dict[Site, Site],
 ) -> None:
+    sites = {f: own for f, own in sites.items() if f in kernels or not f.is_kernel}
+    checks = {function: _Checks(context, function) for function in sites}
     for function, own in sites.items():
-        matters = [site for site in own if _is_checked(site) or ends_thread(site)]
-        if not matters or (function.is_kernel and function not in kernels):
-            continue
-        start = ir.Builder.at_start(function.blocks[0])
-        posts = start.call(f"synccheck_{'enter' if function.is_kernel else 'posts'}", result=ir.PTR)
+        check = checks[function]
         for block in kernels.get(function, ()):
-            ir.Builder.at_start(block).call("synccheck_return_early", [posts])
-        for site in matters:
-            if site.kind == "exit":
-                with site.when_active() as builder:
-                    builder.call("synccheck_exit", [posts, i32(site.operation != "ret")])
-            elif site.kind == "barrier":
-                _check_barrier(site, [posts, context.site_number(site, start)])
-            else:
-                _check_mask(site, [posts, context.site_number(site, start)])
+            ir.Builder.at_start(block).call("synccheck_return_early", [check.posts])
+        for site in own:
+            if ends_thread(site):
+                check.exit(site)
+            elif site in meetings:
+                check.barrier(site, meetings[site])
+            elif _has_mask(site):
+                check.mask(site)
+    spreads = spread_from_shuffles(sites)
+    returning = {function for function, spread in spreads.items() if spread.returns}
+    for function, check in checks.items():
+        if function in spreads or check.exchanges:
+            spread = spreads.get(function) or Spread(function, sites[function])
+            Taints(spread, check.posts, check.number, check.exchanges, returning).insert()
 
 
-def _check_barrier(site: Site, arguments: list[ir.Value]) -> None:
-    words = site.operation.split(".")
-    arguments = [*arguments, i32(words[0] == "bar" or "aligned" in words)]
-    with around(site) as (first, second):
-        first.call("synccheck_arrive", arguments)
-        second.call("synccheck_depart", arguments)
+class _Checks:
+    """Puts the checks of barriers and masks into one function."""
 
+    def __init__(self, context: Context, function: ir.Function) -> None:
+        self._context, self._function = context, function
+        self._shuffles: Counter[ir.Instruction] = Counter()
+        self.exchanges: dict[ir.Instruction, list[Exchange]] = defaultdict(list)
 
-def _check_mask(site: Site, arguments: list[ir.Value]) -> None:
-    assert site.value
-    # Lanes may meet from different lines, but only in the same kind of operation.
-    operation = zlib.crc32(site.operation.partition(".")[0].encode()) >> 1
-    with site.when_active() as builder:
-        mask = site.value(builder)
-        safe = builder.call("synccheck_warp", [*arguments, mask, i32(operation)], ir.I32)
-    if not site.instruction.assembly:
-        site.instruction.set_argument(int(site.operation.startswith("redux")), safe)
+    @cached_property
+    def posts(self) -> ir.Value:
+        name = "synccheck_enter" if self._function.is_kernel else "synccheck_posts"
+        return ir.Builder.at_start(self._function.blocks[0]).call(name, result=ir.PTR)
+
+    def number(self, site: Site) -> ir.Value:
+        return self._context.site_number(site, site.before())
+
+    def exit(self, site: Site) -> None:
+        posts = self.posts
+        with site.when_active() as builder:
+            builder.call("synccheck_exit", [posts, i32(site.operation != "ret")])
+
+    def barrier(self, arrival: Site, wait: Site) -> None:
+        words = arrival.operation.split(".")
+        is_aligned = (words[0] == "bar" or "aligned" in words) and arrival is wait
+        arguments = [self.posts, self.number(arrival), i32(is_aligned)]
+        with around(arrival) as (first, second):
+            first.call("synccheck_arrive", arguments)
+            (second if arrival is wait else wait.after()).call("synccheck_depart", arguments)
+
+    def mask(self, site: Site) -> None:
+        if not site.value:
+            self._give_up(site, "mask")
+            return
+        # Lanes may meet from different lines, but only in the same kind of operation.
+        operation = zlib.crc32(site.operation.partition(".")[0].encode()) >> 1
+        arguments = [self.posts, self.number(site)]
+        with site.when_active() as builder:
+            mask = site.value(builder)
+            members = builder.call("synccheck_warp", [*arguments, mask, i32(operation)], ir.I32)
+            if is_shuffle(site):
+                self._source(site, builder, members)
+        if not site.instruction.assembly:
+            site.instruction.set_argument(int(site.operation.startswith("redux")), members)
+
+    def _source(self, site: Site, builder: ir.Builder, members: ir.Value) -> None:
+        position = self._shuffles[site.instruction]
+        self._shuffles[site.instruction] += 1
+        if shuffle := decode(site, position):
+            self.exchanges[site.instruction].append((site, shuffle, members))
+            return
+        self._give_up(site, "source lane")
+        # The lanes that it meets may be at another shuffle, which exchanges taints.
+        operands = i32(MODES.index("up")), i32(0), i32(0), i32(0)
+        exchange_taint(builder, self.posts, self.number(site), members, *operands)
+
+    def _give_up(self, site: Site, what: str) -> None:
+        place = f"{site.location.file}:{site.location.line}" if site.location else "?"
+        self._context.mark_incomplete(
+            f"{place}: cannot read the {what} of {site.operation}", at=site
+        )

@@ -26,3 +26,13 @@ def test_faults_and_their_twins(cuda, level):
         ("warning", "barrier-divergence", line_of(SOURCE, "returned before the barrier")),
         ("warning", "warp-mask", line_of(SOURCE, "returned before the shuffle")),
     }
+
+
+def test_a_value_from_an_absent_lane_is_reported_only_if_it_is_used(cuda):
+    source = SOURCE.with_name("sources.cu")
+    program = cuda.build(source, tools=["synccheck"], flags=["-O3"])
+    (finding,) = check_cases(program, source, has_twins=True)["sum"].findings
+    assert "thread (0,0,0) of block (0,0,0) used a value that this shuffle read" in finding.message
+    assert [(each.role, each.line) for each in finding.related] == [
+        ("used", line_of(source, "// the sum is used"))
+    ]

@@ -1,0 +1,215 @@
+"""Finds where a shuffled value can go: the values, local arrays and branches that it may taint."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from instrument import Site, ir
+
+from .shuffles import is_shuffle
+
+_LARGEST_SLOT = 4096
+_BULK = ("llvm.memcpy", "llvm.memmove", "llvm.memset")
+
+
+@dataclass(eq=False)
+class Slot:
+    """A local variable in memory, all of whose accesses are in view."""
+
+    size: int
+    granule: int
+    accesses: list[ir.Instruction]
+
+
+@dataclass(eq=False)
+class Region:
+    """The code that a branch chooses among, up to where its ways meet again."""
+
+    blocks: set[ir.Block]
+    join: ir.Block | None
+    effect: Site | None
+    """Something lasting that this branch alone decides on."""
+
+
+class Spread:
+    """Of one function. It grows as `add` is told of more tainted values."""
+
+    def __init__(self, function: ir.Function, sites: Sequence[Site]) -> None:
+        self.function = function
+        self.sites_at: dict[ir.Instruction, list[Site]] = defaultdict(list)
+        for site in sites:
+            if site.kind not in ("block", "entry", "branch"):
+                self.sites_at[site.instruction].append(site)
+        self.values: set[ir.Value] = set()
+        self.slots: set[Slot] = set()
+        self.regions: dict[ir.Instruction, Region] = {}
+        self.passed: set[tuple[ir.Function, int]] = set()
+        """The parameters of other functions that it may give a tainted value."""
+        self.returns = False
+        self._slots: dict[ir.Value, Slot | None] = {}
+
+    @cached_property
+    def flow(self) -> ir.ControlFlow:
+        return ir.ControlFlow(self.function)
+
+    def add(self, values: Iterable[ir.Value]) -> None:
+        pending = list(values)
+        while pending:
+            if (value := pending.pop()) not in self.values:
+                self.values.add(value)
+                for user in self.function.users(value):
+                    pending += self._tainted_by(user, value)
+
+    def callee_of(self, call: ir.Instruction) -> ir.Function | None:
+        """The function of the program's own that it calls."""
+        is_call = any(site.kind == "call" for site in self.sites_at.get(call, ()))
+        callee = self.function.module.function(call.callee) if is_call else None
+        return callee if callee and not callee.is_declaration else None
+
+    def use_at(self, instruction: ir.Instruction) -> Site | None:
+        """Its site, if any operand matters: it is stored, forms an address, or is told others."""
+        for site in self.sites_at.get(instruction, ()):
+            is_pure = is_shuffle(site) or (instruction.callee or "").startswith("__nv_")
+            if site.kind != "exit" and not is_pure and not self.callee_of(instruction):
+                return site
+        return None
+
+    def effect_at(self, instruction: ir.Instruction) -> Site | None:
+        """Its site, if it matters whether it runs."""
+        for site in self.sites_at.get(instruction, ()):
+            is_lasting = site.kind in ("write", "atomic", "barrier") and site.space != "local"
+            is_call = site.kind == "call" and not (instruction.callee or "").startswith("__nv_")
+            if is_lasting or is_call:
+                return site
+        return None
+
+    def slot_at(self, pointer: ir.Value) -> Slot | None:
+        base = ir.decompose(self.function, pointer).base
+        if base not in self._slots:
+            source = self.function.definition(base)
+            self._slots[base] = (
+                self._study(source) if source and source.opcode == "alloca" else None
+            )
+        return self._slots[base]
+
+    def _tainted_by(self, user: ir.Instruction, value: ir.Value) -> Iterator[ir.Value]:
+        if user.opcode == "ret":
+            self.returns = True
+        elif user.opcode in ("br", "switch"):
+            yield from self._taint_branch(user)
+        elif user.opcode == "store":
+            yield from self._taint_slot(self.slot_at(user.operands[1]))
+        elif callee := self.callee_of(user):
+            self.passed |= {(callee, n) for n, each in enumerate(user.arguments) if each == value}
+        elif user.reference and not self.use_at(user) and user.opcode != "load":
+            is_hook = user.is_call and not (user.assembly or user in self.sites_at)
+            if not is_hook or (user.callee or "").startswith("llvm."):
+                yield user.value
+
+    def _taint_slot(self, slot: Slot | None) -> Iterator[ir.Value]:
+        if not slot or slot in self.slots:
+            return
+        self.slots.add(slot)
+        for access in slot.accesses:
+            if access.opcode == "load":
+                yield access.value
+            elif is_bulk(access):
+                yield from self._taint_slot(self.slot_at(access.arguments[0]))
+
+    def _taint_branch(self, branch: ir.Instruction) -> Iterator[ir.Value]:
+        if branch.block not in self.flow.graph or branch in self.regions:
+            return
+        region = self.regions[branch] = self._region_of(branch)
+        if region.effect:
+            return
+        for block in region.blocks:
+            for each in block.instructions:
+                if each.opcode == "store":
+                    yield from self._taint_slot(self.slot_at(each.operands[1]))
+                elif is_bulk(each):
+                    yield from self._taint_slot(self.slot_at(each.arguments[0]))
+        for block in filter(None, (*region.blocks, region.join)):
+            yield from (phi.value for phi in block.phis)
+
+    def _region_of(self, branch: ir.Instruction) -> Region:
+        join = self._joins.get(branch.block)
+        blocks: set[ir.Block] = set()
+        pending = branch.successors
+        while pending:
+            if (block := pending.pop()) is not join and block not in blocks:
+                blocks.add(block)
+                pending += block.successors
+        certain: list[ir.Block] = []
+        for way in branch.successors:
+            onward: ir.Block | None = way
+            while onward and onward is not join:
+                certain.append(onward)
+                onward = self._joins.get(onward)
+        effects = (self.effect_at(each) for block in certain for each in block.instructions)
+        return Region(blocks, join, next(filter(None, effects), None))
+
+    @cached_property
+    def _joins(self) -> dict[ir.Block | None, ir.Block | None]:
+        """Post-dominators among the paths that return. clang gives most switches a dead end."""
+        import networkx
+
+        reverse: networkx.DiGraph[ir.Block | None] = networkx.DiGraph()
+        end = ir.Block(self.function, "%end")
+        reverse.add_node(end)
+        reverse.add_edges_from((after, before) for before, after in self.flow.graph.edges)
+        reverse.add_edges_from((end, b) for b in self.flow.order if b.terminator.opcode == "ret")
+        found = networkx.immediate_dominators(reverse, end)
+        return {block: None if after is end else after for block, after in found.items()}
+
+    def _study(self, alloca: ir.Instruction) -> Slot | None:
+        layout = self.function.module.layout
+        assert alloca.element_type
+        slot = Slot(layout.size(alloca.element_type), 4, [])
+        pointers = [alloca.value]
+        for pointer in pointers:
+            for user in self.function.users(pointer):
+                if user.opcode in ("getelementptr", "addrspacecast"):
+                    pointers.append(user.value)
+                elif user.opcode in ("load", "store") or is_bulk(user):
+                    size = size_of(user)
+                    if not size or (user.opcode == "store" and user.operands[0] == pointer):
+                        return None
+                    slot.granule = min(slot.granule, size & -size)
+                    slot.accesses.append(user)
+                elif user.opcode in ("phi", "select", "insertvalue") or (
+                    user in self.sites_at and user.callee != "vprintf"
+                ):
+                    return None
+        return slot if slot.size <= _LARGEST_SLOT and not alloca.operands else None
+
+
+def is_bulk(instruction: ir.Instruction) -> bool:
+    return (instruction.callee or "").startswith(_BULK)
+
+
+def size_of(access: ir.Instruction) -> int | None:
+    if access.is_call:
+        return access.arguments[2].as_int
+    assert access.element_type
+    return access.function.module.layout.store_size(access.element_type)
+
+
+def spread_from_shuffles(sites: dict[ir.Function, list[Site]]) -> dict[ir.Function, Spread]:
+    """Follows shuffled values through all the functions, and gives those that they reach."""
+    spreads = {function: Spread(function, own) for function, own in sites.items()}
+    for function, own in sites.items():
+        calls = (site.instruction for site in own if is_shuffle(site))
+        spreads[function].add(call.value for call in calls if call.reference)
+    count = 0
+    while count < (count := sum(len(each.values) for each in spreads.values())):
+        for spread in spreads.values():
+            for callee, index in list(spread.passed):
+                if callee in spreads:
+                    spreads[callee].add(each.value for each in callee.parameters[index : index + 1])
+            returning = {function for function, each in spreads.items() if each.returns}
+            calls = (call for call in spread.sites_at if spread.callee_of(call) in returning)
+            spread.add([call.value for call in calls] if returning else ())
+    return {function: spread for function, spread in spreads.items() if spread.values}

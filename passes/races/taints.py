@@ -1,0 +1,240 @@
+"""Follows, as a kernel runs, each value that a shuffle took from a lane that was not there.
+
+Such a value is undefined, but reductions compute many and throw them away. So each value that may
+come from a shuffle has a taint beside it, which names the shuffle or is zero, and the taint is
+reported only where the value is used.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import reduce
+
+from instrument import Site, ir
+
+from .program import i32
+from .shuffles import Shuffle
+from .spread import Slot, Spread, is_bulk, size_of
+
+_CLEAN = i32(0)
+_RESULT = 31  # the bit for what a function returns; those below it are for its arguments
+
+Exchange = tuple[Site, Shuffle, ir.Value]
+"""A shuffle, and the lanes that came to it."""
+
+
+def exchange_taint(
+    builder: ir.Builder, posts: ir.Value, site: ir.Value, members: ir.Value, *operands: ir.Value
+) -> ir.Value:
+    """`operands` are the mode, the lane, the clamp, and the taint of what the thread sends."""
+    return builder.call("synccheck_shuffle", [posts, site, members, *operands], ir.I32)
+
+
+class Taints:
+    """Puts the taints into one function. It splits no block."""
+
+    def __init__(
+        self,
+        spread: Spread,
+        posts: ir.Value,
+        number: Callable[[Site], ir.Value],
+        exchanges: Mapping[ir.Instruction, list[Exchange]],
+        returning: Collection[ir.Function],
+    ) -> None:
+        self._spread, self._function, self._posts = spread, spread.function, posts
+        self._number, self._exchanges, self._returning = number, exchanges, returning
+        self._taints: dict[ir.Value, ir.Value] = {}
+        self._shadows: dict[Slot, ir.Value] = {}
+        self._choices: dict[ir.Instruction, ir.Value] = {}
+        """For each branch, a variable with its taint, from the branch to where its ways join."""
+        self._under: dict[ir.Block | None, list[ir.Value]] = defaultdict(list)
+        self._joined: dict[ir.Block | None, list[ir.Value]] = defaultdict(list)
+
+    def insert(self) -> None:
+        code = {block: block.instructions for block in self._spread.flow.order}
+        entered = self._function.definition(self._posts)
+        assert entered
+        self._start(ir.Builder.after(entered))
+        merges: dict[ir.Instruction, ir.Instruction] = {}
+        for block, instructions in code.items():
+            start = ir.Builder.at_start(block)
+            for phi in (each for each in block.phis if each.value in self._spread.values):
+                merges[phi] = start.phi(ir.I32)
+                choices = self._load(start, self._under[block] + self._joined[block])
+                self._taints[phi.value] = self._union(start, [merges[phi].value, *choices])
+            for choice in self._joined[block]:
+                start.store(_CLEAN, choice)
+            for instruction in (each for each in instructions if each.opcode != "phi"):
+                self._visit(instruction)
+        for phi, merge in merges.items():
+            for value, source in phi.incoming:
+                merge.add_incoming(self._of(value), source)
+
+    def _start(self, builder: ir.Builder) -> None:
+        for slot in sorted(self._spread.slots, key=lambda each: each.accesses[0].text):
+            type = ir.ArrayType(-(-slot.size // slot.granule), ir.I32)
+            self._shadows[slot] = builder.alloca(type)
+            size = ir.Value.integer(ir.I64, 4 * type.count)
+            zero, no = ir.Value.integer(ir.I8, 0), ir.Value.integer(ir.I1, 0)
+            builder.call("llvm.memset.p0.i64", [self._shadows[slot], zero, size, no])
+        for branch, region in self._spread.regions.items():
+            if not region.effect:
+                choice = self._choices[branch] = builder.alloca(ir.I32)
+                builder.store(_CLEAN, choice)
+                self._joined[region.join].append(choice)
+                for block in region.blocks:
+                    self._under[block].append(choice)
+        parameters = enumerate(each.value for each in self._function.parameters)
+        given = {value: index for index, value in parameters if value in self._spread.values}
+        for value, index in given.items():
+            self._taints[value] = self._take(builder, min(index, _RESULT - 1))
+        if given:
+            self._pass(builder, [])
+
+    def _visit(self, instruction: ir.Instruction) -> None:
+        spread, builder = self._spread, ir.Builder.before(instruction)
+        operands = list(instruction.operands)
+        choices = self._under[instruction.block]
+        if choices and (effect := spread.effect_at(instruction)):
+            self._use(builder, effect, self._load(builder, choices))
+        if choice := self._choices.get(instruction):
+            taint = self._union(builder, [builder.load(ir.I32, choice), self._of(operands[0])])
+            builder.store(taint, choice)
+        elif (region := spread.regions.get(instruction)) and region.effect:
+            builder.call("synccheck_use", [self._number(region.effect), self._of(operands[0])])
+        elif instruction.opcode == "ret":
+            if spread.returns:
+                self._pass(builder, [(_RESULT, self._of(operands[0]))])
+        elif callee := spread.callee_of(instruction):
+            self._call(builder, instruction, callee)
+        elif instruction in self._exchanges:
+            self._shuffle(builder, instruction)
+        elif instruction.opcode in ("load", "store") or is_bulk(instruction):
+            self._access(builder, instruction)
+        elif use := spread.use_at(instruction):
+            self._use(
+                builder, use, [*map(self._of, operands), *self._printed(builder, instruction)]
+            )
+        elif instruction.reference and instruction.value in spread.values:
+            self._taints[instruction.value] = self._computed(builder, instruction)
+
+    def _computed(self, builder: ir.Builder, instruction: ir.Instruction) -> ir.Value:
+        opcode, operands = instruction.opcode, instruction.operands
+        taints = [self._of(each) for each in operands]
+        if opcode == "select" and operands[0].type == ir.I1:
+            chosen = builder.select(_frozen(builder, operands[0]), taints[1], taints[2])
+            return self._union(builder, [taints[0], chosen])
+        if opcode == "extractvalue" and instruction.type == ir.I1:
+            source = self._function.definition(operands[0])
+            if source in self._exchanges:  # whether the source lane was in range
+                return _CLEAN
+        taint = self._union(builder, taints)
+        absorbs = opcode in ("and", "mul") or (opcode == "or" and instruction.type == ir.I1)
+        if absorbs and isinstance(instruction.type, ir.IntType):
+            for operand, own in zip(operands, taints, strict=True):
+                settles = builder.compare("eq", _frozen(builder, operand), int(opcode == "or"))
+                settles = builder.binary("and", settles, builder.compare("eq", own, 0))
+                taint = builder.select(settles, _CLEAN, taint)
+        return taint
+
+    def _shuffle(self, builder: ir.Builder, call: ir.Instruction) -> None:
+        taints: list[ir.Value] = []
+        for site, shuffle, members in self._exchanges[call]:
+            sent = self._union(builder, map(self._of, shuffle.sent))
+            operands = i32(shuffle.mode), shuffle.lane, shuffle.clamp, sent
+            taints += map(self._of, shuffle.kept)
+            taints.append(
+                exchange_taint(builder, self._posts, self._number(site), members, *operands)
+            )
+        if call.reference:
+            self._taints[call.value] = self._union(builder, taints)
+
+    def _call(self, builder: ir.Builder, call: ir.Instruction, callee: ir.Function) -> None:
+        taints = [(min(n, _RESULT - 1), self._of(each)) for n, each in enumerate(call.arguments)]
+        if tainted := [each for each in taints if each[1] != _CLEAN]:
+            self._pass(builder, tainted)
+        if callee in self._returning:
+            self._taints[call.value] = self._take(ir.Builder.after(call), _RESULT)
+
+    def _access(self, builder: ir.Builder, access: ir.Instruction) -> None:
+        operands, size = access.operands, size_of(access) or 0
+        target = None if access.opcode == "load" else operands[access.opcode == "store"]
+        if access.opcode == "store" or "memset" in (access.callee or ""):
+            written = operands[access.is_call]
+            data, used = [self._of(written)], [each for each in operands if each is not written]
+        else:
+            data = self._load(builder, self._cells(builder, operands[access.is_call], size))
+            used = list(operands)
+        matters = [self._of(each) for each in used]
+        if not target:
+            self._taints[access.value] = self._union(builder, data)
+        elif cells := self._cells(builder, target, size):
+            choices = self._load(builder, self._under[access.block])
+            for index, cell in enumerate(cells):
+                first, last = index * len(data) // len(cells), (index + 1) * len(data) // len(cells)
+                builder.store(
+                    self._union(builder, data[first : max(last, first + 1)] + choices), cell
+                )
+        elif self._spread.effect_at(access):
+            matters += data
+        if use := self._spread.use_at(access):
+            self._use(builder, use, matters)
+
+    def _printed(self, builder: ir.Builder, call: ir.Instruction) -> list[ir.Value]:
+        slot = self._spread.slot_at(call.arguments[1]) if call.callee == "vprintf" else None
+        return (
+            self._load(builder, self._cells(builder, call.arguments[1], slot.size)) if slot else []
+        )
+
+    def _cells(self, builder: ir.Builder, pointer: ir.Value, size: int) -> list[ir.Value]:
+        """Where the taints of some bytes of a local variable are. An overrun stays inside."""
+        slot = self._spread.slot_at(pointer)
+        if not slot or slot not in self._shadows:
+            return []
+        address, size = ir.decompose(self._function, pointer), min(size, slot.size)
+        offset = ir.Value.integer(ir.I64, address.constant)
+        for index, stride in address.terms:
+            step = builder.binary(
+                "mul", builder.cast("sext", _frozen(builder, index), ir.I64), stride
+            )
+            offset = builder.binary("add", offset, step)
+        limit = ir.Value.integer(ir.I64, slot.size - size)
+        offset = builder.call("llvm.umin.i64", [offset, limit], ir.I64)
+        start = builder.binary("mul", builder.binary("udiv", offset, slot.granule), 4)
+        first = builder.offset(self._shadows[slot], start)
+        return [builder.offset(first, 4 * index) for index in range(size // slot.granule)]
+
+    def _of(self, value: ir.Value) -> ir.Value:
+        return self._taints.get(value, _CLEAN)
+
+    @staticmethod
+    def _load(builder: ir.Builder, places: Iterable[ir.Value]) -> list[ir.Value]:
+        return [builder.load(ir.I32, place) for place in places]
+
+    @staticmethod
+    def _union(builder: ir.Builder, taints: Iterable[ir.Value]) -> ir.Value:
+        distinct = [each for each in dict.fromkeys(taints) if each != _CLEAN] or [_CLEAN]
+        return reduce(lambda a, b: builder.call("llvm.umax.i32", [a, b], ir.I32), distinct)
+
+    def _use(self, builder: ir.Builder, site: Site, taints: Iterable[ir.Value]) -> None:
+        if (taint := self._union(builder, taints)) == _CLEAN:
+            return
+        if site.predicate:
+            taint = builder.select(site.predicate(builder), taint, _CLEAN)
+        builder.call("synccheck_use", [self._number(site), taint])
+
+    def _pass(self, builder: ir.Builder, taints: list[tuple[int, ir.Value]]) -> None:
+        which = _CLEAN
+        for bit, taint in taints:
+            own = builder.select(builder.compare("ne", taint, 0), i32(1 << bit), _CLEAN)
+            which = builder.binary("or", which, own)
+        taint = self._union(builder, (taint for _, taint in taints))
+        builder.call("synccheck_pass", [self._posts, taint, which])
+
+    def _take(self, builder: ir.Builder, bit: int) -> ir.Value:
+        return builder.call("synccheck_take", [self._posts, i32(bit)], ir.I32)
+
+
+def _frozen(builder: ir.Builder, value: ir.Value) -> ir.Value:
+    return builder.emit(f"freeze {value}", value.type)
