@@ -31,6 +31,8 @@ _BARRIER_ORDERINGS: dict[str, Ordering] = {
     **dict.fromkeys(("wait", "test_wait", "try_wait"), "acquire"),
     **dict.fromkeys(("expect_tx", "complete_tx"), "relaxed"),
 }
+MATRIX_ROWS = {"m8n8": 8, "m8n16": 8, "m16n8": 8, "m16n16": 16}
+"""How many rows of 16 bytes a matrix of each shape has in memory."""
 _WARP_OPERATIONS = ("shfl.", "vote.", "match.", "redux.", "bar.warp.sync", "elect.")
 _BARRIERS = ("barrier", "bar.sync", "mbarrier.", "cp.async.mbarrier")
 # They take a pointer, but neither read nor write through it.
@@ -74,7 +76,7 @@ def intrinsic(call: ir.Instruction, callee: str) -> Iterator[tuple[Site, ir.Valu
         yield site, address
     elif name.startswith(("cp.async.ca.", "cp.async.cg.")):
         yield from _asynchronous_copy(call, name, int(words[5]))
-    elif words[0] in ("ldmatrix", "stmatrix") and "m8n8" in words:
+    elif words[0] in ("ldmatrix", "stmatrix") and not MATRIX_ROWS.keys().isdisjoint(words):
         site, address = core.access("read" if name[0] == "l" else "write", call, 0, 16, name)
         site.alignment, site.predicate = 16, lambda builder: supplies_matrix_row(builder, words)
         site.agreement = in_all_lanes
@@ -111,10 +113,11 @@ def qualified(site: Site, words: Sequence[str]) -> Site:
 
 
 def supplies_matrix_row(builder: ir.Builder, modifiers: list[str] | tuple[str, ...]) -> ir.Value:
-    """Eight lanes give the row addresses of each matrix that `ldmatrix` or `stmatrix` moves."""
+    """One lane gives the address of each row that `ldmatrix` or `stmatrix` moves."""
+    rows = next(MATRIX_ROWS[each] for each in modifiers if each in MATRIX_ROWS)
     matrices = 4 if "x4" in modifiers else 2 if "x2" in modifiers else 1
     lane = builder.call("llvm.nvvm.read.ptx.sreg.laneid", result=ir.I32)
-    return builder.compare("ult", lane, 8 * matrices)
+    return builder.compare("ult", lane, rows * matrices)
 
 
 def in_all_lanes(builder: ir.Builder, condition: ir.Value) -> ir.Value:

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from instrument import ir
 from instrument.dialects import clusters, nvvm
 from instrument.dialects.core import Undecodable
 from instrument.dialects.ptx_fallback import Completion, Fallback, Step
+from instrument.dialects.ptx_flow import Flow, conjunction
 from instrument.dialects.ptx_registers import Registers, type_bits
 from instrument.dialects.ptx_syntax import (
-    Label,
     Memory,
     Operation,
     PTXSyntaxError,
-    Statement,
     parse,
 )
-from instrument.sites import Kind, Operand, Site, Space, all_hold
+from instrument.sites import Kind, Operand, Site, Space
 
 _SPACES: dict[str, Space] = {
     "global": "global",
@@ -47,14 +47,17 @@ class _Access:
 
 
 def _matrix_row(operation: Operation, _: Registers) -> int:
-    if "m8n8" not in operation.modifiers:
+    if nvvm.MATRIX_ROWS.keys().isdisjoint(operation.modifiers):
         raise Undecodable(operation.mnemonic)
     return 16
 
 
-def _copied(operation: Operation, registers: Registers) -> int | Operand:
-    size = registers.constant(operation.operands[2])
-    return registers.read(operation.operands[2], ir.I64) if size is None else size
+def _amount(operation: Operation, registers: Registers, position: int) -> int | Operand:
+    size = registers.constant(operation.operands[position])
+    return registers.read(operation.operands[position], ir.I64) if size is None else size
+
+
+_copied = partial(_amount, position=2)
 
 
 def _copied_from_source(operation: Operation, registers: Registers) -> int | Operand:
@@ -64,8 +67,7 @@ def _copied_from_source(operation: Operation, registers: Registers) -> int | Ope
         return _copied(operation, registers)
     limit = operation.operands[3]
     if not registers.is_predicate(limit):
-        size = registers.constant(limit)
-        return registers.read(limit, ir.I64) if size is None else size
+        return _amount(operation, registers, 3)
     ignore, whole = registers.read(limit, ir.I1), registers.read(operation.operands[2], ir.I64)
     return lambda builder: builder.select(ignore(builder), ir.Value(ir.I64, "0"), whole(builder))
 
@@ -78,6 +80,11 @@ _ACCESSES: dict[str, tuple[_Access, ...]] = {
     "st": (_Access("write", 0, value=1),),
     "atom": (_Access("atomic", 1, value=2, result=0),),
     "red": (_Access("atomic", 0, value=1),),
+    "st.bulk": (_Access("write", 0, size=partial(_amount, position=1), alignment=8),),
+    "multimem.ld_reduce": (_Access("read", 1, result=0),),
+    "multimem.st": (_Access("write", 0, value=1),),
+    "multimem.red": (_Access("atomic", 0, value=1),),
+    "clusterlaunchcontrol.try_cancel": (_Access("write", 0),),
     "ldmatrix": (_Access("read", 1, size=_matrix_row, alignment=16),),
     "stmatrix": (_Access("write", 0, size=_matrix_row, alignment=16),),
     **dict.fromkeys(
@@ -101,7 +108,7 @@ _OTHERS: dict[str, Kind] = {
 }
 # These touch memory through descriptors or other code, not through a bracketed address.
 _OPAQUE = (
-    *("wgmma.mma_async", "tcgen05", "call", "st.bulk"),
+    *("wgmma.mma_async", "tcgen05", "call"),
     *("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor"),
 )
 
@@ -118,14 +125,16 @@ def assembly(call: ir.Instruction, template: str) -> Iterator[tuple[Site, ir.Val
     except PTXSyntaxError as error:
         raise Undecodable(f"{' '.join(template.split())[:80]} ({error.cause})") from None
     registers, fallback = Registers(call), Fallback(call)
-    for position, statement in enumerate(statements):
+    flow = Flow(statements, registers)
+    for statement in statements:
         if isinstance(statement, Operation):
             try:
-                found = list(_sites(call, statement, registers, _may_jump(statements, position)))
+                found = list(_sites(call, statement, registers, flow))
                 _add_to_fallback(fallback, statement, [site for site, _ in found], registers)
                 yield from found
             except (IndexError, Undecodable):
                 raise Undecodable(statement.mnemonic) from None
+        flow.advance(statement)
         registers.execute(statement)
 
 
@@ -146,7 +155,7 @@ def _add_to_fallback(
 
 
 def _completion(operation: Operation, write: Site, registers: Registers) -> Completion:
-    position = 3 if operation.opcode == "cp" else 2
+    position = {"cp": 3, "clusterlaunchcontrol": 1}.get(operation.opcode, 2)
     barrier = operation.operands[position]
     if not isinstance(barrier, Memory):
         raise Undecodable
@@ -158,21 +167,8 @@ def _completion(operation: Operation, write: Site, registers: Registers) -> Comp
     return Completion(lambda at: at.convert(generic(at), shared), write.build_size, mask)
 
 
-def _may_jump(statements: tuple[Statement, ...], position: int) -> bool:
-    """Whether a branch can skip or repeat the statement at `position`."""
-    labels = [index for index, each in enumerate(statements) if isinstance(each, Label)]
-    branches = [
-        index
-        for index, each in enumerate(statements)
-        if isinstance(each, Operation) and each.opcode in ("bra", "brx", "exit", "ret")
-    ]
-    return bool(branches) and min(labels + branches) < position < max(
-        labels + branches if labels else [len(statements)]
-    )
-
-
 def _sites(
-    call: ir.Instruction, operation: Operation, registers: Registers, may_jump: bool
+    call: ir.Instruction, operation: Operation, registers: Registers, flow: Flow
 ) -> Iterator[tuple[Site, ir.Value | None]]:
     for prefix in _prefixes(operation):
         if prefix in _OPAQUE:
@@ -190,9 +186,8 @@ def _sites(
             yield site, None
             return
         if prefix in _ACCESSES:
-            if may_jump and _ACCESSES[prefix]:
-                raise Undecodable
-            yield from (_access(form, call, operation, registers) for form in _ACCESSES[prefix])
+            for form in _ACCESSES[prefix]:
+                yield _access(form, call, operation, registers, flow.conditions())
             return
     if any(isinstance(operand, Memory) for operand in operation.operands):
         raise Undecodable
@@ -224,7 +219,11 @@ def _site(kind: Kind, call: ir.Instruction, operation: Operation) -> Site:
 
 
 def _access(
-    form: _Access, call: ir.Instruction, operation: Operation, registers: Registers
+    form: _Access,
+    call: ir.Instruction,
+    operation: Operation,
+    registers: Registers,
+    conditions: list[Operand],
 ) -> tuple[Site, ir.Value | None]:
     site = _site(form.kind, call, operation)
     named = [each for each in operation.modifiers if each.partition("::")[0] in _SPACES]
@@ -240,7 +239,8 @@ def _access(
     if space == "shared::cluster" and not (origin and clusters.is_own(call.function, origin)):
         site.address, origin = registers.address_in_cluster(memory.items[0]), None
         clusters.mark(site)
-    conditions = [registers.read(operation.predicate, ir.I1)] if operation.predicate else []
+    if operation.predicate:
+        conditions.append(registers.read(operation.predicate, ir.I1))
 
     size = form.size(operation, registers) if form.size else _typed_size(operation)
     whole = _copied(operation, registers) if form.size is _copied_from_source else size
@@ -256,7 +256,7 @@ def _access(
         conditions.append(lambda builder: nvvm.supplies_matrix_row(builder, operation.modifiers))
         site.agreement = nvvm.in_all_lanes
     if conditions:
-        site.predicate = lambda builder: all_hold(builder, [each(builder) for each in conditions])
+        site.predicate = conjunction(conditions)
 
     if site.size and not form.size:
         bits = ir.IntType(8 * site.size)

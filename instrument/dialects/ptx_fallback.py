@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from instrument import ir
 from instrument.dialects import core
 from instrument.dialects import ptx_syntax as ptx
-from instrument.dialects.ptx_registers import destinations, type_bits
+from instrument.dialects.ptx_registers import declared_bits, destinations
 from instrument.ir.values import quote
 from instrument.sites import Operand, Site, Verdicts, all_hold
 
@@ -119,8 +119,5 @@ class Fallback:
             constraint = self._bindings[operand.index].constraint
             return f"${operand.index}", _CONSTRAINT_BITS.get(constraint, 0)
         if isinstance(operand, ptx.Name) and "$" not in operand.text:
-            for each in self._statements:
-                if isinstance(each, ptx.Declaration) and operand.text in each.names:
-                    is_scalar = len(each.modifiers) == 2
-                    return operand.text, is_scalar * (type_bits(each.modifiers[-1]) or 0)
+            return operand.text, declared_bits(self._statements, operand.text) or 0
         return "", 0

@@ -5,8 +5,10 @@ Addresses and predicates are often computed inside the statement, by a few simpl
 
 from __future__ import annotations
 
+import contextlib
 import re
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from instrument import ir
@@ -20,6 +22,8 @@ _ADDRESS_SPACES: dict[str, int] = {"shared": 3, "constant": 4, "const": 4, "loca
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "<<": "shl", "&": "and", "|": "or", "^": "xor"}
 _COMPARISONS = {"lo": "ult", "ls": "ule", "hi": "ugt", "hs": "uge", "eq": "eq", "ne": "ne"}
 _ORDERED = ("lt", "le", "gt", "ge")  # signed or not, as the type says
+_CONSTRAINTS = {1: "r", 16: "h", 32: "r", 64: "l"}
+_FIXED_REGISTER = re.compile(r"%(n?(tid|ctaid)\.[xyz]|laneid|cluster_n?ctarank)")
 _NO_DESTINATION = ("st", "red", "bra", "cp", "stmatrix", "membar", "fence", "nanosleep", "prefetch")
 
 
@@ -45,6 +49,9 @@ class Registers:
         self._statements = ptx.parse(call.assembly.template)
         self._contents: dict[ptx.Operand, _Content] = {}
         self._written: set[ptx.Operand] = set()
+        self._written_since: dict[ptx.Operand, set[ptx.Operand]] = {}
+        """For each label that is ahead, what was written since the first branch to it."""
+        self._labels: set[ptx.Operand] = set()
         for index, binding in enumerate(self._bindings):
             if binding.argument is not None:
                 self._contents[ptx.Placeholder(index)] = self._argument(binding.argument)
@@ -101,7 +108,8 @@ class Registers:
         ):
             offset += known if operand.operator == "+" else -known
             operand = operand.left
-        content = self._contents.get(operand) or _Content(self.read(operand, ir.I64))
+        is_named = isinstance(operand, ptx.Name | ptx.Placeholder)
+        content = self._content(operand) if is_named else _Content(self.read(operand, ir.I64))
         type = ir.PointerType(_ADDRESS_SPACES.get(space, 0))
 
         def build(builder: ir.Builder) -> ir.Value:
@@ -144,23 +152,29 @@ class Registers:
 
     def execute(self, statement: ptx.Statement) -> None:
         """Account for a statement: its destinations become known or unknown."""
-        if isinstance(statement, ptx.Label) or (
-            isinstance(statement, ptx.Operation) and statement.opcode in ("bra", "brx")
-        ):
-            for operand in self._written:  # what wrote them may be skipped or repeated
-                self._contents.pop(operand, None)
+        if isinstance(statement, ptx.Label):
+            self._labels.add(label := ptx.Name(statement.name))
+            self._forget(self._written_since.pop(label, ()))  # what wrote them may be skipped
         if not isinstance(statement, ptx.Operation):
             return
+        if statement.opcode == "bra" and self._labels.isdisjoint(statement.operands):
+            self._written_since.setdefault(next(iter(statement.operands), ptx.Name("")), set())
+        elif statement.opcode in ("bra", "brx"):
+            self._forget(self._written)  # or repeated
         try:
             computed = None if statement.predicate else self._compute(statement)
         except (Undecodable, IndexError, ValueError):
             computed = None
         written = destinations(statement)
-        self._written.update(written)
-        for destination in written:
-            self._contents.pop(destination, None)
+        for registers in (self._written, *self._written_since.values()):
+            registers.update(written)
+        self._forget(written)
         if computed and len(written) == 1:
             self._contents[written[0]] = computed
+
+    def _forget(self, registers: Iterable[ptx.Operand]) -> None:
+        for register in registers:
+            self._contents.pop(register, None)
 
     def _compute(self, operation: ptx.Operation) -> _Content | None:
         opcode, modifiers, sources = operation.opcode, operation.modifiers, operation.operands[1:]
@@ -188,14 +202,42 @@ class Registers:
             return _Content(
                 lambda builder: builder.compare(test, left(builder), right(builder)), None, True
             )
+        if opcode == "selp":
+            first, second = (self.read(source, type) for source in sources[:2])
+            holds = self.read(sources[2], ir.I1)
+            return _Content(lambda at: at.select(holds(at), first(at), second(at)))
+        if opcode == "shr" and self.constant(sources[1]) in range(bits):
+            return _Content(
+                self._binary("ashr" if signed else "lshr", sources[0], sources[1], type)
+            )
+        if opcode in ("mul", "mad") and modifiers[:-1] in (("lo",), ("wide",)):
+            return self._product(sources, type, signed, is_wide=modifiers[0] == "wide")
         if opcode == "not":
             inverted = self._binary("xor", sources[0], ptx.Number(-1), type)
             return _Content(inverted, is_predicate=bits == 1)
-        if opcode in _OPERATORS.values() and modifiers[:-1] in ((), ("lo",)):
+        if opcode in _OPERATORS.values() and len(modifiers) == 1:
             origin = self._contents.get(sources[0]) if opcode in ("add", "sub") else None
             combined = self._binary(opcode, sources[0], sources[1], type)
             return _Content(combined, origin.origin if origin else None, bits == 1)
         return None
+
+    def _product(
+        self, sources: tuple[ptx.Operand, ...], type: ir.IntType, signed: bool, *, is_wide: bool
+    ) -> _Content:
+        """Of the first two sources, plus any third."""
+        whole = ir.IntType(type.bits << is_wide)
+        factors = [self.read(each, type) for each in sources[:2]]
+        addend = self.read(sources[2], whole) if sources[2:] else None
+
+        def build(builder: ir.Builder) -> ir.Value:
+            left, right = (
+                builder.cast("sext" if signed else "zext", f(builder), whole) for f in factors
+            )
+            product = builder.binary("mul", left, right)
+            return builder.binary("add", addend(builder), product) if addend else product
+
+        base = self._contents.get(sources[2]) if addend else None
+        return _Content(build, base.origin if base else None)
 
     def _convert_address(
         self, modifiers: tuple[str, ...], source: ptx.Operand, type: ir.IntType
@@ -221,9 +263,38 @@ class Registers:
         return lambda builder: builder.binary(opcode, first(builder), second(builder))
 
     def _content(self, operand: ptx.Operand) -> _Content:
-        if operand not in self._contents:
+        if operand in self._contents:
+            return self._contents[operand]
+        if not isinstance(operand, ptx.Name) or operand in self._written:
             raise Undecodable
-        return self._contents[operand]
+        return self._from_outside(operand.text)
+
+    def _from_outside(self, name: str) -> _Content:
+        """A variable's address, a special register, or a register of another statement's."""
+        function = self._call.function
+        if variable := function.module.variable(name):
+            return _Content(lambda _: variable.value, variable.value)
+        if declared_bits(self._statements, name):
+            raise Undecodable
+        bits = 32 if _FIXED_REGISTER.fullmatch(name) else None
+        for other in () if bits else function.instructions:
+            if ".reg" in other.text and (assembly := other.assembly):
+                with contextlib.suppress(ptx.PTXSyntaxError):
+                    bits = bits or declared_bits(ptx.parse(assembly.template), name)
+        if bits not in _CONSTRAINTS or "$" in name:
+            raise Undecodable
+        type = ir.IntType(32 if bits == 1 else bits)
+        move = f"selp.b32 $0, 1, 0, {name};" if bits == 1 else f"mov.b{bits} $0, {name};"
+        call = f'call {type} asm sideeffect "{move}", "={_CONSTRAINTS[bits]}"()'
+        return _Content(lambda builder: builder.emit(call, type), is_predicate=bits == 1)
+
+
+def declared_bits(statements: Iterable[ptx.Statement], name: str) -> int | None:
+    """The width of a scalar register that one of the statements declares."""
+    for each in statements:
+        if isinstance(each, ptx.Declaration) and name in each.names and len(each.modifiers) == 2:
+            return type_bits(each.modifiers[1]) if each.modifiers[0] == "reg" else None
+    return None
 
 
 def destinations(operation: ptx.Operation) -> tuple[ptx.Operand, ...]:

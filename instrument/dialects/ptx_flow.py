@@ -1,0 +1,71 @@
+"""Which threads reach each instruction of an asm statement that branches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from instrument import ir
+from instrument.dialects import ptx_syntax as ptx
+from instrument.dialects.core import Undecodable
+from instrument.dialects.ptx_registers import Registers
+from instrument.sites import Operand, all_hold
+
+_JUMPS = ("bra", "brx", "exit", "ret")
+
+
+class Flow:
+    """Follows forward branches whose predicates are known before the statement runs."""
+
+    def __init__(self, statements: Sequence[ptx.Statement], registers: Registers) -> None:
+        self._registers = registers
+        self._position = 0
+        labels = {s.name: at for at, s in enumerate(statements) if isinstance(s, ptx.Label)}
+        # Each jump, with where it leads. One that leaves the statement leads past its end.
+        self._jumps = {
+            at: labels.get(_target(each), len(statements))
+            for at, each in enumerate(statements)
+            if isinstance(each, ptx.Operation) and each.opcode in _JUMPS
+        }
+        self._is_indirect = any(getattr(each, "opcode", "") == "brx" for each in statements)
+        self._taken: dict[int, Operand | None] = {}
+        """For each jump so far, which threads take it; None if that is not known."""
+
+    def conditions(self) -> list[Operand]:
+        """What must hold for a thread to run the current instruction, which it then runs once."""
+        found = []
+        for source, target in self._jumps.items():
+            if self._is_indirect or target <= self._position <= source:
+                raise Undecodable
+            if source < self._position < target:
+                if not (taken := self._taken[source]):
+                    raise Undecodable
+                found.append(_negated(taken))
+        return found
+
+    def advance(self, statement: ptx.Statement) -> None:
+        """Move past a statement, before the registers do."""
+        if self._position in self._jumps and isinstance(statement, ptx.Operation):
+            try:
+                parts = self.conditions()
+                if statement.predicate:
+                    parts.append(self._registers.read(statement.predicate, ir.I1))
+                self._taken[self._position] = conjunction(parts)
+            except Undecodable:
+                self._taken[self._position] = None
+        self._position += 1
+
+
+def conjunction(conditions: Sequence[Operand]) -> Operand:
+    def build(builder: ir.Builder) -> ir.Value:
+        values = [each(builder) for each in conditions]
+        return all_hold(builder, values or [ir.Value.integer(ir.I1, 1)])
+
+    return build
+
+
+def _negated(condition: Operand) -> Operand:
+    return lambda builder: builder.binary("xor", condition(builder), 1)
+
+
+def _target(jump: ptx.Operation) -> str:
+    return jump.operands[0].text if jump.operands and isinstance(jump.operands[0], ptx.Name) else ""
