@@ -13,6 +13,7 @@ from instrument.flags import Flags
 from instrument.frontends import (
     directives,
     headers,
+    leniency,
     macros,
     managed,
     maths,
@@ -37,6 +38,7 @@ _AS_LENIENT_AS_NVCC = (
         "-Wno-ignored-optimization-argument",
         "-Wno-cuda-compat",
     ),
+    "-fno-strict-return",  # a function that lacks a `return` still returns
 )
 _MAX_ROUNDS_OF_REPAIRS = 8
 
@@ -57,7 +59,7 @@ def device_ir(job: Job, arch: str, *, for_tools: bool) -> Translation:
     options += ["-g", "--cuda-noopt-device-debug"] if debuggable else ["-gline-tables-only"]
     translation = _translate_source(job, options, f"{job.source} for the device")
     text = directives.apply(managed.on_device(translation.text), arch_number(arch))
-    return replace(translation, text=maths.use_libdevice(text))
+    return replace(translation, text=leniency.apply(maths.use_libdevice(text)))
 
 
 def described_device_ir(job: Job, arch: str) -> Translation:
@@ -93,7 +95,7 @@ def preprocess(job: Job) -> Translation:
 
 def device_options(job: Job, arch: str) -> list[str]:
     options = [*_cuda_options(job.toolchain, arch), "--cuda-device-only", *_arch_list(job)]
-    options += [*_feature_macros(arch), *_user_flags(job)]
+    options += [*_feature_macros(arch), *leniency.DEVICE_OPTIONS, *_user_flags(job)]
     return [*options, *job.flags.device, *[f"-D{openmp.VERSION}"] * job.flags.openmp]
 
 

@@ -51,6 +51,9 @@ class Backend(ABC):
     def after_tools(self, module: ir.Module, job: Job) -> None:  # noqa: B027
         """Add what tools should not see. It is called in a build with no tools too."""
 
+    def before_optimising(self, module: ir.Module) -> None:  # noqa: B027
+        """Edit the program's code once the tools that see it as written have run."""
+
     def link(self, module: ir.Module, libraries: Sequence[str], job: Job, arch: str) -> ir.Module:
         """Take what is needed of hook code and the vendor's. Before tools, there are no hooks."""
         if not libraries:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from instrument import ir, llvm
 from instrument.dialects import device_runtime
-from instrument.frontends import cuda, directives
+from instrument.frontends import cuda, directives, leniency
 from instrument.job import Job
 from instrument.pipeline import linking
 from instrument.pipeline.backend import Backend
@@ -43,6 +43,9 @@ class CudaBackend(Backend):
 
     def after_tools(self, module: ir.Module, job: Job) -> None:
         device_runtime.define_launches(module)
+
+    def before_optimising(self, module: ir.Module) -> None:
+        leniency.let_types_alias(module)
 
     def link(self, module: ir.Module, libraries: Sequence[str], job: Job, arch: str) -> ir.Module:
         return linking.link_libraries(module, libraries, job)

@@ -117,6 +117,7 @@ class DeviceBuild:
             )
             job.keep(f"{self._arch}.2-source.ll", str(module))
             self._instrument(module, "source")
+        self._backend.before_optimising(module)
         if self._recipe.plugins_for("device", "optimized"):
             module = self._transform(module, [f"O{job.flags.device_level}"])
             job.keep(f"{self._arch}.2-optimized.ll", str(module))
@@ -207,6 +208,7 @@ class DeviceBuild:
         return self._backend.transform(module, self._arch, steps)
 
     def _optimise(self, module: ir.Module) -> str:
+        self._backend.before_optimising(module)
         self._backend.after_tools(module, self._job)
         return str(self._transform(module, [*self._optimisation, "global_dead_code_eliminate"]))
 

@@ -21,6 +21,7 @@ shared_objects: 162 100
 registers: 30307 350307
 intrinsics: 11 44 -7 1099511627776 1
 """
+LENIENCY = "punned 2 3\nlane 7 1\nreturn 9 2\nbools 5 0\ndynamic 0 1\nbuffers 3 4\n"
 OPENMP = "1 2 3, 4 1 3 10 3\n1 1 1 0 2 3\n3 2 3 0 6 3\n5050 100 5050 95 10100 3\n"
 ERRORS = (
     "invalid % escape in inline assembly string",
@@ -38,6 +39,11 @@ def test_the_dialect_runs_and_is_checked(cuda):
     assert program.run().assert_clean().stdout == DIALECT
     line = line_of(PROGRAMS / "dialect.cu", "pairs[threadIdx.x].first")
     program.run("overrun").assert_finding("out-of-bounds", line=line, file="dialect.cu")
+
+
+@pytest.mark.parametrize("tools", [[], ["memcheck"]], ids=["none", "memcheck"])
+def test_nothing_is_assumed_that_nvcc_does_not_assume(cuda, tools):
+    assert cuda.run(PROGRAMS / "leniency.cu", tools=tools).assert_clean().stdout == LENIENCY
 
 
 def test_openmp_shares_the_work(cuda):
@@ -59,9 +65,9 @@ def test_a_vector_atomic_whose_result_is_unused_stays(device_ir):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("source", ["dialect.cu", "openmp.cu"])
+@pytest.mark.parametrize("source", ["dialect.cu", "openmp.cu", "leniency.cu"])
 def test_nvcc_gives_what_is_expected_of_us(tmp_path, source):
-    expected = DIALECT if source == "dialect.cu" else OPENMP
+    expected = {"dialect.cu": DIALECT, "openmp.cu": OPENMP, "leniency.cu": LENIENCY}[source]
     cuda = find_cuda()
     command = [cuda.program("nvcc"), "-arch=sm_90", "-w", "-Xcompiler=-fopenmp", PROGRAMS / source]
     subprocess.run([*command, f"-L{cuda.library_directory}", "-o", tmp_path / "out"], check=True)
