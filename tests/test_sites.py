@@ -260,4 +260,4 @@ def test_assembly_is_never_passed_over_in_silence(tmp_path, text):
     done = cli(
         "opt", "--tool=count", kernel_with(assembly(text), tmp_path), "-o", tmp_path / "o.ll"
     )
-    assert "reports will be incomplete: k: cannot decode" in done.stderr
+    assert "incomplete if this runs: k: cannot decode" in done.stderr
