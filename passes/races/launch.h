@@ -112,13 +112,16 @@ __device__ __noinline__ inline Launch search_launch(unsigned kernel) {
 }
 
 // A launch that was alone when it opened can go by what the caches hold, as its own bit stays set.
+// The caller checks the claim, so that it can load that together with the plan.
 INSTRUMENT_DEVICE Launch find_launch(unsigned kernel) {
   unsigned open = state().open;
-  if (__builtin_expect(__popc(open) != 1, false)) return search_launch(kernel);
-  unsigned index = 31 - __clz(open);
-  uint64_t found = state().claims[index];
-  bool is_own = found == unclaimed(kernel) || found == (unclaimed(kernel) | own_grid());
-  return {is_own ? index : kShadows};
+  return __builtin_expect(__popc(open) == 1, true) ? Launch{31u - __clz(open)}
+                                                   : search_launch(kernel);
+}
+
+INSTRUMENT_DEVICE bool may_claim(Launch launch, unsigned kernel) {
+  uint64_t found = state().claims[launch.number];
+  return (found == unclaimed(kernel)) | (found == (unclaimed(kernel) | own_grid()));
 }
 
 }  // namespace races

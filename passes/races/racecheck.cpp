@@ -1,5 +1,6 @@
 // racecheck on the host: opens and closes each launch, and turns races into findings.
 #include <instrument/arrays.h>
+#include <instrument/callers.h>
 #include <instrument/coverage.h>
 
 #include <memory>
@@ -54,7 +55,9 @@ class Racecheck final : public instrument::Observer {
     auto address = reinterpret_cast<uint64_t>(event.address);
     if (event.kind == Kind::launch) close(event);
     if (event.kind == Kind::allocate && event.size)
-      allocations_.add({{address, address + event.size}, event.site, current_device()});
+      allocations_.add({{address, address + event.size},
+                        instrument::with_callers(event.site),
+                        current_device()});
     if (event.kind == Kind::free && !event.is_asynchronous) {
       instrument::receive_messages();  // while their memory still has a name
       allocations_.remove(address);

@@ -72,10 +72,13 @@ INSTRUMENT_DEVICE unsigned union_of(unsigned members, unsigned value) {
 }
 
 // For one thread of a grid, or of each block if functions will look for the claim.
-__device__ __noinline__ void start_grid(ShadowNumber number) {
+__device__ __noinline__ void start_grid(ShadowNumber number, unsigned kernel) {
   Launch launch{number};
-  claim(launch, launch.plan().kernel);
-  if (!instrument::block_in_grid() && atomicAdd(&launch.shadow().starts, 1))
+  if (number != kShadows) claim(launch, kernel);
+  if (instrument::block_in_grid()) return;
+  if (number == kShadows)
+    send_gap(kernel, Gap::unseen_launch);
+  else if (atomicAdd(&launch.shadow().starts, 1))
     report_gap(launch, Gap::overlap);
 }
 
@@ -144,26 +147,23 @@ INLINED void racecheck_enter(Thread& self, unsigned site, unsigned bits) {
   if (!racecheck_state) return;
   unsigned rank = instrument::thread_in_block(), kernel = instrument::Site{site};
   uint64_t block = instrument::block_in_grid();
-  Launch launch = find_launch(kernel);
-  if (launch.number == kShadows || launch.plan().threads != block_size() ||
-      block >= launch.plan().blocks) {
-    if (!rank && !block) send_gap(kernel, Gap::unseen_launch);
-    return;
-  }
-  if (!rank && (!block || needs.calls())) start_grid(launch);
+  // Every thread pays for this, so no load waits behind a branch.
+  unsigned number = find_launch(kernel).number;
+  Launch launch = self.launch = {number % kShadows};
   const Plan& plan = launch.plan();
-  self.checked_roots = plan.checked_roots;
+  unsigned is_own = (number != kShadows) & unsigned(may_claim(launch, kernel)) &
+                    (plan.threads == block_size()) & (block < plan.blocks);
+  self.checked_roots = plan.checked_roots & -is_own;
+  self.identity = launch.generation() | Stamp(rank) << plan.thread_shift |
+                  (needs.clusters() ? block_by_cluster() : block) << plan.block_shift;
+  if (__builtin_expect(!rank && (!block || needs.calls()), false))
+    start_grid(ShadowNumber(is_own ? number : kShadows), kernel);
   if (!self.checked_roots) return;  // such a thread would never give its lease back
-  if (needs.clusters()) block = block_by_cluster();
-  self.launch = launch;
-  self.identity =
-      launch.generation() | block << plan.block_shift | Stamp(rank) << plan.thread_shift;
   if (needs.lease()) self.lease = start_block(launch, needs.clocks());
   if (needs.clusters()) sync_cluster();  // so that its blocks hold different leases
   if (needs.calls()) thread_table(launch, self.lease)[rank] = &self;
 }
 
-// Grids in different graphs may have the same id, so a claim alone does not settle it.
 OUT_OF_LINE Thread* racecheck_current_thread() {
 #pragma nounroll
   for (unsigned open = racecheck_state ? state().open : 0; open; open &= open - 1) {

@@ -9,6 +9,7 @@ from typing import Any
 
 from instrument import Context, Site, Tool, demangle, ir
 
+from ..undefined import drop_assumptions
 from . import kernels
 from .accesses import Access, Detail, can_race, ordering_of
 from .flags import Flags
@@ -84,6 +85,7 @@ class Racecheck(Tool):
             instrumented.append(kernel)
         if instrumented:
             context.inside_guards(partial(_insert, context, functions, instrumented))
+            context.defer(partial(drop_assumptions, module))
 
     def _study(self, function: ir.Function, sites: list[Site]) -> Code:
         flags = Flags(function, sites)

@@ -223,7 +223,10 @@ __device__ __noinline__ inline void publish(Thread& self, const void* flag, Cove
 
 // A write that does not itself release passes on what the thread's fences have covered.
 INSTRUMENT_DEVICE void write_flag(Thread& self, const void* flag, Reach reach, bool releases) {
-  if (releases) return publish(self, flag, cover_so_far(self), reach);
+  if (releases) {
+    publish(self, flag, cover_so_far(self), reach);
+    return self.advance_past(self.time);  // or later atomics would count as part of it
+  }
   if (!self.fences[kBlock].thread || flag == self.published) return;
   self.published = flag;
 #pragma nounroll

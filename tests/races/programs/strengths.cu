@@ -175,6 +175,21 @@ __global__ void mbarrier(Arrival how, int* data) {
 #endif
 }
 
+__global__ void after_arrival(int bug, int* data) {
+  if (threadIdx.x < 32) {
+    if (!bug) atomicAdd(data, 1);
+    asm volatile("bar.arrive 1, 64;" ::: "memory");
+    if (bug) atomicAdd(data, 1);
+  } else {
+    asm volatile("bar.sync 1, 64;" ::: "memory");
+    data[threadIdx.x] = data[0];  // BUG after_arrival data-race
+  }
+}
+// The optimiser may not widen the product, whose overflow brings all threads to one word.
+__global__ void overflow(int factor, int* out) {
+  out[int(threadIdx.x) * factor * factor] = threadIdx.x;  // BUG overflow data-race
+}
+
 // Sizes
 
 __device__ void add_both_ways(int bug, unsigned long long* word) {
@@ -241,6 +256,8 @@ int main(int argc, char** argv) {
   CASE(relaxed_cluster_barrier) cluster_barrier<<<1, 64>>>(bug, data);
   CASE(relaxed_arrival) mbarrier<<<1, 2>>>(bug ? kRelaxedArrival : kOrdered, data);
   CASE(relaxed_wait) mbarrier<<<1, 2>>>(bug ? kRelaxedWait : kFenced, data);
+  CASE(after_arrival) after_arrival<<<1, 64>>>(bug, data);
+  CASE(overflow) overflow<<<1, 64>>>(bug ? 65536 : 1, out);
   CASE(sizes) sizes<<<1, 64>>>(bug, words);
   CASE(sizes_in_shared) sizes_in_shared<<<1, 64>>>(bug);
   CASE(sizes_by_argument) sizes_by_argument<<<2, 32>>>(words, reinterpret_cast<unsigned*>(words + !bug));
