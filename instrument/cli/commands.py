@@ -63,7 +63,7 @@ def run(arguments: Namespace) -> int:
     if arguments.device == "auto":
         gpu = present_gpu()
         console.say(
-            f"running on the GPU, {gpu.name}" if gpu else "no GPU; running on the CPU device"
+            f"running on the GPU, {gpu.name}" if gpu else "no usable GPU; running on the CPU device"
         )
     with tempfile.TemporaryDirectory() as scratch:
         executable = Path(arguments.keep or scratch, sources[0].stem if sources else "program")
