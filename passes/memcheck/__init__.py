@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -17,7 +18,9 @@ from .objects import SHARED, Objects
 from .origins import Origins
 from .overflow import Overflows
 from .passing import Calls, add_bounds_parameters, pass_bounds_on, rewrite_call
+from .scopes import late_uses, watch_scopes
 from .slots import list_slots
+from .strings import strings_printed
 from .variants import PLACEHOLDERS, make_variants, useful_variants
 
 _HEAP_FUNCTIONS = ("malloc", "free", "__nv_aligned_device_malloc")
@@ -45,10 +48,14 @@ class Memcheck(Tool):
             return BufferMemcheck(kernel=self.kernel, file=self.file, function=self.function)
         return super().for_device(device)
 
+    def keeps_in_memory(self, function: ir.Function) -> Iterable[ir.Instruction]:
+        return (use.slot for use in late_uses(function))
+
     def run(self, module: ir.Module, context: Context) -> None:
         context.require_all_accesses()
         objects = Objects(module, context.data.setdefault("objects", []))
         objects.prepare()
+        context.defer(objects.erase_markers)
         accesses: dict[ir.Function, list[Site]] = {each: [] for each in module.definitions}
         for site in context.sites:
             if site.address and self.selects(site) and not _is_grid_barrier(site):
@@ -57,12 +64,19 @@ class Memcheck(Tool):
                 accesses[site.function].append(context.adopt(_word_of_barrier(site)))
         self._replace_heap_calls(module, context)
 
+        late = {each: watch_scopes(each, objects) for each in accesses}
         calls = Calls(module)
         passed = add_bounds_parameters(calls)
         origins = {each: Origins(each, objects, passed.get(each, {})) for each in accesses}
         checks = {each: FunctionChecks(each, origins[each], context) for each in accesses}
         indices = Indices(calls.direct, lambda function: checks[function].ranges)
+        for site in context.sites:
+            printed = map(context.adopt, strings_printed(site, origins[site.function]))
+            accesses[site.function] += filter(self.selects, printed)
         for function, sites in accesses.items():
+            for site, has_ended in late[function]:
+                if self.selects(context.adopt(site)):
+                    checks[function].add_late_use(site, has_ended, objects.number("ended"))
             checks[function].collect(sites, indices)
             pass_bounds_on(function, origins[function], passed)
             checks[function].simplify()

@@ -31,6 +31,7 @@ class BufferMemcheck(Tool):
         context.require_all_accesses()
         objects = _Objects(module, context.data.setdefault("objects", []))
         objects.prepare()
+        context.defer(objects.erase_markers)
         accesses: dict[ir.Function, list[Site]] = {each: [] for each in module.definitions}
         for site in context.sites:
             if site.address and self.selects(site):

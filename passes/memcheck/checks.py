@@ -20,6 +20,7 @@ from .ranges import Ranges, only_needed
 PROVED, DECLARED_PROVED = "__memcheck_proved", "__memcheck_declared_proved"
 """Placeholders: whether the launch proved all claims, or those about declared objects."""
 _KINDS = ("read", "write", "atomic")
+_NULL = ir.Value(ir.PTR, "null")
 _FALSE, _TRUE = ir.Value.integer(ir.I1, 0), ir.Value.integer(ir.I1, 1)
 
 
@@ -46,7 +47,7 @@ class _Check:
     @property
     def is_of_barrier(self) -> bool:
         """Threads would wait for ever at an `mbarrier` whose operation was skipped."""
-        return self.site.address is self.site.mbarrier
+        return bool(self.site.mbarrier) and self.site.address is self.site.mbarrier
 
 
 class FunctionChecks:
@@ -82,6 +83,13 @@ class FunctionChecks:
             )
             if not self._is_plainly_safe(check):
                 self._checks.append(check)
+
+    def add_late_use(self, site: Site, has_ended: ir.Value, description: ir.Value) -> None:
+        """A variable whose scope has ended is checked as an object with no room."""
+        builder, zero = site.before(), ir.Value.integer(ir.I64, 0)
+        length, nowhere = site.build_size(builder), Term(self._function, _NULL)
+        bounds = Bounds(zero, builder.select(has_ended, zero, length), description)
+        self._checks.append(_Check(site, _NULL, length, bounds, set(), 1, True, None, nowhere))
 
     def _is_plainly_safe(self, check: _Check) -> bool:
         offset, size, length = check.bounds.offset.as_int, check.bounds.size.as_int, check.site.size
@@ -170,13 +178,13 @@ class FunctionChecks:
         site, builder = check.site, check.site.before()
         # Showing the address of a stack slot or parameter would keep it out of registers.
         is_private = site.space in ("local", "param") and check.is_declared
-        address = ir.Value(ir.PTR, "null") if is_private else check.address
+        address = _NULL if is_private else check.address
         by_offset = is_private or (site.space != "local" and self._is_root_aligned(check))
         position = check.bounds.offset if by_offset else builder.convert(address, ir.I64)
 
         proof = DECLARED_PROVED if check.is_expected_to_hold else PROVED
         proved = self._placeholder(proof) if check.is_provable else _FALSE
-        slots = ir.Value(ir.PTR, "null")
+        slots = _NULL
         if check.is_declared:
             is_certain = _TRUE
         elif all(map(self._origins.is_direct, check.roots)):

@@ -291,6 +291,16 @@ INLINED unsigned __int128 __memcheck_find_slot(const Slot* slot, const void* poi
   return static_cast<unsigned __int128>(high) << 64 | (before + offset);
 }
 
+// How much printf reads of a string, or would if it went one byte past the object.
+INLINED uint64_t __memcheck_string_bytes(const char* text, uint64_t offset, uint64_t size,
+                                         int most) {
+  uint64_t length = 0, room = offset < size ? size - offset : 0;
+#pragma nounroll
+  while (text && length != uint64_t(most < 0 ? -1 : most))
+    if (length++ == room || !text[length - 1]) break;
+  return length;
+}
+
 INLINED uint64_t __memcheck_dynamic_shared_bytes() {
   unsigned bytes;
   asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));

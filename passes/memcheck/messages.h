@@ -115,6 +115,9 @@ inline instrument::Finding explain(const Fault& fault, unsigned site,
       kKinds[fault.description & kKindBits] + (" of " + bytes(fault.length)) + by_thread(fault);
   if (fault.problem == Problem::overflow)
     return explain_overflow(fault, site, access, objects.at(fault.object));
+  if (fault.object >= 0 && objects.at(fault.object).at(0).text == "ended")
+    return finding("use-after-free", site,
+                   access + " is in a local variable whose scope has ended");
   std::string at = access + " at " + hexadecimal(fault.address), object;
   unsigned allocated_at = fault.allocated_at, freed_at = fault.freed_at;
   uint64_t size = fault.size, offset = fault.offset;

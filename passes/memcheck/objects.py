@@ -42,6 +42,17 @@ class Objects:
         self._descriptions = descriptions
         self._numbers = {tuple(each): index for index, each in enumerate(descriptions)}
         self._escaped: dict[ir.Function, list[ir.Value]] = {}
+        self._markers: set[ir.Instruction] = set()
+
+    def keep_apart(self, function: ir.Function, variable: ir.Value) -> None:
+        """Have a stack slot live throughout its function, so that no other has its address."""
+        users = function.users(variable) if variable.is_local else ()
+        self._markers.update(u for u in users if (u.callee or "").startswith("llvm.lifetime."))
+
+    def erase_markers(self) -> None:
+        """Carry out `keep_apart`. It is deferred, as other tools look for the markers too."""
+        for marker in self._markers:
+            marker.erase()
 
     def number(self, space: str, name: str = "") -> ir.Value:
         if (space, name) not in self._numbers:

@@ -290,7 +290,7 @@ class Origins:
             own = self._bounds(candidate)
             offset = builder.binary("sub", address, self._address(builder, candidate))
             tried.append(replace(own, offset=offset))
-            keep_apart(self._function, candidate)
+            self._objects.keep_apart(self._function, candidate)
         is_inside = ir.Value.integer(ir.I1, 0)
         for own in tried:
             matches = builder.compare("ult", own.offset, own.size)
@@ -322,13 +322,6 @@ class Origins:
         for value, replacement in replaced.items():
             made[value].replace_with(replacement)
         return replaced
-
-
-def keep_apart(function: ir.Function, variable: ir.Value) -> None:
-    """Make a stack slot live throughout its function, so that no other has its address."""
-    for user in function.users(variable) if variable.is_local else ():
-        if (user.callee or "").startswith("llvm.lifetime."):
-            user.erase()
 
 
 def _builder_ahead_of_everything(function: ir.Function) -> ir.Builder:

@@ -10,7 +10,7 @@ from instrument import ir
 
 from .indices import closure
 from .objects import Objects
-from .origins import DYNAMIC_SHARED_BYTES, SLOTS, Origins, keep_apart
+from .origins import DYNAMIC_SHARED_BYTES, SLOTS, Origins
 from .passing import Calls, add_parameters, is_private, pass_slot
 
 _SLOT = ir.ArrayType(4, ir.I64)  # `Slot`, in slots.cuh
@@ -55,7 +55,7 @@ def _add_own(
             _, size, number = origins.bounds(variable).values
             size = builder.call(DYNAMIC_SHARED_BYTES, [], ir.I64) if size.is_local else size
             entries.append((builder.convert(variable, ir.PTR), size, number))
-            keep_apart(function, variable)
+            objects.keep_apart(function, variable)
     has_unknown_callers = not given and not function.is_kernel
     entries += [_GAP] * (has_unknown_callers or any(map(_is_dynamic_slot, function.instructions)))
     head = given or _NULL

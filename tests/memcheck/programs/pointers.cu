@@ -1,5 +1,6 @@
 // Ways for a pointer to travel. `k` is 0 in the ok_ twin of each case, and 1 in the faulty one.
 #include <cstdint>
+#include <cstdio>
 #include <initializer_list>
 
 #include "cases.h"
@@ -109,9 +110,12 @@ __global__ void stored_local(int* out, int which, int k) {
   rows[which][3 + k] = 1;  // BUG stored_local out-of-bounds
   *out = one[3] + other[3];
 }
-struct Holder {
+struct Setter {
+  __device__ virtual void set(int i) = 0;
+};
+struct Holder : Setter {
   int* target;
-  __device__ virtual void set(int i) {
+  __device__ void set(int i) override {
     target[i] = 1;  // BUG virtual_local out-of-bounds
   }
 };
@@ -164,6 +168,32 @@ __global__ void virtual_local(int* out, int which, int k) {
   holder.target = digits;
   (which ? &idle : &holder)->set(3 + k);
   *out = digits[3];
+}
+__device__ const int& larger(const int& a, const int& b) { return a < b ? b : a; }
+__global__ void ended_temporary(int* out, int k) {
+  const int& most = larger(out[0], 2 * k - 1);
+  *out = most;  // BUG ended_temporary use-after-free
+}
+__device__ int* digits_of(int* out, int k) {
+  int digits[4] = {1, 2, 3, 4};
+  return k ? digits : out;
+}
+__global__ void ended_array(int* out, int k) {
+  digits_of(out, k)[threadIdx.x] = 1;  // BUG ended_array use-after-free
+}
+__global__ void ended_scalar(int* out, int k) {
+  int* p;
+  {
+    int x = 1;
+    p = &x;
+    *out = *p;
+  }
+  if (k) *out = *p;  // BUG ended_scalar use-after-free
+}
+__global__ void printed(const char* none, int k) {
+  char word[4] = {'a', 'b', 'c', char('d' * k)}, unended[2] = {'e', 'f'};
+  printf("%d%% %*d %.2s %.*s %s\n", 1, 2, 3, unended, 2, unended, kNames[k]);
+  printf("%f %s %s\n", 1.0, none, word);  // BUG printed out-of-bounds
 }
 __global__ void literal(int* out, int which, int) { *out = kNames[which][4]; }
 __global__ void via_integer(int* a, long far, int k) {
@@ -329,6 +359,10 @@ int main(int argc, char** argv) {
   CASE(held_dangling) held_dangling<<<1, 1>>>(out, k);
   CASE(integer_local) integer_local<<<1, 1>>>(out, k);
   CASE(virtual_local) virtual_local<<<1, 1>>>(out, 0, k);
+  CASE(ended_temporary) ended_temporary<<<1, 1>>>(out, k);
+  CASE(ended_array) ended_array<<<1, 1>>>(out, k);
+  CASE(ended_scalar) ended_scalar<<<1, 1>>>(out, k);
+  CASE(printed) printed<<<1, 1>>>(nullptr, k);
   CASE(literal) literal<<<1, 1>>>(out, 1, k);
   CASE(via_integer) via_integer<<<1, 1>>>(a, far, k);
   CASE(integer_argument) integer_argument<<<1, 1>>>(reinterpret_cast<uintptr_t>(a), k);
