@@ -169,10 +169,9 @@ void report_at(const Finding& finding, const Location& where) {
   key += char(finding.severity);  // an error must not vanish into an earlier warning
   if (const Json* row = find_site(finding.site).row) key += (*row)["kind"].text;  // nor a write
   for (const Frame& frame : stack_of(finding.site)) key += '\0' + frame.place();
-  for (const auto& [role, site] : finding.related) {
+  for (const Frame& frame : callers_of(finding.site)) key += '\0' + frame.place();
+  for (const auto& [role, site] : finding.related)
     key += '\0' + role + locate(site).file + ':' + std::to_string(locate(site).line);
-    for (const Frame& frame : callers_of(site)) key += '\0' + frame.place();
-  }
 
   std::lock_guard lock(findings().mutex);
   if (auto known = findings().folded.find(key); known != findings().folded.end()) {
