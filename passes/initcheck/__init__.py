@@ -1,10 +1,12 @@
 """The `initcheck` tool. See docs/initcheck.md."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from instrument import Context, Site, Tool, ir, sites
 
+from ..undefined import drop_assumptions
 from . import batching, expansion, padding, values
 from .accesses import WRITE_RANGE, Checks, is_partial_write
 from .local import check_locals
@@ -25,7 +27,7 @@ class Initcheck(Tool):
     cpp = Path("host.cpp")
 
     def keeps_in_memory(self, function: ir.Function) -> Iterable[ir.Instruction]:
-        return [slot.alloca for slot in Slots(function).maybe_unwritten()]
+        return [slot.alloca for slot in Slots(function).maybe_unwritten(only_plain=True)]
 
     def run(self, module: ir.Module, context: Context) -> None:
         if not module.definitions:
@@ -62,6 +64,7 @@ class Initcheck(Tool):
             batching.expand_markers(optimised)
 
         context.inside_guards(insert)
+        context.defer(partial(drop_assumptions, module))
         context.after_optimisation(finish)
 
     def _is_reported(self, site: Site) -> bool:

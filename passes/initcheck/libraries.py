@@ -29,7 +29,8 @@ def _is_in(file: str, folders: tuple[str, ...]) -> bool:
 
 
 def is_library_code(stack: Sequence[ir.Frame]) -> bool:
-    return bool(stack) and _is_in(stack[0].file, _CCCL)
+    """Whether it is CCCL's, or libdevice's, which takes the lines of the headers that call it."""
+    return bool(stack) and (_is_in(stack[0].file, _CCCL) or "/__clang_cuda_" in stack[0].file)
 
 
 def is_under_tiled_algorithm(stack: Sequence[ir.Frame]) -> bool:

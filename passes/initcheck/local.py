@@ -76,6 +76,8 @@ class _Function:
         return not self._is_hook(call)
 
     def instrument(self, has_poison: bool) -> None:
+        if self._context.device == "gpu":
+            self._slots.unroll_loops()
         if not self._unwritten and not has_poison:
             return
         instructions = list(self._function.instructions)

@@ -9,11 +9,14 @@ from dataclasses import dataclass, field
 from instrument import ir
 
 from . import libraries, padding
+from .loops import Loops, Sweep
 
 BULK = ("llvm.memcpy.", "llvm.memmove.", "llvm.memset.")
 _NO_ACCESS = ("llvm.invariant.", "llvm.assume", "llvm.objectsize.", "llvm.nvvm.isspacep.")
 _KEEPS_ADDRESS = ("add", "sub", "and", "or", "xor", "phi", "select", "freeze", "bitcast")
 _LARGEST_SHADOW = 1 << 16
+_LARGEST_IN_REGISTERS = 1024
+_Place = ir.Instruction | ir.Block
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,13 @@ class Slot:
     def is_users(self) -> bool:
         uses = [*self.starts, *(each.instruction for each in self.accesses), *self.escapes]
         stack = next((each.stack for each in uses if each.stack), ())
-        return not self.is_foreign and not libraries.is_library_code(stack)
+        is_libdevices = self.alloca.function.name.startswith(("__nv_", "__internal_"))
+        return not (self.is_foreign or is_libdevices or libraries.is_library_code(stack))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is only accessed at fixed places, so that it could live in registers now."""
+        return not self.escapes and all(each.offset is not None for each in self.accesses)
 
 
 class Slots:
@@ -56,6 +65,8 @@ class Slots:
     ) -> None:
         """`is_hook` tells the calls that tools added, which keep no address."""
         self._function, self._is_hook = function, is_hook
+        self._loops = Loops(function)
+        self._sweeps: dict[Access, Sweep | None] = {}
         self.of_pointer: defaultdict[str, list[Slot]] = defaultdict(list)
         self.all = [
             self._follow(each)
@@ -159,29 +170,50 @@ class Slots:
             for source in each.operands[each.opcode == "select" :]
         )
 
-    def maybe_unwritten(self) -> list[Slot]:
+    def _sweep(self, access: Access) -> Sweep | None:
+        if access not in self._sweeps:
+            pointer = access.instruction.operands[access.operand]
+            is_indexed = access.offset is None and access.size and len(self.at(pointer)) == 1
+            found = self._loops.sweep(access.instruction, pointer) if is_indexed else None
+            self._sweeps[access] = found
+        return self._sweeps[access]
+
+    def unroll_loops(self) -> None:
+        """Unroll the loops that keep an array out of registers: checks make them look too long."""
+        loops = set()
+        for slot in self.all:
+            if slot.escapes or slot.size > _LARGEST_IN_REGISTERS or not slot.is_users:
+                continue
+            sweeps = [self._sweep(each) for each in slot.accesses if each.offset is None]
+            if all(each and self._loops.is_short(each) for each in sweeps):
+                loops |= {loop for each in sweeps if each for loop in each.loops}
+        for block in self._function.blocks:  # in an order that is the same in every build
+            for loop in (each for each in loops if each.header is block):
+                self._loops.unroll(loop)
+
+    def maybe_unwritten(self, *, only_plain: bool = False) -> list[Slot]:
         """The user's slots in which, on some path, a read or an escape meets an unwritten byte."""
-        slots = [slot for slot in self.all if slot.size and slot.is_users]
+        slots = [s for s in self.all if s.size and (s.is_plain or not only_plain) and s.is_users]
         if not slots:
             return []
         # Each byte has a bit, which is set while the byte may be unwritten.
-        effects: defaultdict[ir.Instruction, _Effect] = defaultdict(_Effect)
+        effects: defaultdict[_Place, _Effect] = defaultdict(_Effect)
         extents, at_entry, position = {}, 0, 0
         for slot in slots:
             extents[slot] = (1 << slot.size) - 1 << position
             at_entry |= extents[slot]
             for start in slot.starts:
                 effects[start].declares |= extents[slot]
-            for instruction, is_write, bits in self._touches(slot):
+            for place, is_write, bits in self._touches(slot):
                 if is_write:
-                    effects[instruction].writes |= bits << position
+                    effects[place].writes |= bits << position
                 else:
-                    effects[instruction].reads |= bits << position
+                    effects[place].reads |= bits << position
             position += slot.size
         met = _flow(self._function, effects, at_entry)
         return [slot for slot in slots if met & extents[slot]]
 
-    def _touches(self, slot: Slot) -> Iterable[tuple[ir.Instruction, bool, int]]:
+    def _touches(self, slot: Slot) -> Iterable[tuple[_Place, bool, int]]:
         """The bytes that each instruction surely writes, or may need."""
         assert slot.alloca.element_type
         whole = (1 << slot.size) - 1
@@ -190,12 +222,20 @@ class Slots:
         yield from ((each, False, fields) for each in slot.escapes)
         for access in slot.accesses:
             offset, size = access.offset, access.size
-            if offset is None or size is None or not 0 <= offset <= slot.size - size:
-                bits = 0 if access.is_write else fields
+            if access.is_write and size and (sweep := self._sweep(access)):
+                after = self._loops.completion(access.instruction, sweep)
+                is_inside = any(each.block in sweep.loops[-1].blocks for each in slot.starts)
+                if after and not is_inside:
+                    for at in (
+                        each for each in set(sweep.offsets) if 0 <= each <= slot.size - size
+                    ):
+                        yield after, True, (1 << size) - 1 << at
+            elif offset is None or size is None or not 0 <= offset <= slot.size - size:
+                yield access.instruction, access.is_write, 0 if access.is_write else fields
             else:
                 bits = (1 << size) - 1 << offset
-                bits = bits if access.is_write else bits & fields or bits
-            yield access.instruction, access.is_write, bits
+                needed = bits & fields or bits
+                yield access.instruction, access.is_write, bits if access.is_write else needed
 
 
 @dataclass
@@ -205,10 +245,13 @@ class _Effect:
     declares: int = 0
 
 
-def _flow(function: ir.Function, effects: dict[ir.Instruction, _Effect], at_entry: int) -> int:
+def _flow(function: ir.Function, effects: dict[_Place, _Effect], at_entry: int) -> int:
     """The bits that are set at some read of them."""
     blocks = function.blocks
-    steps = {block: [effects[i] for i in block.instructions if i in effects] for block in blocks}
+    steps = {
+        block: [effects[i] for i in (block, *block.instructions) if i in effects]
+        for block in blocks
+    }
     successors = {block: block.successors for block in blocks}
     entering, stale, met = {blocks[0]: at_entry}, {blocks[0]}, 0
     while stale:
