@@ -126,18 +126,24 @@ def test_too_old_a_host_compiler_is_named(tmp_path):
 @pytest.mark.skipif(present_gpu() is not None, reason="the real driver would be loaded")
 @pytest.mark.parametrize(
     ("version", "status", "message"),
-    [(11040, 0, "too old: it supports CUDA 11.4"), (13000, 803, "cuInit answers error 803")],
+    [
+        (11040, 0, "too old: it supports CUDA 11.4"),
+        (13000, 803, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"),
+    ],
 )
 def test_a_driver_that_is_in_the_way_is_named(tmp_path, version, status, message):
     (source := tmp_path / "driver.c").write_text(
         f"int cuDriverGetVersion(int* version) {{ *version = {version}; return 0; }}"
         f"int cuInit(int flags) {{ return {status}; }}"
+        + "int cuGetProcAddress_v2(void* name, void** found) { *found = cuInit; return 0; }"
+        * (version >= 12000)
     )
     library = tmp_path / "libcuda.so.1"
     subprocess.run([program("gcc"), "-shared", "-fPIC", source, "-o", library], check=True)
     said = cli("run", ROOT / "examples/demo.cu", LD_LIBRARY_PATH=tmp_path).stderr
     assert message in said
     assert "on the CPU device" in said
+    assert "no GPU" not in said
     assert re.search(f"UNUSABLE GPU .*{message}", cli("doctor", LD_LIBRARY_PATH=tmp_path).stdout)
 
 

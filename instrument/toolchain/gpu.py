@@ -5,15 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 from instrument import console
 from instrument.errors import InstrumentError
 
 _OLDEST_DRIVER = 13000  # it runs what any CUDA 13 builds, since our PTX is no newer than it
 _USE_CPU = "run without a GPU, with --device cpu"
-# From cuda.h.
-_STUB_LIBRARY, _NO_DEVICE = 34, 100
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_NO_GPU = ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
 
 
 @dataclass(frozen=True)
@@ -32,26 +31,34 @@ class UnusableDriver(NoGpu):
 
 
 def find_gpu() -> Gpu:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise NoGpu("no GPU: NVIDIA's driver (libcuda.so.1) is not installed", _USE_CPU) from None
-    version = _number(driver, "cuDriverGetVersion")
+    version = _driver_version()
     major, minor = version // 1000, version % 1000 // 10
-    if version < _OLDEST_DRIVER:
+    if 0 < version < _OLDEST_DRIVER:
         raise UnusableDriver(
             f"NVIDIA's driver is too old: it supports CUDA {major}.{minor}, and 13.0 is needed",
             f"install driver 580 or later, or {_USE_CPU}",
         )
-    _call(driver, "cuInit", 0)
-    device = _number(driver, "cuDeviceGet", 0)
+    from cuda.bindings import driver
+
+    try:
+        _checked(driver.cuInit(0))
+    except RuntimeError as error:
+        if not version:
+            raise NoGpu(
+                "no GPU: libcuda.so.1 is not NVIDIA's driver, but a stub", _USE_CPU
+            ) from None
+        raise UnusableDriver(f"NVIDIA's driver does not work: {error}", _USE_CPU) from None
+    device = _checked(driver.cuDeviceGet(0))
+    attribute = driver.CUdevice_attribute
     capability = (
-        _number(driver, "cuDeviceGetAttribute", part, device)
-        for part in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+        _checked(driver.cuDeviceGetAttribute(part, device))
+        for part in (
+            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        )
     )
-    name = ctypes.create_string_buffer(256)
-    _call(driver, "cuDeviceGetName", name, len(name), device)
-    return Gpu(name.value.decode(), "sm_{}{}".format(*capability), (major, minor))
+    name = _checked(driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+    return Gpu(name, "sm_{}{}".format(*capability), (major, minor))
 
 
 @functools.cache
@@ -66,23 +73,22 @@ def present_gpu() -> Gpu | None:
     return None
 
 
-def _number(driver: ctypes.CDLL, function: str, *arguments: int) -> int:
-    answer = ctypes.c_int()
-    _call(driver, function, ctypes.byref(answer), *arguments)
-    return answer.value
+def _driver_version() -> int:
+    """Zero if the library will not say. cuda-bindings cannot load a driver older than CUDA 12."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        raise NoGpu("no GPU: NVIDIA's driver (libcuda.so.1) is not installed", _USE_CPU) from None
+    return version.value
 
 
-def _call(driver: ctypes.CDLL, function: str, *arguments: object) -> None:
-    if not hasattr(driver, function):
-        raise UnusableDriver(f"NVIDIA's driver (libcuda.so.1) lacks {function}", _USE_CPU)
-    if status := getattr(driver, function)(*arguments):
-        name = ctypes.c_char_p()
-        if hasattr(driver, "cuGetErrorName"):
-            driver.cuGetErrorName(status, ctypes.byref(name))
-        answer = name.value.decode() if name.value else f"error {status}"
-        if status in (_STUB_LIBRARY, _NO_DEVICE):
-            raise NoGpu(f"no GPU: the driver answers {answer}", _USE_CPU)
-        raise UnusableDriver(
-            f"NVIDIA's driver does not work: {function} answers {answer}",
-            f"see what nvidia-smi says, or {_USE_CPU}",
-        )
+def _checked(answer: tuple[Any, ...]) -> Any:
+    if not answer[0]:
+        return answer[-1]
+    if answer[0].name in _NO_GPU:
+        raise NoGpu(f"no GPU: the driver answers {answer[0].name}", _USE_CPU)
+    raise UnusableDriver(
+        f"NVIDIA's driver does not work: it answers {answer[0].name}",
+        f"see what nvidia-smi says, or {_USE_CPU}",
+    )

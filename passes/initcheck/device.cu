@@ -30,7 +30,7 @@ struct Detail {
   INSTRUMENT_DEVICE unsigned access_size() const { return bits >> 17; }
 
   INSTRUMENT_DEVICE Space space_of(const void* address) const {
-    Space space = instrument::space_of(address);
+    Space space = is_shared(address) ? Space::shared : instrument::space_of(address);
     bool is_ours =
         (space == Space::global && may_be_global()) || (space == Space::shared && may_be_shared());
     return is_ours ? space : Space::generic;
@@ -65,7 +65,7 @@ INSTRUMENT_DEVICE bool has_poison_byte(uint32_t value, const void* address, Deta
 // `object` is the start of the shared variable, if the compiler knew which it is.
 __device__ __noinline__ void report(const void* address, const void* object, unsigned site,
                                     Detail detail, unsigned size) {
-  bool is_shared = instrument::space_of(address) == Space::shared;
+  bool is_shared = initcheck::is_shared(address);
   if (detail.is_silent() || (is_shared && detail.is_silent_in_shared())) return;
   Fault fault;
   if (is_shared) {
@@ -82,9 +82,9 @@ __device__ __noinline__ void report(const void* address, const void* object, uns
 // Which of some bytes of a shared word are unwritten. With `claim`, they are from now on written.
 __device__ __noinline__ Bytes unwritten_shared(uint64_t word, uint32_t content, Bytes bytes,
                                                Detail detail, bool claim) {
-  unsigned offset = shared_offset(pointer_to(word));
-  if (!detail.has_lease()) return content != kPoison || is_lookalike(offset, claim) ? 0 : bytes;
-  Marks marks = leased_marks(offset);
+  Place place = place_of(pointer_to(word));
+  if (!detail.has_lease()) return content != kPoison || is_lookalike(place, claim) ? 0 : bytes;
+  Marks marks = leased_marks(place);
   if (!marks) return 0;
   Bytes marked = claim ? marks.set(bytes) : marks.get();
   return bytes & (detail.sees_all_shared_writes() ? poisoned_in(content) & ~marked
@@ -100,6 +100,7 @@ __device__ __noinline__ Bytes unwritten(uint64_t word, uint32_t content, Bytes b
   if (detail.synchronises()) __threadfence();
   if (space == Space::global) {
     Marks marks = global_marks(word);
+    if (!marks && content == kPoison) ask_whose(word);
     return marks ? unwritten_in(content, marks.get()) & bytes : 0;
   }
   // A shared atomic can mark what it leaves only afterwards, so its mark may be on the way.
@@ -132,25 +133,28 @@ __device__ __noinline__ uint32_t confirm_read(uint32_t value, const char* base, 
   const void* address = base + offset;
   uint64_t start = number_of(address);
   Detail detail{bits};
-  if (instrument::space_of(address) == Space::global && start % 4 + detail.size() <= 4) {
+  if (instrument::space_of(address) == Space::global && start % 4 + detail.size() <= 4 &&
+      !instrument::is_in_other_block(address)) {
     Page* page = find_page(start);
-    if (!page ||
-        Marks{marks_in(page, start), unsigned(start % kCellBytes)}.surely_has(detail.wanted()))
+    if (page
+            ? Marks{marks_in(page, start), unsigned(start % kCellBytes)}.surely_has(detail.wanted())
+            : value != kPoison && load_word(start & -4ull) != kPoison)
       return value;
   }
   return judge_read(value, address, object, site, detail);
 }
 
-__device__ __noinline__ void mark_shared(unsigned offset, Bytes bytes) {
-  if (Marks marks = leased_marks(offset)) marks.set(bytes);
+__device__ __noinline__ void mark_shared(uint64_t word, Bytes bytes) {
+  if (Marks marks = leased_marks(place_of(pointer_to(word)))) marks.set(bytes);
 }
 
-__device__ __noinline__ void confirm_shared_write(uint32_t value, unsigned offset, Detail detail) {
+__device__ __noinline__ void confirm_shared_write(uint32_t value, const void* address,
+                                                  Detail detail) {
   if (detail.has_lease())
-    for_each_word(offset, detail.size(),
-                  [](unsigned word, Bytes bytes, unsigned) { mark_shared(word, bytes); });
+    for_each_word(number_of(address), detail.size(),
+                  [](uint64_t word, Bytes bytes, unsigned) { mark_shared(word, bytes); });
   else if (value == kPoison)
-    is_lookalike(offset, true);
+    is_lookalike(place_of(address), true);
   if (detail.synchronises()) __threadfence();
 }
 
@@ -160,7 +164,7 @@ __device__ __noinline__ void confirm_write(uint32_t value, const char* base, int
   const void* address = base + offset;
   Detail detail{bits};
   Space space = detail.space_of(address);
-  if (space == Space::shared) return confirm_shared_write(value, shared_offset(address), detail);
+  if (space == Space::shared) return confirm_shared_write(value, address, detail);
   uint64_t word = number_of(address);  // only whole global words come here
   if (Page* page = space == Space::global ? find_page(word) : nullptr)
     atomicOr(marks_in(page, word), kWord << word % kCellBytes);
@@ -256,6 +260,7 @@ OUT_OF_LINE void initcheck_read_range(const void* address, uint64_t size, const 
   bool is_any_written = false;
   for_each_word(number_of(address), size, [&](uint64_t word, Bytes bytes, uint64_t done) {
     bool is_readable = space == Space::shared || global_marks(word);
+    if (!is_readable && done == 0 && load_word(word) == kPoison) ask_whose(word);
     Bytes faulty = is_readable ? unwritten(word, load_word(word), bytes, detail) : 0;
     is_any_written |= faulty != bytes;
     for (; faulty && !first; faulty &= faulty - 1)
@@ -272,7 +277,7 @@ OUT_OF_LINE void initcheck_write_range(const void* address, uint64_t size, uint3
   if (space == Space::generic) return;
   for_each_word(number_of(address), size, [&](uint64_t word, Bytes bytes, uint64_t) {
     if (space == Space::shared) {
-      mark_shared(shared_offset(pointer_to(word)), bytes);
+      mark_shared(word, bytes);
     } else if (Marks marks = global_marks(word); marks && !marks.surely_has(bytes)) {
       mark_global(word, bytes, marks);
     }
@@ -286,6 +291,9 @@ OUT_OF_LINE void initcheck_global_atomic(const void* address, unsigned site, uin
   uint64_t start = number_of(address);
   Page* page = instrument::space_of(address) == Space::global ? find_page(start) : nullptr;
   Bytes bytes = first_bytes(detail.access_size());
+  if (!page && instrument::space_of(address) == Space::global && !is_shared(address) &&
+      load_word(start & -4ull) == kPoison)
+    ask_whose(start & -4ull);
   if (!page || Marks{marks_in(page, start), unsigned(start % kCellBytes)}.surely_has(bytes)) return;
   bytes <<= start % 8;
   Bytes faulty = claim_pair(start & ~7ull, bytes & 255);
@@ -334,7 +342,7 @@ OUT_OF_LINE void initcheck_take_leases(unsigned extent) {
   unsigned parts = max(1u, (extent + kLeaseBytes - 1) / kLeaseBytes);
   if (!initcheck_state.leases) return;
   for (unsigned part = instrument::thread_in_block(); part < parts; part += threads) {
-    uint64_t key = lease_key(part);
+    uint64_t key = lease_key(block_key(), part);
     Lease* lease = nullptr;
     for (unsigned probe = 0; probe < kLeaseProbes && !lease; ++probe) {
       unsigned long long* holder = &lease_at(key, probe)->holder;
@@ -360,7 +368,7 @@ OUT_OF_LINE void initcheck_leave_leases() {
   unsigned long long leaving = max(1u, instrument::count_lanes(lanes));
 #pragma nounroll
   for (unsigned part = 0, parts = 1; part < parts; ++part) {
-    if (Lease* lease = find_lease(part)) {
+    if (Lease* lease = find_lease(block_key(), part)) {
       parts = load_fresh(&lease->parts);
       atomicAdd(&lease->holder, -leaving);
     }

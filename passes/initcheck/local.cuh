@@ -24,11 +24,11 @@ INSTRUMENT_DEVICE volatile uint32_t& word_at(const char* address) {
 
 // These take places past the end of shared memory in the set of lookalikes.
 __device__ __noinline__ inline bool thread_has_lookalike(bool add) {
-  return is_lookalike((1 << 24) + 4 * instrument::thread_in_block(), add);
+  return is_lookalike({block_key(), (1 << 24) + 4 * instrument::thread_in_block()}, add);
 }
 
 __device__ __noinline__ inline bool block_shuffles_lookalike(bool add) {
-  bool was_known = is_lookalike(1 << 25, add);
+  bool was_known = is_lookalike({block_key(), 1 << 25}, add);
   __threadfence();
   return was_known;
 }

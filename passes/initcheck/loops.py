@@ -13,17 +13,16 @@ _MOST_STEPS = 1024
 _MOST_UNROLLED_INSTRUCTIONS = 6000
 _SAME_VALUE = ("sext", "zext", "freeze", "trunc")
 _SIGNED: dict[str, Callable[[int, int], int]] = {
-    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul},
-    **{"eq": operator.eq, "ne": operator.ne},
-    **{"slt": operator.lt, "sle": operator.le, "sgt": operator.gt, "sge": operator.ge},
-}
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "eq": operator.eq,
+    "ne": operator.ne, "slt": operator.lt, "sle": operator.le, "sgt": operator.gt,
+    "sge": operator.ge,
+}  # fmt: skip
 _OF_NATURALS: dict[str, Callable[[int, int], int]] = {
-    **{"shl": operator.lshift, "lshr": operator.rshift, "ashr": operator.rshift},
-    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor},
-    **{"udiv": operator.floordiv, "sdiv": operator.floordiv},
-    **{"urem": operator.mod, "srem": operator.mod},
-    **{"ult": operator.lt, "ule": operator.le, "ugt": operator.gt, "uge": operator.ge},
-}
+    "shl": operator.lshift, "lshr": operator.rshift, "ashr": operator.rshift, "and": operator.and_,
+    "or": operator.or_, "xor": operator.xor, "udiv": operator.floordiv, "sdiv": operator.floordiv,
+    "urem": operator.mod, "srem": operator.mod, "ult": operator.lt, "ule": operator.le,
+    "ugt": operator.gt, "uge": operator.ge,
+}  # fmt: skip
 
 _Round = dict[str, int]
 """The values of some loops' counters. A pointer's value is its offset in its slot."""

@@ -124,6 +124,14 @@ INSTRUMENT_DEVICE Marks global_marks(uint64_t word) {
   return {marks_in(page, word), unsigned(word % kCellBytes), load_fresh(owner_in(page, word))};
 }
 
+// Poison that has no shadow here may lie in the memory of another device, or of another context.
+__device__ __noinline__ inline void ask_whose(uint64_t word) {
+  if (!initcheck_state.tallies) return;
+  uint64_t key = uint64_t(1) << 63 | word >> kPageBits;
+  if (instrument::tally(initcheck_state.tallies, key).is_worth_sending())
+    instrument::send(kStrayMessage, {0}, Stray{word, initcheck_state.device});
+}
+
 // The host could complete a partly written word with bytes that happen to equal poison.
 INSTRUMENT_DEVICE bool is_tracked_by_word(Owner owner) {
   return (owner & ~kOwnerSite) == kHostVisible;
@@ -135,17 +143,45 @@ INSTRUMENT_DEVICE unsigned shared_offset(const void* address) {
   return __cvta_generic_to_shared(address) & 0xFFFFFF;  // above lies the rank in a cluster
 }
 
+// Whether it is any block's shared memory.
+INSTRUMENT_DEVICE bool is_shared(const void* address) {
+  return instrument::space_of(address) == instrument::Space::shared ||
+         instrument::is_in_other_block(address);
+}
+
 // 49 bits that differ among the blocks that are resident at any moment.
-INSTRUMENT_DEVICE uint64_t block_key() {
+INSTRUMENT_DEVICE uint64_t block_key(uint64_t block = instrument::block_in_grid()) {
   uint64_t launch;
   asm volatile("mov.u64 %0, %%gridid;" : "=l"(launch));
-  return (launch & 0x3FFFF) << 31 | (instrument::block_in_grid() & 0x7FFFFFFF);
+  return (launch & 0x3FFFF) << 31 | (block & 0x7FFFFFFF);
+}
+
+// A byte of some block's shared memory.
+struct Place {
+  uint64_t block;  // its key
+  unsigned offset;
+};
+
+INSTRUMENT_DEVICE Place place_of(const void* address) {
+#if __CUDA_ARCH__ >= 900 && !INSTRUMENT_CPU
+  if (instrument::is_in_other_block(address)) {
+    unsigned rank, wide = __nvvm_read_ptx_sreg_cluster_nctaid_x();
+    unsigned high = __nvvm_read_ptx_sreg_cluster_nctaid_y();
+    unsigned deep = __nvvm_read_ptx_sreg_cluster_nctaid_z();
+    asm volatile("getctarank.u64 %0, %1;" : "=r"(rank) : "l"(address));
+    unsigned x = blockIdx.x / wide * wide + rank % wide;
+    unsigned y = blockIdx.y / high * high + rank / wide % high;
+    unsigned z = blockIdx.z / deep * deep + rank / wide / high;
+    return {block_key(x + gridDim.x * (y + uint64_t(gridDim.y) * z)), shared_offset(address)};
+  }
+#endif
+  return {block_key(), shared_offset(address)};
 }
 
 constexpr unsigned kThreadCountBits = 11;
 constexpr unsigned kLeaseProbes = 256, kLookalikeProbes = 64;
 
-INSTRUMENT_DEVICE uint64_t lease_key(unsigned part) { return block_key() << 4 | part; }
+INSTRUMENT_DEVICE uint64_t lease_key(uint64_t block, unsigned part) { return block << 4 | part; }
 
 INSTRUMENT_DEVICE Lease* lease_at(uint64_t key, unsigned probe) {
   return initcheck_state.leases + ((hash(key) + probe) & (initcheck_state.lease_count - 1));
@@ -153,9 +189,9 @@ INSTRUMENT_DEVICE Lease* lease_at(uint64_t key, unsigned probe) {
 
 INSTRUMENT_DEVICE bool is_held(uint64_t holder) { return holder % (1 << kThreadCountBits); }
 
-INSTRUMENT_DEVICE Lease* find_lease(unsigned part) {
+INSTRUMENT_DEVICE Lease* find_lease(uint64_t block, unsigned part) {
   if (part >> 4 || !initcheck_state.leases) return nullptr;
-  uint64_t key = lease_key(part);
+  uint64_t key = lease_key(block, part);
 #pragma nounroll
   for (unsigned probe = 0; probe < kLeaseProbes; ++probe) {
     uint64_t holder = load_fresh(&lease_at(key, probe)->holder);
@@ -164,17 +200,18 @@ INSTRUMENT_DEVICE Lease* find_lease(unsigned part) {
   return nullptr;
 }
 
-INSTRUMENT_DEVICE Marks leased_marks(unsigned offset) {
-  Lease* lease = find_lease(offset / kLeaseBytes);
+INSTRUMENT_DEVICE Marks leased_marks(Place place) {
+  unsigned offset = place.offset;
+  Lease* lease = find_lease(place.block, offset / kLeaseBytes);
   if (!lease) return {};
   return {lease->marks + offset % kLeaseBytes / kCellBytes, offset % kCellBytes, kSharedMemory};
 }
 
 // A kernel that writes only whole shared words all but never needs a mark, so its blocks take no
 // lease. Returns whether the word was in the set of lookalikes, which it is once the set is full.
-INSTRUMENT_DEVICE bool is_lookalike(unsigned offset, bool add) {
+INSTRUMENT_DEVICE bool is_lookalike(Place place, bool add) {
   if (!initcheck_state.lookalikes) return true;
-  unsigned long long key = (block_key() << 15 ^ offset / 4 * 0xD6E8FEB86659FD93) | 1ull << 63;
+  unsigned long long key = (place.block << 15 ^ place.offset / 4 * 0xD6E8FEB86659FD93) | 1ull << 63;
 #pragma nounroll
   for (unsigned probe = 0; probe < kLookalikeProbes; ++probe) {
     unsigned long long* entry = initcheck_state.lookalikes + (hash(key) + probe) % kLookalikes;

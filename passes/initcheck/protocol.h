@@ -102,7 +102,7 @@ struct Task {
   }
 };
 
-enum MessageType : unsigned { kFaultMessage = 0x1C0, kGapMessage, kCopyMessage };
+enum MessageType : unsigned { kFaultMessage = 0x1C0, kGapMessage, kCopyMessage, kStrayMessage };
 
 struct Fault {
   // Of the first unwritten byte; for shared memory, its offset. For a local variable, the way in
@@ -120,6 +120,12 @@ struct UnwrittenCopy {
   uint64_t address;
   Owner owner;
   unsigned site;
+};
+
+// A kernel has read poison for which its context has no shadow.
+struct Stray {
+  uint64_t address;
+  unsigned device;
 };
 
 // A table on the device is full, so something went unchecked.

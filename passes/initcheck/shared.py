@@ -24,11 +24,8 @@ class SharedMemory:
             for function in filter(None, map(module.function, reached[kernel])):
                 self._kernels.setdefault(function, []).append(kernel)
 
-        remote = [each for each in self._kernels if _maps_other_blocks(each)]
-        if remote:
-            context.mark_incomplete(
-                "initcheck does not check reads of another block's shared memory"
-            )
+        # A copy to many blocks at once marks only one of them.
+        remote = {site.function for site in context.sites if site.in_cluster}
         self._has_unseen_writes = self._connected(
             [*remote, *(site.function for site in context.undecoded)]
         )
@@ -160,12 +157,3 @@ def _reached_symbols(module: ir.Module, context: Context) -> dict[ir.Function, s
             pending += fresh
         reached[kernel] = seen
     return reached
-
-
-def _maps_other_blocks(function: ir.Function) -> bool:
-    return not function.is_declaration and any(
-        (call.callee or "").startswith(("llvm.nvvm.mapa", "__nv_cluster_map_shared_rank"))
-        or ((assembly := call.assembly) is not None and "mapa." in assembly.template)
-        for call in function.instructions
-        if call.is_call
-    )

@@ -114,7 +114,15 @@ LIBRARY = {
     "partial_tile": ("partial_tile", 1, "local read"),
     "reduced": ("reduced", 32, "local read"),
 }
+CLUSTERS = {
+    "read_words": ("remote_read", 1, "4-byte shared read by thread (5,0,0) of block (2,0,0)"),
+    "read_bytes": ("remote_read", 1, "offset 5 of row (64 bytes)"),
+    "write_words": ("remote_write", 1, "thread (5,0,0) of block (1,2,0)"),
+    "write_bytes": ("remote_write", 1, "offset 5 of row (64 bytes)"),
+    "atomic": ("remote_atomic", 1, "4-byte shared atomic by thread (5,0,0) of block (1,0,0)"),
+}
 CASES = {
+    "clusters.cu": CLUSTERS,
     "words.cu": WORDS,
     "bytes.cu": BYTES,
     "runtime.cu": RUNTIME,
@@ -208,6 +216,11 @@ def test_faults_and_their_twins(cuda, source, level, names):
 )
 def test_beside_memcheck(cuda, source, tools, names):
     check_cases(cuda, build(cuda, source, tools=tools), source, names)
+
+
+@pytest.mark.devices("gpu")
+def test_another_blocks_shared_memory(cuda):
+    check_cases(cuda, build(cuda, "clusters.cu"), "clusters.cu", list(CLUSTERS))
 
 
 def test_a_local_finding_names_the_use_too(cuda):

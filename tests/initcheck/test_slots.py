@@ -90,4 +90,4 @@ def test_a_tile_of_sums_stays_in_registers(tmp_path):
     cli("build", *options, source, "-o", tmp_path / "tile")
     final = (tmp_path / "tile.sm_90.5-final.ll").read_text()
     assert "alloca [8 x [8 x float]]" in (tmp_path / "tile.sm_90.2-source.ll").read_text()
-    assert not re.search(r"alloca \[8 x|report_use", final)
+    assert not re.search(r"alloca \[8 x (\[|float)|report_use", final)
