@@ -45,6 +45,11 @@ INSTRUMENT_DEVICE const void* pointer_to(uint64_t address) {
   return reinterpret_cast<const void*>(address);
 }
 
+// Through the cache, since it is asked at each atomic on a variable.
+INSTRUMENT_DEVICE bool holds_poison(uint64_t address) {
+  return *reinterpret_cast<const uint32_t*>(address & -4ull) == kPoison;
+}
+
 INSTRUMENT_DEVICE unsigned lowest(Bytes bytes) { return __ffs(bytes) - 1; }
 
 // Zero in each byte of a value that equals the poison of its address.
@@ -138,7 +143,7 @@ __device__ __noinline__ uint32_t confirm_read(uint32_t value, const char* base, 
     Page* page = find_page(start);
     if (page
             ? Marks{marks_in(page, start), unsigned(start % kCellBytes)}.surely_has(detail.wanted())
-            : value != kPoison && load_word(start & -4ull) != kPoison)
+            : value != kPoison && !holds_poison(start))
       return value;
   }
   return judge_read(value, address, object, site, detail);
@@ -260,7 +265,7 @@ OUT_OF_LINE void initcheck_read_range(const void* address, uint64_t size, const 
   bool is_any_written = false;
   for_each_word(number_of(address), size, [&](uint64_t word, Bytes bytes, uint64_t done) {
     bool is_readable = space == Space::shared || global_marks(word);
-    if (!is_readable && done == 0 && load_word(word) == kPoison) ask_whose(word);
+    if (!is_readable && done == 0 && holds_poison(word)) ask_whose(word);
     Bytes faulty = is_readable ? unwritten(word, load_word(word), bytes, detail) : 0;
     is_any_written |= faulty != bytes;
     for (; faulty && !first; faulty &= faulty - 1)
@@ -292,7 +297,7 @@ OUT_OF_LINE void initcheck_global_atomic(const void* address, unsigned site, uin
   Page* page = instrument::space_of(address) == Space::global ? find_page(start) : nullptr;
   Bytes bytes = first_bytes(detail.access_size());
   if (!page && instrument::space_of(address) == Space::global && !is_shared(address) &&
-      load_word(start & -4ull) == kPoison)
+      holds_poison(start))
     ask_whose(start & -4ull);
   if (!page || Marks{marks_in(page, start), unsigned(start % kCellBytes)}.surely_has(bytes)) return;
   bytes <<= start % 8;

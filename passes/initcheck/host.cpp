@@ -60,11 +60,7 @@ class Initcheck final : public instrument::Observer {
       shadow = std::make_shared<Shadow>(device);
       std::lock_guard lock(mutex_);
       shadows_[device] = shadow;
-      if (shadows_.size() > 1) has_several_devices_ = true;
     }
-    if (has_several_devices_)
-      instrument::mark_incomplete(
-          "initcheck does not check one device's reads of another's memory");
     shadow->bind(module);
     if (has_missed_allocations_ && shadow->is_usable())
       instrument::mark_incomplete("initcheck missed allocations made before any kernel was loaded");
@@ -94,6 +90,7 @@ class Initcheck final : public instrument::Observer {
         "initcheck had no room for the shadow of the device heap"};
     if (message.type == kFaultMessage) faults_.add(message.site, message.as<Fault>());
     if (message.type == kCopyMessage) faults_.add(message.as<UnwrittenCopy>());
+    if (message.type == kStrayMessage) note_stray(message.as<Stray>());
     if (message.type == kGapMessage) instrument::mark_incomplete(kGaps[message.as<unsigned>()]);
   }
 
@@ -113,6 +110,14 @@ class Initcheck final : public instrument::Observer {
     std::lock_guard lock(mutex_);
     auto found = shadows_.find(device);
     return found == shadows_.end() ? nullptr : found->second;
+  }
+
+  void note_stray(const Stray& stray) {
+    std::optional<Object> object = objects_.overlapping(stray.address, 1);
+    if (object && object->device != int(stray.device))
+      instrument::mark_incomplete(
+          "a kernel read what looks unwritten in the memory of another device or context, which "
+          "initcheck cannot check");
   }
 
   void after_allocate(const Event& event) {
@@ -289,7 +294,7 @@ class Initcheck final : public instrument::Observer {
   std::map<int, std::shared_ptr<Shadow>> shadows_;
   std::map<uint64_t, Object> variables_;  // those that have no shadow yet
   std::multimap<instrument::Module*, uint64_t> addresses_;
-  std::atomic<bool> has_several_devices_{false}, has_missed_allocations_{false};
+  std::atomic<bool> has_missed_allocations_{false};
 };
 
 // Before the program's own constructors, which may allocate.

@@ -11,8 +11,8 @@ __global__ void __cluster_dims__(2) remote_read(int* out, int skip) {
   cg::cluster_group cluster = cg::this_cluster();
   if (blockIdx.x != 3 || threadIdx.x != skip) row[threadIdx.x] = T(kPoison);
   cluster.sync();
-  out[threadIdx.x] =
-      cluster.map_shared_rank(row, cluster.block_rank() ^ 1)[threadIdx.x];  // remote_read
+  T* other = cluster.map_shared_rank(row, cluster.block_rank() ^ 1);
+  out[threadIdx.x] = other[threadIdx.x];  // remote_read
   cluster.sync();
 }
 
@@ -32,8 +32,8 @@ __global__ void __cluster_dims__(2) remote_atomic(int skip) {
   cg::cluster_group cluster = cg::this_cluster();
   if (blockIdx.x || threadIdx.x != skip) bins[threadIdx.x] = 0;
   cluster.sync();
-  atomicAdd(cluster.map_shared_rank(bins, cluster.block_rank() ^ 1) + threadIdx.x,
-            1);  // remote_atomic
+  int* other = cluster.map_shared_rank(bins, cluster.block_rank() ^ 1);
+  atomicAdd(other + threadIdx.x, 1);  // remote_atomic
   cluster.sync();
 }
 
