@@ -1,4 +1,6 @@
 // cudaMemcpy and cudaMemset in all their shapes.
+#include <instrument/copy_shapes.h>
+
 #include "device.h"
 #include "memory.h"
 #include "modules.h"
@@ -29,13 +31,15 @@ bool check_region(const Region& region, cudaExtent extent) {
 
 Copy make_copy(Region to, Region from, cudaExtent extent, cudaMemcpyKind kind) {
   require(static_cast<unsigned>(kind) <= cudaMemcpyDefault, cudaErrorInvalidMemcpyDirection);
-  if (is_empty(extent)) return {to, from, {}, false};
-  require(extent.width <= to.row_pitch && extent.width <= from.row_pitch,
-          cudaErrorInvalidPitchValue);
+  if (is_empty(extent)) return {to, from, {}, false, kind};
+  auto has_room = [&](size_t pitch) {
+    return extent.width <= pitch || (!pitch && extent.height == 1 && extent.depth == 1);
+  };
+  require(has_room(to.row_pitch) && has_room(from.row_pitch), cudaErrorInvalidPitchValue);
   bool knows_to = check_region(to, extent), knows_from = check_region(from, extent);
   require(knows_to || (kind != cudaMemcpyHostToDevice && kind != cudaMemcpyDeviceToDevice));
   require(knows_from || (kind != cudaMemcpyDeviceToHost && kind != cudaMemcpyDeviceToDevice));
-  return {to, from, extent, !knows_to || !knows_from};
+  return {to, from, extent, !knows_to || !knows_from, kind};
 }
 
 Copy make_2d_copy(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
@@ -51,23 +55,21 @@ char* symbol_bytes(const void* symbol, size_t offset, size_t bytes) {
   return static_cast<char*>(variable.address) + offset;
 }
 
-Copy make_copy_to_symbol(const void* symbol, const void* from, size_t bytes, size_t offset,
-                         cudaMemcpyKind kind) {
-  require(kind != cudaMemcpyHostToHost && kind != cudaMemcpyDeviceToHost,
-          cudaErrorInvalidMemcpyDirection);
-  return cpu::make_copy(symbol_bytes(symbol, offset, bytes), from, bytes, kind);
-}
-
-Copy make_copy_from_symbol(void* to, const void* symbol, size_t bytes, size_t offset,
-                           cudaMemcpyKind kind) {
-  require(kind != cudaMemcpyHostToHost && kind != cudaMemcpyHostToDevice,
-          cudaErrorInvalidMemcpyDirection);
-  return cpu::make_copy(to, symbol_bytes(symbol, offset, bytes), bytes, kind);
-}
-
 template <class Make>
 cudaError_t enqueue_call(cudaStream_t stream, Make make) {
   return runtime_call([&] { enqueue(stream, make()); });
+}
+
+// None is made unless all are valid.
+template <class Make>
+cudaError_t batch_call(size_t count, cudaStream_t stream, Make make) {
+  return runtime_call([&] {
+    require(count && (stream ? stream : default_stream) != cudaStreamLegacy);
+    require(!is_capturing(stream), cudaErrorStreamCaptureUnsupported);
+    std::vector<Copy> copies;
+    while (copies.size() < count) copies.push_back(make(copies.size()));
+    for (const Copy& copy : copies) enqueue(stream, copy);
+  });
 }
 
 template <class Make>
@@ -88,6 +90,20 @@ Copy make_copy(const cudaMemcpy3DParms& request) {
   if (request.srcArray || request.dstArray) unsupported("copies to and from CUDA arrays");
   return make_copy(region_of(request.dstPtr, request.dstPos),
                    region_of(request.srcPtr, request.srcPos), request.extent, request.kind);
+}
+
+Copy make_copy_to_symbol(const void* symbol, const void* from, size_t bytes, size_t offset,
+                         cudaMemcpyKind kind) {
+  require(kind != cudaMemcpyHostToHost && kind != cudaMemcpyDeviceToHost,
+          cudaErrorInvalidMemcpyDirection);
+  return make_copy(symbol_bytes(symbol, offset, bytes), from, bytes, kind);
+}
+
+Copy make_copy_from_symbol(void* to, const void* symbol, size_t bytes, size_t offset,
+                           cudaMemcpyKind kind) {
+  require(kind != cudaMemcpyHostToHost && kind != cudaMemcpyHostToDevice,
+          cudaErrorInvalidMemcpyDirection);
+  return make_copy(to, symbol_bytes(symbol, offset, bytes), bytes, kind);
 }
 
 Fill make_fill(cudaPitchedPtr to, cudaExtent extent, uint32_t value, uint32_t value_bytes) {
@@ -148,6 +164,36 @@ cudaError_t cudaMemcpyPeer(void* to, int to_device, const void* from, int from_d
   return cudaMemcpyPeerAsync(to, to_device, from, from_device, bytes, nullptr);
 }
 
+cudaError_t cudaMemcpy3DPeerAsync(const cudaMemcpy3DPeerParms* request, cudaStream_t stream) {
+  return enqueue_call(stream, [&] {
+    require_device(out(request).srcDevice);
+    require_device(request->dstDevice);
+    return make_copy(instrument::as_3d(*request));
+  });
+}
+
+cudaError_t cudaMemcpy3DPeer(const cudaMemcpy3DPeerParms* request) {
+  return cudaMemcpy3DPeerAsync(request, nullptr);
+}
+
+// The attributes are hints, or allow a source to be read later than it is here.
+cudaError_t cudaMemcpyBatchAsync(void* const* to, const void* const* from, const size_t* sizes,
+                                 size_t count, cudaMemcpyAttributes* attributes, size_t* indices,
+                                 size_t attribute_count, cudaStream_t stream) {
+  return batch_call(count, stream, [&](size_t at) {
+    require(to && from && sizes && attributes && indices && attribute_count);
+    return make_copy(to[at], from[at], sizes[at], cudaMemcpyDefault);
+  });
+}
+
+cudaError_t cudaMemcpy3DBatchAsync(size_t count, cudaMemcpy3DBatchOp* copies,
+                                   unsigned long long flags, cudaStream_t stream) {
+  return batch_call(count, stream, [&](size_t at) {
+    require(copies && !flags);
+    return make_copy(instrument::as_3d(copies[at]));
+  });
+}
+
 cudaError_t cudaMemcpyToSymbol(const void* symbol, const void* from, size_t bytes, size_t offset,
                                cudaMemcpyKind kind) {
   return blocking_call([&] { return make_copy_to_symbol(symbol, from, bytes, offset, kind); });
@@ -172,7 +218,13 @@ cudaError_t cudaMemcpyFromSymbolAsync(void* to, const void* symbol, size_t bytes
 
 cudaError_t cudaMemset3DAsync(cudaPitchedPtr to, int value, cudaExtent extent,
                               cudaStream_t stream) {
-  return enqueue_call(stream, [&] { return make_fill(to, extent, value); });
+  return runtime_call([&] {
+    Fill fill = make_fill(to, extent, value);
+    if (fill.extent.depth < 2 || !is_capturing(stream)) return enqueue(stream, fill);
+    fill.extent.depth = 1;  // a graph's node has rows alone
+    for (size_t slice = 0; slice < extent.depth; ++slice, fill.to.start += fill.to.slice_pitch)
+      enqueue(stream, fill);
+  });
 }
 
 cudaError_t cudaMemset3D(cudaPitchedPtr to, int value, cudaExtent extent) {
@@ -204,6 +256,10 @@ PER_THREAD_VARIANT(cudaMemcpy2D, _ptds)
 PER_THREAD_VARIANT(cudaMemcpy2DAsync, _ptsz)
 PER_THREAD_VARIANT(cudaMemcpy3D, _ptds)
 PER_THREAD_VARIANT(cudaMemcpy3DAsync, _ptsz)
+PER_THREAD_VARIANT(cudaMemcpy3DPeer, _ptds)
+PER_THREAD_VARIANT(cudaMemcpy3DPeerAsync, _ptsz)
+PER_THREAD_VARIANT(cudaMemcpyBatchAsync, _ptsz)
+PER_THREAD_VARIANT(cudaMemcpy3DBatchAsync, _ptsz)
 PER_THREAD_VARIANT(cudaMemcpyToSymbol, _ptds)
 PER_THREAD_VARIANT(cudaMemcpyToSymbolAsync, _ptsz)
 PER_THREAD_VARIANT(cudaMemcpyFromSymbol, _ptds)

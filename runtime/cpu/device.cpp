@@ -274,7 +274,7 @@ cudaError_t cudaDeviceSetLimit(cudaLimit limit, size_t value) {
   });
 }
 
-cudaError_t cudaDeviceSynchronize() { return runtime_call(synchronize_device); }
+cudaError_t cudaDeviceSynchronize() { return runtime_call(synchronize_context); }
 
 cudaError_t cudaDeviceReset() {
   CaptureModeScope relaxed(cudaStreamCaptureModeRelaxed);

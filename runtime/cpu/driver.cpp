@@ -1,5 +1,5 @@
-// The few driver API calls that allocate or describe memory, and the context that they need.
-#include <cuda.h>
+// The driver API's calls that allocate or describe memory, and the contexts that they need.
+#include "driver.h"
 
 #include <cstring>
 
@@ -17,30 +17,10 @@ namespace {
 CUctx_st primary_context;
 
 std::vector<CUcontext>& context_stack() {
-  thread_local std::vector<CUcontext> stack{&primary_context};
-  return stack;
+  // Never freed: static destructors, which run after thread-local ones, may still allocate.
+  thread_local auto* stack = new std::vector<CUcontext>{&primary_context};
+  return *stack;
 }
-
-// The two APIs give their errors the same numbers. The driver's leave the runtime's last error be.
-template <class Body>
-CUresult driver_call(Body body) {
-  try {
-    require(!sticky_error(), sticky_error());
-    body();
-    return CUDA_SUCCESS;
-  } catch (Error error) {
-    return static_cast<CUresult>(error.code);
-  }
-}
-
-template <class Call>
-CUresult through_runtime(Call call) {
-  cudaError_t earlier = cudaGetLastError(), error = call();
-  remember_error(earlier);
-  return static_cast<CUresult>(error);
-}
-
-void* pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
 
 CUresult allocate_as(MemoryKind kind, CUdeviceptr* address, size_t bytes) {
   return driver_call([&] {
@@ -49,24 +29,17 @@ CUresult allocate_as(MemoryKind kind, CUdeviceptr* address, size_t bytes) {
   });
 }
 
-CUresult copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
-  return driver_call([&] {
-    enqueue(nullptr, make_copy(to, from, bytes, kind));
-    synchronize_stream(nullptr);
-  });
-}
-
-template <class T>
-CUresult fill(CUdeviceptr to, T value, size_t count) {
-  size_t bytes = count * sizeof value;
-  return driver_call([&] {
-    enqueue(nullptr, make_fill({pointer(to), bytes, bytes, 1}, {bytes, 1, 1}, value, sizeof value));
-  });
-}
-
 }  // namespace
 
+CUcontext instrument::cpu::primary_context_handle() { return &primary_context; }
+
+CUcontext instrument::cpu::current_context_handle() {
+  return context_stack().empty() ? &primary_context : context_stack().back();
+}
+
 extern "C" {
+
+void* __instrument_cpu_allocation_in(CUcontext context, void* after, bool* is_pinned);
 
 CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
 
@@ -127,6 +100,10 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
   return driver_call([&] { require_device(device); });
 }
 
+CUresult cuDevicePrimaryCtxReset(CUdevice device) {
+  return device ? CUDA_ERROR_INVALID_DEVICE : through_runtime(cudaDeviceReset);
+}
+
 CUresult cuCtxCreate(CUcontext* context, CUctxCreateParams*, unsigned, CUdevice device) {
   return driver_call([&] {
     require_device(device);
@@ -139,6 +116,10 @@ CUresult cuCtxDestroy(CUcontext context) {
   return driver_call([&] {
     require(context && context != &primary_context);
     if (!context_stack().empty() && context_stack().back() == context) context_stack().pop_back();
+    bool is_pinned = false;
+    for (void* address = nullptr;
+         (address = __instrument_cpu_allocation_in(context, address, &is_pinned));)
+      is_pinned ? free_pinned_memory(address) : free_device_memory(address);
     delete context;
   });
 }
@@ -169,7 +150,7 @@ CUresult cuCtxGetDevice(CUdevice* device) {
   return driver_call([&] { out(device) = 0; });
 }
 
-CUresult cuCtxSynchronize() { return driver_call(synchronize_device); }
+CUresult cuCtxSynchronize() { return driver_call(synchronize_context); }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   return allocate_as(MemoryKind::kDevice, address, bytes);
@@ -196,6 +177,19 @@ CUresult cuMemAllocHost(void** address, size_t bytes) {
   });
 }
 
+CUresult cuMemHostAlloc(void** address, size_t bytes, unsigned flags) {
+  return through_runtime([&] { return cudaHostAlloc(address, bytes, flags); });
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) {
+  return through_runtime(
+      [&] { return cudaMallocAsync(reinterpret_cast<void**>(address), bytes, stream); });
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+  return through_runtime([&] { return cudaFreeAsync(pointer(address), stream); });
+}
+
 CUresult cuMemFree(CUdeviceptr address) {
   return driver_call([&] { free_device_memory(pointer(address)); });
 }
@@ -215,34 +209,6 @@ CUresult cuMemGetAddressRange(CUdeviceptr* start, size_t* size, CUdeviceptr addr
     if (start) *start = reinterpret_cast<CUdeviceptr>(found->start);
     if (size) *size = found->size;
   });
-}
-
-CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
-  return copy(pointer(to), pointer(from), bytes, cudaMemcpyDefault);
-}
-
-CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) {
-  return copy(pointer(to), from, bytes, cudaMemcpyHostToDevice);
-}
-
-CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
-  return copy(to, pointer(from), bytes, cudaMemcpyDeviceToHost);
-}
-
-CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
-  return copy(pointer(to), pointer(from), bytes, cudaMemcpyDeviceToDevice);
-}
-
-CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t count) {
-  return fill(to, value, count);
-}
-
-CUresult cuMemsetD16(CUdeviceptr to, unsigned short value, size_t count) {
-  return fill(to, value, count);
-}
-
-CUresult cuMemsetD32(CUdeviceptr to, unsigned value, size_t count) {
-  return fill(to, value, count);
 }
 
 // Asking is how a program learns what there is, so a name that is missing is no finding.

@@ -7,6 +7,9 @@ struct CUgraphNode_st {
   cudaGraph_t graph;
   instrument::cpu::Operation operation;
   std::vector<cudaGraphNode_t> dependencies;
+  std::shared_ptr<CUgraph_st> child = nullptr;  // a copy of the child graph, if it has one
+  cudaGraphNode_t original = nullptr;           // in a clone
+  std::vector<void*> arguments = {};            // as they were last read back
 };
 
 struct CUgraph_st {
@@ -18,3 +21,19 @@ struct CUgraph_st {
     return nodes.back().get();
   }
 };
+
+namespace instrument::cpu {
+
+// These throw Error. What a node does, from the parameters of any call that describes one.
+Operation operation_for(const cudaKernelNodeParams& with);
+Operation operation_for(const cudaMemcpy3DParms& with);
+Operation operation_for(const cudaMemsetParams& with);
+Operation operation_for(const cudaHostNodeParams& with);
+Operation operation_for(const cudaGraphNodeParams& with);
+cudaGraphNodeType type_of(const Operation& operation);
+
+// Each node comes after those that it depends on, and earlier ones first where the edges allow it.
+std::vector<cudaGraphNode_t> in_order(const CUgraph_st& graph);
+Sequence sequence_of(const CUgraph_st& graph);
+
+}  // namespace instrument::cpu

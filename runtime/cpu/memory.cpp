@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "device.h"
+#include "driver.h"
 #include "heap.h"
 #include "streams.h"
 
@@ -22,6 +23,8 @@ namespace {
 
 constexpr size_t kSystemPageBytes = 4096;
 
+thread_local void* next_place = nullptr;
+
 // What a cudaIpcMemHandle_t holds.
 struct SharedPiece {
   pid_t process;
@@ -33,12 +36,41 @@ struct Memory {
   std::mutex mutex;
   std::map<const char*, Allocation> allocations;
   std::unique_ptr<Heap> heaps[3];
+  size_t bytes_alone[3] = {};  // in mappings of their own, outside those heaps
+  std::map<const void*, std::weak_ptr<GraphMemory>> of_graphs;
   CUmemPoolHandle_st pool;
 
   Heap& heap(MemoryKind kind) {
     auto& heap = heaps[static_cast<int>(kind)];
     if (!heap) heap = std::make_unique<Heap>(total_memory(), kAllocationAlignment);
     return *heap;
+  }
+
+  size_t free_bytes(MemoryKind kind) {
+    size_t in_heap = heap(kind).free_bytes();
+    return in_heap - std::min(in_heap, bytes_alone[static_cast<int>(kind)]);
+  }
+
+  char* map_alone(MemoryKind kind, size_t bytes, void* place) {
+    void* start = mmap(place, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED) return nullptr;
+    if (bytes > 2 << 20) madvise(start, bytes, MADV_HUGEPAGE);
+    bytes_alone[static_cast<int>(kind)] += bytes;
+    return static_cast<char*>(start);
+  }
+
+  // Gives the file that holds it from now on.
+  int share_alone(const char* start) {
+    Allocation& alone = allocations.at(start);
+    if (alone.shared_file >= 0) return alone.shared_file;
+    int file = memfd_create("CUDA device memory", MFD_CLOEXEC);
+    size_t done = 0;
+    for (ssize_t more; done < alone.size; done += more)
+      if ((more = write(file, start + done, alone.size - done)) <= 0) return close(file), -1;
+    void* mapped =
+        mmap(alone.start, alone.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0);
+    return mapped == MAP_FAILED ? (close(file), -1) : alone.shared_file = file;
   }
 
   const Allocation* find(const void* address) const {
@@ -50,9 +82,12 @@ struct Memory {
 
   void erase(Allocation allocation) {
     allocations.erase(allocation.start);
-    if (allocation.kind <= MemoryKind::kPinned)
+    if (allocation.shared_file >= 0) close(allocation.shared_file);
+    if (allocation.is_mapped_alone)
+      bytes_alone[static_cast<int>(allocation.kind)] -= allocation.size;
+    else if (allocation.kind <= MemoryKind::kPinned)
       heap(allocation.kind).release(allocation.start, allocation.size);
-    if (allocation.kind == MemoryKind::kImported) {
+    if (allocation.is_mapped_alone || allocation.kind == MemoryKind::kImported) {
       size_t lead = reinterpret_cast<uintptr_t>(allocation.start) % kSystemPageBytes;
       munmap(allocation.start - lead, lead + allocation.size);
     }
@@ -72,6 +107,18 @@ bool erase_allocation(void* address, Accepts accepts) {
   return true;
 }
 
+void* allocate_in(CUcontext context, MemoryKind kind, size_t bytes, unsigned flags) {
+  void* place = std::exchange(next_place, nullptr);
+  if (!bytes) return nullptr;
+  std::lock_guard lock(memory().mutex);
+  require(bytes <= memory().free_bytes(kind), cudaErrorMemoryAllocation);
+  char* start =
+      place ? memory().map_alone(kind, bytes, place) : memory().heap(kind).allocate(bytes);
+  require(start, cudaErrorMemoryAllocation);
+  memory().allocations.emplace(start, Allocation{start, bytes, kind, flags, context, !!place});
+  return start;
+}
+
 Allocation require_allocation(const void* address, size_t bytes, MemoryKind kind) {
   auto found = find_allocation(address);
   require(found && found->kind == kind && found->holds(address, bytes));
@@ -80,14 +127,11 @@ Allocation require_allocation(const void* address, size_t bytes, MemoryKind kind
 
 }  // namespace
 
-size_t total_memory() {
-  static const size_t bytes = size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-  return bytes;
-}
+size_t total_memory() { return settings().memory_bytes; }
 
 size_t free_memory() {
   std::lock_guard lock(memory().mutex);
-  return memory().heap(MemoryKind::kDevice).free_bytes();
+  return memory().free_bytes(MemoryKind::kDevice);
 }
 
 std::optional<Allocation> find_allocation(const void* address) {
@@ -104,12 +148,28 @@ bool host_can_write(const void* address) {
 
 void* allocate(MemoryKind kind, size_t bytes, unsigned flags) {
   forbid_during_capture();
-  if (!bytes) return nullptr;
+  return allocate_in(current_context_handle(), kind, bytes, flags);
+}
+
+GraphMemory::~GraphMemory() {
   std::lock_guard lock(memory().mutex);
-  char* start = memory().heap(kind).allocate(bytes);
-  require(start, cudaErrorMemoryAllocation);
-  memory().allocations.emplace(start, Allocation{start, bytes, kind, flags});
-  return start;
+  memory().of_graphs.erase(address);
+  memory().erase(*memory().find(address));
+}
+
+std::shared_ptr<GraphMemory> allocate_for_graph(size_t bytes) {
+  require(bytes);
+  std::shared_ptr<GraphMemory> made(
+      new GraphMemory{allocate_in(nullptr, MemoryKind::kDevice, bytes, 0), bytes, nullptr});
+  std::lock_guard lock(memory().mutex);
+  memory().of_graphs[made->address] = made;
+  return made;
+}
+
+std::shared_ptr<GraphMemory> graph_memory_at(const void* address) {
+  std::lock_guard lock(memory().mutex);
+  auto found = memory().of_graphs.find(address);
+  return found == memory().of_graphs.end() ? nullptr : found->second.lock();
 }
 
 void* allocate_pitched(size_t& pitch, size_t width, size_t rows) {
@@ -121,7 +181,11 @@ void* allocate_pitched(size_t& pitch, size_t width, size_t rows) {
 
 void free_device_memory(void* address) {
   if (!address) return;
-  synchronize_device();
+  auto found = find_allocation(address);
+  require(found && found->start == address && is_device_allocation(*found));
+  found->context ? synchronize_device() : forbid_during_capture();
+  if (auto of_graph = graph_memory_at(address))
+    return require(bool(std::exchange(of_graph->while_live, nullptr)));
   require(erase_allocation(address, is_device_allocation));
 }
 
@@ -146,7 +210,9 @@ void free_all_memory() {
   std::lock_guard lock(memory().mutex);
   auto& all = memory().allocations;
   for (auto next = all.begin(); next != all.end();)
-    if (Allocation allocation = next++->second; allocation.kind != MemoryKind::kVariable)
+    if (Allocation allocation = next++->second; allocation.context ||
+                                                allocation.kind == MemoryKind::kRegistered ||
+                                                allocation.kind == MemoryKind::kImported)
       memory().erase(allocation);
 }
 
@@ -155,6 +221,24 @@ void free_all_memory() {
 using namespace instrument::cpu;
 
 extern "C" {
+
+// For memcheck, which keeps allocations far apart.
+void __instrument_cpu_map_next_at(void* address) { next_place = address; }
+
+void __instrument_cpu_give_to_primary(void* address) {
+  std::lock_guard lock(memory().mutex);
+  auto found = memory().allocations.find(static_cast<char*>(address));
+  if (found != memory().allocations.end()) found->second.context = primary_context_handle();
+}
+
+void* __instrument_cpu_allocation_in(CUcontext context, void* after, bool* is_pinned) {
+  std::lock_guard lock(memory().mutex);
+  auto& all = memory().allocations;
+  for (auto at = all.upper_bound(static_cast<char*>(after)); context && at != all.end(); ++at)
+    if (at->second.context == context)
+      return *is_pinned = at->second.kind == MemoryKind::kPinned, at->second.start;
+  return nullptr;
+}
 
 cudaError_t cudaMalloc(void** address, size_t bytes) {
   return runtime_call([&] {
@@ -203,9 +287,11 @@ cudaError_t cudaMalloc3D(cudaPitchedPtr* result, cudaExtent extent) {
 cudaError_t cudaMallocAsync(void** address, size_t bytes, cudaStream_t stream) {
   return runtime_call([&] {
     require(address);
-    if (is_capturing(stream)) unsupported("cudaMallocAsync during stream capture");
-    CaptureModeScope relaxed(cudaStreamCaptureModeRelaxed);
-    *address = allocate(MemoryKind::kDevice, bytes);
+    if (!is_capturing(stream) || !bytes)
+      return void(*address = allocate_in(nullptr, MemoryKind::kDevice, bytes, 0));
+    std::shared_ptr<GraphMemory> made = allocate_for_graph(bytes);
+    enqueue(stream, MemoryChange{made, false});
+    *address = made->address;
   });
 }
 
@@ -225,10 +311,17 @@ cudaError_t cudaFreeHost(void* address) {
 
 cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
   return runtime_call([&] {
-    if (is_capturing(stream)) unsupported("cudaFreeAsync during stream capture");
     if (!address) return;
+    std::shared_ptr<GraphMemory> of_graph = graph_memory_at(address);
+    if (is_capturing(stream))
+      return require(bool(of_graph)), enqueue(stream, MemoryChange{of_graph, true});
+    if (of_graph) {
+      require(bool(std::exchange(of_graph->while_live, nullptr)));
+      return enqueue(stream, HostCall{[of_graph] {}});  // which keeps it until then
+    }
     auto found = find_allocation(address);
     require(found && found->start == address && is_device_allocation(*found));
+    require(found->kind != MemoryKind::kManaged, cudaErrorNotSupported);
     enqueue(stream, HostCall{[address] { erase_allocation(address, is_device_allocation); }});
   });
 }
@@ -306,8 +399,12 @@ cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* address) {
     synchronize_device();
     std::lock_guard lock(memory().mutex);
     Heap& heap = memory().heap(MemoryKind::kDevice);
-    SharedPiece shared{getpid(), heap.share(piece.start, piece.size), heap.offset_of(piece.start),
-                       piece.size};
+    SharedPiece shared{getpid(), -1, 0, piece.size};
+    if (piece.is_mapped_alone)
+      shared.file = memory().share_alone(piece.start);
+    else
+      shared.file = heap.share(piece.start, piece.size),
+      shared.offset = heap.offset_of(piece.start);
     require(shared.file >= 0, cudaErrorMemoryAllocation);
     memcpy(&(out(handle) = {}), &shared, sizeof shared);
   });

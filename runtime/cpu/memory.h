@@ -2,7 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
+
+struct CUctx_st;
 
 namespace instrument::cpu {
 
@@ -13,6 +16,9 @@ struct Allocation {
   size_t size;
   MemoryKind kind;
   unsigned flags;
+  CUctx_st* context = nullptr;  // which takes it along when it ends; none does, if stream-ordered
+  bool is_mapped_alone = false;
+  int shared_file = -1;  // if it is mapped alone, and another process may map it too
 
   bool on_host() const { return kind == MemoryKind::kPinned || kind == MemoryKind::kRegistered; }
   bool holds(const void* address, size_t bytes) const {
@@ -30,6 +36,17 @@ void* allocate_pitched(size_t& pitch, size_t width, size_t rows);
 void free_device_memory(void* address);
 void free_pinned_memory(void* address);
 size_t free_memory();
+
+// What a graph's node allocates. Its address lasts while a graph names it, or it is live.
+struct GraphMemory {
+  void* address;
+  size_t size;
+  std::shared_ptr<GraphMemory> while_live;  // itself
+
+  ~GraphMemory();
+};
+std::shared_ptr<GraphMemory> allocate_for_graph(size_t bytes);
+std::shared_ptr<GraphMemory> graph_memory_at(const void* address);  // null if there is none
 
 void add_variable(void* address, size_t size);
 void remove_variable(void* address);

@@ -38,6 +38,7 @@ struct Copy {
   Region to, from;
   cudaExtent extent;
   bool pageable;  // the program may reuse such memory as soon as the call returns
+  cudaMemcpyKind kind = cudaMemcpyDefault;
 };
 
 struct Fill {
@@ -51,8 +52,15 @@ struct HostCall {
   std::function<void()> function;
 };
 
+// A graph's allocation or free. It takes effect as the graph is launched.
+struct MemoryChange {
+  std::shared_ptr<struct GraphMemory> memory;
+  bool is_free;
+};
+
 struct Sequence;
-using Operation = std::variant<std::monostate, KernelLaunch, Copy, Fill, HostCall, Sequence>;
+using Operation =
+    std::variant<std::monostate, KernelLaunch, Copy, Fill, HostCall, Sequence, MemoryChange>;
 
 // A graph, in an order that respects its edges.
 struct Sequence {
@@ -66,6 +74,10 @@ KernelLaunch make_launch(const struct Kernel& kernel, dim3 grid, dim3 block, voi
                          size_t shared_bytes, bool cooperative);
 Copy make_copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind);
 Copy make_copy(const cudaMemcpy3DParms& request);
+Copy make_copy_to_symbol(const void* symbol, const void* from, size_t bytes, size_t offset,
+                         cudaMemcpyKind kind);
+Copy make_copy_from_symbol(void* to, const void* symbol, size_t bytes, size_t offset,
+                           cudaMemcpyKind kind);
 Fill make_fill(cudaPitchedPtr to, cudaExtent extent, uint32_t value, uint32_t value_bytes = 1);
 
 // Returns true when the work is done. Otherwise it is suspended, and must be called again.

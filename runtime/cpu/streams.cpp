@@ -141,6 +141,12 @@ void synchronize_device() {
   wait_for(lock, tickets);
 }
 
+void synchronize_context() {
+  if (Lock lock(state().mutex); !state().captures.empty() && !is_reporting_failure())
+    invalidate(*state().captures.front(), cudaErrorStreamCaptureUnsupported);
+  synchronize_device();
+}
+
 void reset_streams() {
   Lock lock(state().mutex);
   for (auto& capture : std::exchange(state().captures, {})) capture->graph.reset();
