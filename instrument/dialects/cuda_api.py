@@ -8,7 +8,61 @@ from instrument import ir
 from instrument.sites import Kind, Site
 
 # Calls of the same shape share a wrapper, `__instrument_NAME` in runtime/host.
-_WRAPPERS: dict[Kind | None, dict[str, tuple[str, ...]]] = {
+_Wrappers = dict[str, tuple[str, ...]]
+
+_COPIES: _Wrappers = {
+    "memcpy": ("cudaMemcpy",),
+    "memcpy_2d": ("cudaMemcpy2D",),
+    "memcpy_3d": ("cudaMemcpy3D",),
+    "memcpy_3d_peer": ("cudaMemcpy3DPeer",),
+    "memcpy_peer": ("cudaMemcpyPeer", "cuMemcpyPeer"),
+    "memcpy_to_symbol": ("cudaMemcpyToSymbol",),
+    "memcpy_from_symbol": ("cudaMemcpyFromSymbol",),
+    "memcpy_to_array": ("cudaMemcpyToArray",),
+    "memcpy_from_array": ("cudaMemcpyFromArray",),
+    "memcpy_2d_to_array": ("cudaMemcpy2DToArray",),
+    "memcpy_2d_from_array": ("cudaMemcpy2DFromArray",),
+    "driver_memcpy": ("cuMemcpy",),
+    "driver_memcpy_to_device": ("cuMemcpyHtoD_v2",),
+    "driver_memcpy_to_host": ("cuMemcpyDtoH_v2",),
+    "driver_memcpy_on_device": ("cuMemcpyDtoD_v2",),
+    "driver_memcpy_to_array": ("cuMemcpyHtoA_v2", "cuMemcpyDtoA_v2"),
+    "driver_memcpy_from_array": ("cuMemcpyAtoH_v2", "cuMemcpyAtoD_v2"),
+    "driver_memcpy_2d": ("cuMemcpy2D_v2", "cuMemcpy2DUnaligned_v2"),
+    "driver_memcpy_3d": ("cuMemcpy3D_v2", "cuMemcpy3DPeer"),
+    "memset": ("cudaMemset", "cuMemsetD8_v2"),
+    "memset_16": ("cuMemsetD16_v2",),
+    "memset_32": ("cuMemsetD32_v2",),
+    "memset_2d": ("cudaMemset2D", "cuMemsetD2D8_v2"),
+    "memset_2d_16": ("cuMemsetD2D16_v2",),
+    "memset_2d_32": ("cuMemsetD2D32_v2",),
+    "memset_3d": ("cudaMemset3D",),
+}
+
+
+def _with_stream(call: str) -> str:
+    """The name of a copy's or a memset's twin that takes a stream."""
+    keeps_version = call.startswith("cuMemcpy") and call.endswith("_v2")
+    return call.removesuffix("_v2") + "Async" + "_v2" * keeps_version
+
+
+def _node_edits(name: str, *patterns: tuple[str, str, str]) -> _Wrappers:
+    """The calls that add a node, set it, and set it in an executable graph.
+
+    Each pattern is an API's prefix, the node's type, and the ending of the calls' names.
+    """
+    forms = {
+        "add": "{}GraphAdd{}Node{}",
+        "set": "{}Graph{}NodeSetParams{}",
+        "update": "{}GraphExec{}NodeSetParams{}",
+    }
+    return {
+        f"graph_{edit}_{name}": tuple(form.format(*each) for each in patterns)
+        for edit, form in forms.items()
+    }
+
+
+_WRAPPERS: dict[Kind | None, _Wrappers] = {
     "allocate": {
         "malloc": ("cudaMalloc", "cuMemAlloc_v2"),
         "malloc_host": ("cudaMallocHost", "cuMemAllocHost_v2"),
@@ -19,7 +73,7 @@ _WRAPPERS: dict[Kind | None, dict[str, tuple[str, ...]]] = {
         "malloc_3d": ("cudaMalloc3D",),
         "malloc_async": ("cudaMallocAsync", "cuMemAllocAsync"),
         "malloc_from_pool": ("cudaMallocFromPoolAsync", "cuMemAllocFromPoolAsync"),
-        "graph_add_allocation": ("cudaGraphAddMemAllocNode",),
+        "graph_add_allocation": ("cudaGraphAddMemAllocNode", "cuGraphAddMemAllocNode"),
         "host_register": ("cudaHostRegister", "cuMemHostRegister_v2"),
     },
     "free": {
@@ -29,54 +83,66 @@ _WRAPPERS: dict[Kind | None, dict[str, tuple[str, ...]]] = {
         "host_unregister": ("cudaHostUnregister", "cuMemHostUnregister"),
     },
     "copy": {
-        "memcpy": ("cudaMemcpy",),
-        "memcpy_async": ("cudaMemcpyAsync",),
-        "memcpy_2d": ("cudaMemcpy2D",),
-        "memcpy_2d_async": ("cudaMemcpy2DAsync",),
-        "memcpy_3d": ("cudaMemcpy3D",),
-        "memcpy_3d_async": ("cudaMemcpy3DAsync",),
-        "memcpy_peer": ("cudaMemcpyPeer",),
-        "memcpy_peer_async": ("cudaMemcpyPeerAsync",),
-        "memcpy_to_symbol": ("cudaMemcpyToSymbol",),
-        "memcpy_to_symbol_async": ("cudaMemcpyToSymbolAsync",),
-        "memcpy_from_symbol": ("cudaMemcpyFromSymbol",),
-        "memcpy_from_symbol_async": ("cudaMemcpyFromSymbolAsync",),
-        "driver_memcpy": ("cuMemcpy", "cuMemcpyHtoD_v2", "cuMemcpyDtoH_v2", "cuMemcpyDtoD_v2"),
-        "driver_memcpy_async": (
-            *("cuMemcpyAsync", "cuMemcpyHtoDAsync_v2"),
-            *("cuMemcpyDtoHAsync_v2", "cuMemcpyDtoDAsync_v2"),
-        ),
-        "memset": ("cudaMemset", "cuMemsetD8_v2"),
-        "memset_async": ("cudaMemsetAsync", "cuMemsetD8Async"),
-        "memset_16": ("cuMemsetD16_v2",),
-        "memset_16_async": ("cuMemsetD16Async",),
-        "memset_32": ("cuMemsetD32_v2",),
-        "memset_32_async": ("cuMemsetD32Async",),
-        "memset_2d": ("cudaMemset2D",),
-        "memset_2d_async": ("cudaMemset2DAsync",),
-        "memset_3d": ("cudaMemset3D",),
-        "memset_3d_async": ("cudaMemset3DAsync",),
-        "graph_add_memcpy": ("cudaGraphAddMemcpyNode",),
-        "graph_add_memcpy_1d": ("cudaGraphAddMemcpyNode1D",),
-        "graph_add_memset": ("cudaGraphAddMemsetNode",),
+        **_COPIES,
+        **{f"{name}_async": tuple(map(_with_stream, calls)) for name, calls in _COPIES.items()},
+        "memcpy_batch": ("cudaMemcpyBatchAsync", "cuMemcpyBatchAsync_v2"),
+        "memcpy_3d_batch": ("cudaMemcpy3DBatchAsync", "cuMemcpy3DBatchAsync_v2"),
+        "memcpy_with": ("cudaMemcpyWithAttributesAsync", "cuMemcpyWithAttributesAsync"),
+        "memcpy_3d_with": ("cudaMemcpy3DWithAttributesAsync", "cuMemcpy3DWithAttributesAsync"),
+        **_node_edits("memcpy", ("cuda", "Memcpy", "")),
+        **_node_edits("memcpy_1d", ("cuda", "Memcpy", "1D")),
+        **_node_edits("memcpy_to_symbol", ("cuda", "Memcpy", "ToSymbol")),
+        **_node_edits("memcpy_from_symbol", ("cuda", "Memcpy", "FromSymbol")),
+        **_node_edits("memset", ("cuda", "Memset", "")),
+        **_node_edits("driver_memcpy", ("cu", "Memcpy", "")),
+        **_node_edits("driver_memset", ("cu", "Memset", "")),
     },
     "launch": {
-        "launch": ("cudaLaunchKernel", "cudaLaunchCooperativeKernel", "__cudaLaunchKernel"),
+        "launch": ("cudaLaunchKernel", "__cudaLaunchKernel"),
+        "launch_cooperative": ("cudaLaunchCooperativeKernel",),
         "launch_ex": ("cudaLaunchKernelExC",),
+        "driver_launch": ("cuLaunchKernel",),
+        "driver_launch_cooperative": ("cuLaunchCooperativeKernel",),
+        "driver_launch_ex": ("cuLaunchKernelEx",),
         "graph_launch": ("cudaGraphLaunch", "cuGraphLaunch"),
     },
     None: {
+        "get_last_error": ("cudaGetLastError",),
+        "peek_at_last_error": ("cudaPeekAtLastError",),
         "device_reset": ("cudaDeviceReset",),
-        "device_synchronize": ("cudaDeviceSynchronize",),
-        "stream_synchronize": ("cudaStreamSynchronize", "cudaEventSynchronize"),
-        "begin_capture": ("cudaStreamBeginCapture",),
-        "graph_add_kernel": ("cudaGraphAddKernelNode",),
-        "graph_set_kernel": ("cudaGraphKernelNodeSetParams",),
-        "graph_update_kernel": ("cudaGraphExecKernelNodeSetParams",),
-        "graph_add_node": ("cudaGraphAddNode",),
-        "graph_set_node": ("cudaGraphNodeSetParams",),
-        "graph_update_node": ("cudaGraphExecNodeSetParams",),
+        "primary_context_reset": ("cuDevicePrimaryCtxReset_v2",),
+        "context_destroy": ("cuCtxDestroy_v2",),
+        "device_synchronize": ("cudaDeviceSynchronize", "cuCtxSynchronize"),
+        "stream_synchronize": (
+            *("cudaStreamSynchronize", "cudaEventSynchronize"),
+            *("cuStreamSynchronize", "cuEventSynchronize"),
+        ),
+        "get_address_range": ("cuMemGetAddressRange_v2",),
         "get_function": ("cudaGetFuncBySymbol", "cudaGetKernel"),
+        "set_attribute": ("cudaFuncSetAttribute", "cuFuncSetAttribute"),
+        "set_attribute_for": ("cudaKernelSetAttributeForDevice",),
+        "driver_set_attribute_for": ("cuKernelSetAttribute",),
+        "set_cache_config": ("cudaFuncSetCacheConfig", "cuFuncSetCacheConfig"),
+        "set_cache_config_for": ("cuKernelSetCacheConfig",),
+        "begin_capture": ("cudaStreamBeginCapture", "cuStreamBeginCapture_v2"),
+        "begin_capture_to": ("cudaStreamBeginCaptureToGraph", "cuStreamBeginCaptureToGraph"),
+        **_node_edits("kernel", ("cuda", "Kernel", ""), ("cu", "Kernel", "_v2")),
+        "graph_add_free": ("cudaGraphAddMemFreeNode", "cuGraphAddMemFreeNode"),
+        "graph_add_node": ("cudaGraphAddNode", "cuGraphAddNode_v2"),
+        "graph_set_node": ("cudaGraphNodeSetParams", "cuGraphNodeSetParams"),
+        "graph_update_node": ("cudaGraphExecNodeSetParams", "cuGraphExecNodeSetParams"),
+        "graph_update_child": (
+            "cudaGraphExecChildGraphNodeSetParams",
+            "cuGraphExecChildGraphNodeSetParams",
+        ),
+        "graph_update": ("cudaGraphExecUpdate", "cuGraphExecUpdate_v2"),
+        "graph_enable": ("cudaGraphNodeSetEnabled", "cuGraphNodeSetEnabled"),
+        "graph_instantiate": (
+            *("cudaGraphInstantiate", "cudaGraphInstantiateWithFlags"),
+            *("cudaGraphInstantiateWithParams", "cuGraphInstantiateWithFlags"),
+            "cuGraphInstantiateWithParams",
+        ),
+        "graph_destroy": ("cudaGraphExecDestroy", "cuGraphExecDestroy"),
     },
 }
 _CALLS = {
@@ -92,6 +158,11 @@ _STUB_PROLOGUE = "__cudaPopCallConfiguration"
 
 def uses_per_thread_stream(name: str) -> bool:
     return name.endswith(_PER_THREAD_SUFFIXES)
+
+
+def forwarding_flags(name: str) -> int:
+    """What `__instrument_forward_to` is told of a call; without bit 1, it is the driver's."""
+    return uses_per_thread_stream(name) | is_wrapped_by_runtime(name) << 1
 
 
 def _entry(name: str) -> tuple[str, Kind | None] | None:
@@ -151,7 +222,8 @@ def _effects(module: ir.Module, library: dict[ir.Function, set[str]]) -> dict[st
     """For each function that reaches CUDA without passing through user code, the events."""
     effects: dict[str, set[str]] = {}
     for function in module.functions:
-        if function.is_declaration and is_cuda_call(function.name):
+        # NVTX is all in its headers, and calls its tool through a pointer.
+        if (function.is_declaration and is_cuda_call(function.name)) or "nvtxMem" in function.name:
             entry = _entry(function.name)
             effects[function.name] = {entry[1]} if entry and entry[1] else set()
     effects[_CONFIGURE_LAUNCH] = {"launch"}

@@ -114,7 +114,7 @@ def _make_runtime(toolchain: Toolchain, libraries: Sequence[Path]) -> bytes:
             targets[_UNSEEN + symbol], targets[symbol] = targets[symbol], f".Lwrapped_{symbol}"
             lines += [
                 f'{targets[symbol]}: lea "{symbol}{_OWN}"(%rip), %r11',
-                f"mov ${int(cuda_api.uses_per_thread_stream(symbol))}, %r10d",
+                f"mov ${cuda_api.forwarding_flags(symbol)}, %r10d",
                 f'lea "{cuda_api.wrapper_of(symbol)}{_OWN}"(%rip), %rax',
                 "jmp .Lenter_wrapper",
             ]

@@ -7,27 +7,35 @@
 #include <map>
 #include <set>
 
-#include "shared.h"
+#include "placement.h"
 
 namespace memcheck {
 
 enum class Owner { program, variable, pool, foreign, array };
 
 struct Allocation {
-  uint64_t base = 0, size = 0;
+  uint64_t base = 0, size = 0, padding = 0;
   Owner owner = Owner::program;
   instrument::Memory memory = instrument::Memory::device;
-  int device = 0;
+  uint64_t serial = 0;  // tells it from a later one at the same address
+  int context = 0;
   unsigned allocated_at = instrument::kNoSite, freed_at = instrument::kNoSite;
   bool is_freed = false;
-  bool is_held = false;      // freed by the program, and kept by us
-  bool is_in_graph = false;  // allocated or freed during stream capture
+  bool is_held = false;       // freed by the program, and kept by us
+  bool is_lingering = false;  // freed, but live to kernels, which may have been launched before
+  bool is_in_graph = false;   // allocated by a graph's node
   bool is_stream_ordered = false;
-  uint64_t padding_cost = 0;
   int pending_flag = -1;  // while an asynchronous free has not been seen to happen
   std::string name;
+  Placement placement;
 
   uint64_t end() const { return base + size; }
+
+  // Whether a neighbour's pointer need move only a few times its size to land in it.
+  bool is_crowded() const {
+    if (owner == Owner::foreign) return size <= kSmall;
+    return owner == Owner::program && !(placement.territory && placement.territory->is_wide(size));
+  }
 };
 
 class Allocations {
@@ -73,6 +81,35 @@ class Allocations {
     return is_near ? &next->second : nullptr;
   }
 
+  // The live allocation whose padding or territory holds an address that is in no object.
+  Allocation* surrounding(uint64_t address) {
+    auto next = by_base_.upper_bound(address);
+    for (auto at : {next == by_base_.begin() ? by_base_.end() : std::prev(next), next}) {
+      if (at == by_base_.end() || at->second.is_freed) continue;
+      const auto& territory = at->second.placement.territory;
+      if (address - at->second.end() < at->second.padding ||
+          (territory && territory->holds(address)))
+        return &at->second;
+    }
+    return nullptr;
+  }
+
+  Doubt doubt_about(const Allocation& object) {
+    bool is_packed = object.owner == Owner::pool || (object.is_in_graph && !object.padding);
+    if (!is_packed) return object.is_crowded() ? Doubt::anywhere : Doubt::nowhere;
+    const Allocation* before = holding(object.base - 1);
+    return before && !before->is_freed ? Doubt::at_start : Doubt::nowhere;
+  }
+
+  // Whether a pointer at this place in an object is surely that object's.
+  bool is_beyond_doubt(const Allocation& object, uint64_t address) {
+    Doubt doubt = doubt_about(object);
+    if (doubt != Doubt::anywhere) return doubt == Doubt::nowhere || address != object.base;
+    // Only where objects are packed is a neighbour's pointer likely to hit the very start.
+    bool is_packed = object.size <= kSmall && object.padding <= 2 * kReach;
+    return address == object.base && (!is_packed || (object.is_freed && object.is_in_graph));
+  }
+
   // The first object that ends after `address`.
   Map::iterator from(uint64_t address) {
     auto at = by_base_.upper_bound(address);
@@ -83,7 +120,9 @@ class Allocations {
   Allocation& add(const Allocation& allocation) {
     erase_range(allocation.base, allocation.end());
     touch(allocation);
-    return by_base_[allocation.base] = allocation;
+    Allocation& added = by_base_[allocation.base] = allocation;
+    if (!added.serial) added.serial = version_;
+    return added;
   }
 
   void erase_range(uint64_t start, uint64_t end) {
@@ -96,9 +135,9 @@ class Allocations {
     uint64_t last = (allocation.end() + 2 * kReach) >> kGranuleBits;
     for (uint64_t granule = (allocation.base - 2 * kReach) >> kGranuleBits; granule <= last;
          ++granule) {
-      uint64_t& changed = changed_at_[granule];
+      uint64_t& changed = changed_at_[granule % kSlots];
       by_change_.erase(changed);
-      by_change_[changed = ++version_] = granule;
+      by_change_[changed = ++version_] = granule % kSlots;
       windows_.insert(granule / kSlots);
     }
   }
@@ -109,9 +148,8 @@ class Allocations {
   std::vector<unsigned> slots_changed_since(uint64_t version) const {
     std::vector<unsigned> slots;
     for (auto at = by_change_.upper_bound(version); at != by_change_.end(); ++at)
-      slots.push_back(at->second % kSlots);
+      slots.push_back(at->second);
     std::sort(slots.begin(), slots.end());
-    slots.erase(std::unique(slots.begin(), slots.end()), slots.end());
     return slots;
   }
 

@@ -60,7 +60,7 @@ class Arrays {
   static Allocation as_allocation(const instrument::Array& array) {
     Allocation made;
     made.base = array.start, made.size = array.size, made.name = array.name;
-    made.owner = Owner::array, made.device = current_device();
+    made.owner = Owner::array, made.context = current_context();
     return made;
   }
 

@@ -1,4 +1,4 @@
-// One device's copy of the table of allocations, brought up to date only where it has changed.
+// One context's copy of the table of allocations, brought up to date only where it has changed.
 #pragma once
 
 #include <cstdlib>
@@ -28,8 +28,9 @@ class DeviceTable {
  public:
   static constexpr unsigned kFlags = 1 << 12;
 
-  explicit DeviceTable(int device)
-      : slots(static_cast<uint64_t*>(allocate_state(kSlots * sizeof(uint64_t)))), device_(device) {}
+  explicit DeviceTable(int context)
+      : slots(static_cast<uint64_t*>(allocate_state(kSlots * sizeof(uint64_t)))),
+        context_(context) {}
 
   void update(Allocations& allocations) {
     if (version_ == allocations.version() || !slots) return;
@@ -67,13 +68,14 @@ class DeviceTable {
       Run run{entries.size(), 0};
       allocations.for_slot(slot, [&](const Allocation& each, Allocations::Claim claim) {
         // One that is freed and released may have been handed to uninstrumented code since.
-        if (each.is_freed && !each.is_held) return;
-        bool is_pending = each.pending_flag >= 0 && each.device == device_;
-        bool is_empty = each.is_freed && each.pending_flag < 0;
+        if (each.is_freed && !each.is_held && !each.is_lingering) return;
+        bool is_pending = each.pending_flag >= 0 && each.context == context_;
+        bool is_empty = each.is_freed && each.pending_flag < 0 && !each.is_lingering;
         // A freed object keeps its claim, as bytes past its end.
         uint64_t size = is_empty ? 0 : each.size, after = claim.after + each.size - size;
         entries.push_back({each.base, size, uint32_t(std::min<uint64_t>(after, UINT32_MAX)),
-                           uint16_t(claim.before), each.owner == Owner::foreign, Doubt::nowhere,
+                           uint16_t(claim.before), each.owner == Owner::foreign,
+                           allocations.doubt_about(each),
                            is_pending ? flags + each.pending_flag : nullptr});
         ++run.count;
       });
@@ -111,7 +113,7 @@ class DeviceTable {
   }
 
   static constexpr size_t kLeastEntries = 1 << 14;
-  int device_;
+  int context_;
   std::vector<uint64_t> mirror_ = std::vector<uint64_t>(kSlots);
   Entry* arena_ = nullptr;
   size_t half_ = 0, used_ = 0;

@@ -8,7 +8,8 @@
 
 namespace memcheck {
 
-using instrument::current_device;
+using instrument::current_context;
+using instrument::driver_function;
 using instrument::is_capturing;
 
 inline bool is_known_to_cuda(const void* pointer) {
@@ -17,12 +18,29 @@ inline bool is_known_to_cuda(const void* pointer) {
   return attributes.type != cudaMemoryTypeUnregistered;
 }
 
-// Through the runtime, so that programs need not link to the driver.
-template <class Function>
-Function* driver_function(const char* name) {
-  void* function = nullptr;
-  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
-  return reinterpret_cast<Function*>(function);
+inline cudaError_t free_now(void* address, instrument::Memory memory) {
+  return memory == instrument::Memory::pinned       ? cudaFreeHost(address)
+         : memory == instrument::Memory::registered ? cudaHostUnregister(address)
+                                                    : cudaFree(address);
+}
+
+// Waits or fails as cudaFree would. cudaDeviceSynchronize does not: it spoils any capture.
+inline cudaError_t free_a_stand_in() {
+  void* stand_in = nullptr;
+  if (instrument::OutsideCapture outside; cudaMalloc(&stand_in, 1)) return cudaDeviceSynchronize();
+  return cudaFree(stand_in);
+}
+
+// Whether all of a launch's blocks can run at once, as a cooperative launch's must.
+inline bool is_resident_at_once(const instrument::Event& launch) {
+  int multiprocessors = 0, blocks = 0;
+  cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount,
+                         instrument::current_device());
+  cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, launch.function,
+                                                launch.block.x * launch.block.y * launch.block.z,
+                                                launch.shared_bytes);
+  return uint64_t(launch.grid.x) * launch.grid.y * launch.grid.z <=
+         uint64_t(blocks) * multiprocessors;
 }
 
 // Whether the address was mapped with cuMemMap.
@@ -44,7 +62,7 @@ inline std::pair<uint64_t, uint64_t> driver_range(uint64_t address) {
   size_t size = 0, more = 0;
   if (address < kNullRegion || !get_range) return {0, 0};
   CUresult status = get_range(&base, &size, address);
-  if (status == CUDA_ERROR_INVALID_CONTEXT && cudaSetDevice(current_device()) == cudaSuccess)
+  if (status == CUDA_ERROR_INVALID_CONTEXT && !cudaSetDevice(instrument::current_device()))
     status = get_range(&base, &size, address);  // this thread had not used CUDA yet
   if (status) return {0, 0};
   if (!is_mapping(base)) return {base, size};

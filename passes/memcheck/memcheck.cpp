@@ -6,20 +6,24 @@
 #include <thread>
 
 #include "arrays.h"
+#include "copies.h"
+#include "frees.h"
 #include "launch_plan.h"
-#include "tracker.h"
+#include "nvtx.h"
+#include "table_readers.h"
 
 namespace memcheck {
 namespace {
 
 using instrument::Kind;
 using instrument::Module;
+using instrument::PoolChange;
 
-constexpr uint64_t kQuarantineBytes = uint64_t(options::quarantine_mb) << 20;
 constexpr unsigned kProblems = unsigned(Problem::count);
 // Blocks are rounded up to a power of two, and the rest of the arena is the heap's quarantine.
 constexpr uint64_t kArenaForEachHeapByte = 3;
 
+// What memcheck keeps in one context.
 struct Device {
   explicit Device(int number) : table(number) {}
   DeviceTable table;
@@ -28,6 +32,7 @@ struct Device {
   Heap heap{};
   std::map<Module*, unsigned long long*> counts;
   std::multimap<Module*, uint64_t> variables;
+  TableReaders readers;  // once there is a pool
 };
 
 // What has been reported for one site and problem.
@@ -38,31 +43,60 @@ struct Reported {
 
 class Memcheck final : public instrument::Observer {
  public:
-  size_t padding(const Event& event) override {
+  cudaError_t place(const Event& event, const Allocate& allocate) override {
+    Placement placement;
+    cudaError_t status = placer_.place(event, allocate, placement);
+    if (status == cudaErrorMemoryAllocation) {  // it must not fail for our sake
+      placement = {};
+      if (release_memory()) status = allocate(kReach);
+      if (status) status = allocate(0);
+    }
     std::lock_guard lock(mutex_);
-    return tracker_.padding(event);
+    if (!status) tracker_.allocated(event, placement);
+    return status;
   }
 
   Verdict before(Event& event) override {
-    if (event.kind == Kind::free) return before_free(event);
+    if (event.kind == Kind::free)
+      return event.is_asynchronous ? frees_.in_stream_order(event) : frees_.now(event);
+    if (event.nodes && !replay(event)) return Verdict::refuse;
     if (event.kind == Kind::launch) before_launch(event);
-    return event.kind != Kind::copy || is_valid_copy(event) ? Verdict::proceed : Verdict::refuse;
+    if (event.kind != Kind::copy) return Verdict::proceed;
+    std::lock_guard lock(mutex_);
+    return CopyCheck(tracker_, event).passes() ? Verdict::proceed : Verdict::refuse;
   }
 
   void after(const Event& event) override {
-    if (event.kind != Kind::allocate) return;
+    if (event.kind == Kind::launch && std::exchange(launch_reads_table_, false)) {
+      std::lock_guard lock(mutex_);
+      device().readers.add(event.stream);
+    }
+    if (event.kind == Kind::allocate && (event.is_graph_node || event.memory == Memory::registered))
+      adopt(event);  // `place` has seen the others
+  }
+
+  void adopt(const Event& event) override {
     std::lock_guard lock(mutex_);
     tracker_.allocated(event);
   }
 
+  void on_pool(const PoolChange& given) override {
+    instrument::KeepLastError kept;
+    instrument::receive_messages();  // while their pieces are as they were
+    PoolChange change = given;
+    change.site = instrument::with_callers(change.site);
+    uint64_t address = uint64_t(change.address);
+    std::lock_guard lock(mutex_);
+    bool may_cut = change.what == PoolChange::add_heap ||
+                   (change.what == PoolChange::add_piece && !change.needs_heap);
+    bool is_new = may_cut && !tracker_.pools.holding(address);
+    if (follows_pools_) tracker_.pools.apply(change, is_new ? tracker_.resolve(address) : nullptr);
+  }
+
   bool release_memory() override {
-    Tracker::Releases releases;
-    {
-      std::lock_guard lock(mutex_);
-      tracker_.shrink_quarantine(0, releases);
-    }
-    for (auto& release : releases) release();
-    return !releases.empty();
+    bool has_released = frees_.empty_quarantine();
+    std::lock_guard lock(mutex_);
+    return (Reservation::is_limited() && tracker_.give_up_addresses()) || has_released;
   }
 
   void bind(Module& module) override {
@@ -81,7 +115,7 @@ class Memcheck final : public instrument::Observer {
       if (!address) continue;
       Allocation known;
       known.base = uint64_t(address), known.size = variable.size, known.name = variable.name;
-      known.owner = Owner::variable, known.device = current_device();
+      known.owner = Owner::variable, known.context = current_context();
       tracker_.allocations.add(known);
       own.variables.emplace(&module, known.base);
     }
@@ -117,13 +151,14 @@ class Memcheck final : public instrument::Observer {
 
   void collect(bool is_reset) override {
     bool is_readable = instrument::is_cpu_device() || cudaDeviceSynchronize() == cudaSuccess;
+    if (is_reset) frees_.empty_quarantine();
     std::lock_guard lock(mutex_);
-    int number = current_device();
+    int number = current_context();
     if (devices_.count(number) && is_readable && !reported_.empty()) collect_counts(device());
     if (!is_reset) return;
     arrays_.put_in_table({}, tracker_.allocations);
     tracker_.report_leaks(number);
-    tracker_.forget_device(number);
+    tracker_.forget_context(number);
     if (devices_.count(number) && device().mailbox && !instrument::is_cpu_device())
       cudaHostUnregister(device().mailbox);
     devices_.erase(number);
@@ -135,79 +170,61 @@ class Memcheck final : public instrument::Observer {
     tracker_.report_leaks(-1);
   }
 
-  void piece_allocated(const void* address, size_t size) {
-    std::lock_guard lock(mutex_);
-    tracker_.piece_allocated(uint64_t(address), size, instrument::calling_site());
-  }
-
-  void piece_freed(const void* address) {
-    // As with cudaFree, kernels that are still running may use it.
-    cudaDeviceSynchronize();
-    instrument::receive_messages();
-    std::lock_guard lock(mutex_);
-    tracker_.piece_freed(uint64_t(address), instrument::calling_site());
-  }
-
  private:
   Device& device() {
-    int number = current_device();
+    int number = current_context();
     return devices_.try_emplace(number, number).first->second;
   }
 
-  Verdict before_free(const Event& event) {
-    // What the real call does too; and faults must be explained while their object is live.
-    cudaError_t status = event.is_asynchronous ? cudaSuccess : cudaDeviceSynchronize();
-    instrument::receive_messages();
-    Tracker::Releases releases;
-    bool is_kept;
-    {
-      std::lock_guard lock(mutex_);
-      if (status == cudaSuccess && tracker_.check_free(event) == Verdict::refuse)
-        return Verdict::refuse;
-      if (status) {  // the real call will fail likewise; the allocation is no leak
-        Allocation* known = tracker_.allocations.starting_at(uint64_t(event.address));
-        if (known) tracker_.allocations.erase_range(known->base, known->end());
-        return Verdict::proceed;
-      }
-      is_kept = tracker_.freed(event, kQuarantineBytes, device().table, releases);
+  // Takes a graph's nodes in order. False if one is faulty, and cannot be skipped as an access can.
+  bool replay(const Event& graph) {
+    if (is_capturing(graph.stream)) return true;
+    std::lock_guard lock(mutex_);
+    tracker_.show_allocations_of(*graph.nodes);
+    bool is_valid = true;
+    for (const Event& node : *graph.nodes) {
+      is_valid &= node.kind == Kind::copy ? CopyCheck(tracker_, node, graph.site).passes()
+                                          : tracker_.replay(node);
+      if (node.module && node.arguments) check_for_graph_memory(node, graph.site);
     }
-    for (auto& release : releases) release();
-    return is_kept ? Verdict::done : Verdict::proceed;
+    return is_valid;
   }
 
-  bool is_valid_copy(const Event& event) {
-    if (!event.size || !event.rows || !event.slices) return true;
-    auto extent = [&](size_t pitch, size_t slice_pitch) {
-      return (event.slices - 1) * slice_pitch + (event.rows - 1) * pitch + event.size;
-    };
-    bool to_device =
-        event.direction == cudaMemcpyHostToDevice || event.direction == cudaMemcpyDeviceToDevice;
-    bool from_device =
-        event.direction == cudaMemcpyDeviceToHost || event.direction == cudaMemcpyDeviceToDevice;
-    std::lock_guard lock(mutex_);
-    uint64_t written = extent(event.pitch, event.slice_pitch);
-    if (event.is_memset) return tracker_.check_range(event, "memset", event.address, written, true);
-    uint64_t read = extent(event.source_pitch, event.source_slice_pitch);
-    return tracker_.check_range(event, "copy's write", event.address, written, to_device) &&
-           tracker_.check_range(event, "copy's read", event.source, read, from_device);
+  // The table shows a graph's memory as live, so the general variant cannot tell that it is freed.
+  void check_for_graph_memory(const Event& launch, unsigned graph_site) {
+    if (!tracker_.has_graph_memory()) return;
+    LaunchPlan& plan = plans_.try_emplace(launch.function, launch).first->second;
+    for (const ResolvedPointer& pointer : plan.read_pointers(launch)) {
+      const Allocation* freed = tracker_.freed_by_graph(pointer.address);
+      if (!freed) continue;
+      std::string message =
+          launch.kernel + (" is given a pointer into " + describe(*freed)) + ", which was freed";
+      instrument::report(in_graph(
+          finding("use-after-free", launch.site, message, freed->allocated_at, freed->freed_at),
+          graph_site));
+    }
   }
 
   void before_launch(Event& launch) {
-    bool is_captured = launch.module && is_capturing(launch.stream);
+    bool is_captured = is_capturing(launch.stream);
     std::unique_lock lock(mutex_);
-    auto own = devices_.find(current_device());
+    auto own = devices_.find(current_context());
     if (own == devices_.end() || !own->second.mailbox) return;
     own->second.mailbox->epoch = (own->second.mailbox->epoch + 1) % (1 << 23);
-    if (!launch.function) tracker_.before_graph_launch();
     bool needs_table = true;
     if (launch.module) {
       LaunchPlan& plan = plans_.try_emplace(launch.function, launch).first->second;
       std::vector<ResolvedPointer> pointers = plan.read_pointers(launch);
       // A graph may be launched after the bounds that we would build into it have changed.
       bool may_change = is_captured && !launch.arrays;
+      Event changed = launch;
       if (resolve(launch, pointers) && !may_change && kBestVariant != "general" &&
-          plan.redirect(launch, pointers))
-        needs_table = plan.uses_table;
+          plan.redirect(changed, pointers) &&
+          // The program sized a cooperative grid by the kernel that it knows.
+          (!launch.is_cooperative || (is_resident_at_once(launch) && is_resident_at_once(changed))))
+        launch = changed, needs_table = plan.uses_table;
+      else if (!is_captured)
+        check_for_graph_memory(launch, instrument::kNoSite);
       if (options::show_variants) plan.show_variant(launch);
     }
     if (launch.arrays) arrays_.remember(launch);
@@ -219,7 +236,25 @@ class Memcheck final : public instrument::Observer {
       lock.lock();
       arrays_.put_in_table(*launch.arrays, tracker_.allocations);
     }
-    if (needs_table) own->second.table.update(tracker_.allocations);
+    if (!needs_table) return;
+    if (tracker_.pools.has_changed) settle_pools(own->second, lock);
+    own->second.table.update(tracker_.allocations);
+    launch_reads_table_ = !tracker_.pools.is_empty() && !is_captured;
+  }
+
+  // Earlier kernels must not be measured against a pool's later pieces.
+  void settle_pools(Device& own, std::unique_lock<std::recursive_mutex>& lock) {
+    TableReaders readers = std::exchange(own.readers, {});
+    lock.unlock();
+    bool have_ended = std::move(readers).await();
+    instrument::receive_messages();
+    lock.lock();
+    tracker_.pools.show_frees();
+    if (have_ended) return;
+    follows_pools_ = false;
+    tracker_.pools.dissolve_all(-1);
+    instrument::mark_incomplete(
+        "a pool changed while an earlier kernel ran on, so memcheck took it whole from then");
   }
 
   bool resolve(const Event& launch, std::vector<ResolvedPointer>& pointers) {
@@ -231,6 +266,8 @@ class Memcheck final : public instrument::Observer {
         continue;
       }
       const Allocation* known = tracker_.resolve(pointer.address);
+      // Only the general variant can let an access go to the object that was really meant.
+      are_all_known &= known && tracker_.allocations.is_beyond_doubt(*known, pointer.address);
       // The table may still hold an earlier launch's array, where a longer one now lies.
       are_all_known &= known && known->owner != Owner::array;
       if (known)
@@ -261,7 +298,7 @@ class Memcheck final : public instrument::Observer {
     sigset_t all, before;  // the program's signals are for its own threads
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    std::thread(&Memcheck::answer_questions, this, current_device(), own.mailbox).detach();
+    std::thread(&Memcheck::answer_questions, this, current_context(), own.mailbox).detach();
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
   }
 
@@ -271,7 +308,8 @@ class Memcheck final : public instrument::Observer {
         uint64_t question = mailbox->asked[slot];
         if (question == mailbox->answered[slot]) continue;
         idle = 0;
-        cudaSetDevice(number);
+        instrument::InContext inside(number);
+        instrument::OutsideCapture outside;
         std::lock_guard lock(mutex_);
         tracker_.resolve(question % (1ull << 40) << kQuestionBits);
         if (devices_.count(number)) device().table.update(tracker_.allocations);
@@ -291,8 +329,9 @@ class Memcheck final : public instrument::Observer {
     Module* module = *std::find_if(modules_.begin(), modules_.end(), holds_site);
     bool is_measured = fault.problem != Problem::stray;
     const Allocation* known = is_measured
-                                  ? tracker_.allocations.starting_at(fault.address - fault.offset)
+                                  ? tracker_.measured(fault.address - fault.offset, fault.size)
                                   : tracker_.allocations.claiming(fault.address);
+    if (!known && !is_measured) known = tracker_.allocations.surrounding(fault.address);
     std::optional<Allocation> array;
     if (is_measured && module->tenant())
       array =
@@ -331,6 +370,10 @@ class Memcheck final : public instrument::Observer {
 
   std::recursive_mutex mutex_;
   Tracker tracker_;
+  Frees frees_{tracker_, mutex_, [this]() -> DeviceTable& { return device().table; }};
+  Placer placer_;
+  bool follows_pools_ = true;
+  static inline thread_local bool launch_reads_table_ = false;
   Arrays arrays_;
   std::map<int, Device> devices_;
   std::map<const void*, LaunchPlan> plans_;
@@ -338,19 +381,16 @@ class Memcheck final : public instrument::Observer {
   std::map<std::pair<unsigned, Problem>, Reported> reported_;
 };
 
-Memcheck* const checker = [] {
-  auto* made = new Memcheck;
-  instrument::observe(made);
-  return made;
-}();
+// Before the program's own constructors, which may allocate.
+__attribute__((constructor(102))) void start() { instrument::observe(new Memcheck); }
 
 }  // namespace
 }  // namespace memcheck
 
 extern "C" void instrument_memcheck_pool_allocate(const void* piece, size_t size) {
-  memcheck::checker->piece_allocated(piece, size);
+  instrument::announce({instrument::PoolChange::add_piece, piece, size});
 }
 
 extern "C" void instrument_memcheck_pool_free(const void* piece) {
-  memcheck::checker->piece_freed(piece);
+  instrument::announce({instrument::PoolChange::remove_piece, piece});
 }

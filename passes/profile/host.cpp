@@ -83,7 +83,7 @@ struct Device {
   std::map<cudaStream_t, cudaEvent_t> pending_frees;
 };
 
-using instrument::current_device;
+using instrument::current_context;
 
 class Profiler final : public instrument::Observer {
  public:
@@ -99,7 +99,7 @@ class Profiler final : public instrument::Observer {
     }
     if (!count) return;
     any_site_ = module.first_device_site();
-    Device& device = devices_[current_device()];
+    Device& device = devices_[current_context()];
     if (!device.traffic.data) {
       device.traffic.allocate(kShards * kTrafficRows * kTrafficColumns);
       device.ranges.allocate(kRangeSlots);
@@ -130,7 +130,7 @@ class Profiler final : public instrument::Observer {
   Verdict before(Event& event) override {
     if (event.kind != Kind::launch) return Verdict::proceed;
     std::lock_guard lock(mutex_);
-    Device& device = devices_[current_device()];
+    Device& device = devices_[current_context()];
     if (event.arrays && device.bindings.count(event.module)) {
       any_site_ = event.module->first_device_site();
       arrays_.replace(
@@ -153,7 +153,7 @@ class Profiler final : public instrument::Observer {
 
   void collect(bool is_reset) override {
     std::lock_guard lock(mutex_);
-    Device& device = devices_[current_device()];
+    Device& device = devices_[current_context()];
     if (instrument::is_cpu_device() || !cudaDeviceSynchronize()) store(device);
     if (!is_reset) return;
     device.traffic.release_after_reset();
@@ -170,8 +170,7 @@ class Profiler final : public instrument::Observer {
     std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) return;
     for (auto& [number, device] : devices_) {
-      if (!instrument::is_cpu_device()) cudaSetDevice(number);
-      store(device);
+      if (instrument::InContext inside(number); inside) store(device);
     }
   }
 
@@ -191,7 +190,7 @@ class Profiler final : public instrument::Observer {
   }
 
   void note_pending_free(cudaStream_t stream) {
-    cudaEvent_t& done = devices_[current_device()].pending_frees[stream];
+    cudaEvent_t& done = devices_[current_context()].pending_frees[stream];
     if (!done) cudaEventCreateWithFlags(&done, cudaEventDisableTiming);
     cudaEventRecord(done, stream);
   }

@@ -22,7 +22,7 @@ constexpr auto kShortestPause = 50us, kLongestPause = 1000us;
 constexpr auto kFlushInterval = 100ms;  // what SIGKILL can lose
 constexpr auto kLongestWaitToLaunch = 50ms;
 
-using instrument::current_device;
+using instrument::current_context;
 
 // The trace of a process or a tenant. Its methods hold an `Outermost`, because the linker may give
 // our code the program's instrumented copy of a template.
@@ -43,7 +43,7 @@ class Tracer {
     if (!mark) return;
     start();
     std::lock_guard lock(devices_mutex_);
-    Device& device = devices_[current_device()];
+    Device& device = devices_[current_context()];
     if (!device.channel) {
       device = {new Channel, mark};
       std::lock_guard writing(mutex_);
@@ -116,7 +116,7 @@ class Tracer {
     channels_.erase(std::find(channels_.begin(), channels_.end(), channel));
     lock.unlock();
     std::lock_guard devices(devices_mutex_);
-    devices_.erase(current_device());
+    devices_.erase(current_context());
     delete channel;
   }
 
@@ -146,7 +146,7 @@ class Tracer {
 
   Device current() {
     std::lock_guard lock(devices_mutex_);
-    auto found = devices_.find(current_device());
+    auto found = devices_.find(current_context());
     return found == devices_.end() ? Device() : found->second;
   }
 

@@ -3,6 +3,9 @@
 
 #include "runtime.h"
 
+// The CPU device's contexts share the tools' state, so it must not end with any but the primary.
+extern "C" __attribute__((weak)) void __instrument_cpu_give_to_primary(void* address);
+
 namespace instrument {
 namespace runtime {
 namespace {
@@ -24,7 +27,7 @@ struct Device {
 
 struct Devices {
   std::recursive_mutex mutex;
-  std::map<int, Device> by_number;
+  std::map<int, Device> by_number;  // of a context
   bool is_exiting = false;
 };
 
@@ -41,22 +44,17 @@ bool succeeded(cudaError_t status, const char* doing) {
 }
 
 Device& current_device() {
-  int number = 0;
-  cudaGetDevice(&number);
+  int number = current_context();
   std::lock_guard lock(devices().mutex);
   return devices().by_number[number];
 }
 
-// A stream of our own on each device. It has its own lock, because tools use it under theirs.
+// A stream of our own in each context. It has its own lock, because tools use it under theirs.
 struct OwnStreams {
   std::mutex mutex;
-  std::map<int, cudaStream_t> by_device;
+  std::map<int, cudaStream_t> by_context;
 
-  cudaStream_t& current() {
-    int number = 0;
-    cudaGetDevice(&number);
-    return by_device[number];
-  }
+  cudaStream_t& current() { return by_context[current_context()]; }
 };
 
 OwnStreams& own_streams() {
@@ -66,6 +64,7 @@ OwnStreams& own_streams() {
 
 // Runs work on our own stream, and waits for it.
 bool run_now(const char* doing, const std::function<cudaError_t(cudaStream_t)>& enqueue) {
+  KeepLastError kept;
   OutsideCapture outside;
   std::unique_lock lock(own_streams().mutex);
   cudaStream_t& own = own_streams().current();
@@ -174,17 +173,18 @@ void bind(LoadedModule& module, Device& device) {
 
 void collect_all_devices() {
   std::lock_guard lock(devices().mutex);
-  int original = 0;
-  if (devices().by_number.empty() || cudaGetDevice(&original)) return;
-  // Setting even the same device would replace a context of the caller's own.
-  auto move_to = [](int number) {
-    if (number != instrument::current_device()) cudaSetDevice(number);
-  };
-  for (auto& entry : devices().by_number) {
-    move_to(entry.first);
-    collect_device(false);
+  if (int unused; devices().by_number.empty() || cudaGetDevice(&unused)) return;
+  KeepLastError kept;
+  for (auto& [number, device] : devices().by_number) {
+    if (InContext inside(number); inside) {
+      collect_device(false);
+      continue;
+    }
+    receive_messages();
+    for (auto& [module, binding] : device.bindings)
+      if (binding.counter_count || binding.indexed_count)
+        mark_incomplete("uninstrumented code destroyed a context, and its counts were lost");
   }
-  move_to(original);
 }
 
 void unbind(LoadedModule& module) {
@@ -195,16 +195,14 @@ void unbind(LoadedModule& module) {
 }
 
 void* LoadedModule::address(const std::string& symbol) const {
+  KeepLastError kept;
   void* found = nullptr;
   size_t size = 0;
   auto shadow = symbols.find(symbol);
   cudaError_t status = shadow == symbols.end() ? cudaErrorInvalidSymbol
                        : library ? cudaLibraryGetGlobal(&found, &size, library, symbol.c_str())
                                  : cudaGetSymbolAddress(&found, shadow->second);
-  if (status && library) {
-    cudaGetLastError();
-    status = cudaLibraryGetManaged(&found, &size, library, symbol.c_str());
-  }
+  if (status && library) status = cudaLibraryGetManaged(&found, &size, library, symbol.c_str());
   if (!status) return found;
   mark_incomplete("finding the variable " + symbol + " failed: " + cudaGetErrorString(status));
   return nullptr;
@@ -280,8 +278,8 @@ void collect_after_crash() {
   std::unique_lock lock(devices().mutex, std::try_to_lock);
   if (!lock) return;
   for (auto& [number, device] : devices().by_number) {
-    if (!is_cpu_device()) cudaSetDevice(number);
-    for (auto& [module, binding] : device.bindings) store_counters(*module, binding);
+    if (InContext inside(number); inside)
+      for (auto& [module, binding] : device.bindings) store_counters(*module, binding);
   }
 }
 
@@ -302,15 +300,16 @@ void* allocate_on_device(size_t size, int fill) {
   void* memory = nullptr;
   bool is_ready = runtime::run_now("allocating device memory for a tool", [&](cudaStream_t stream) {
     cudaError_t status = cudaMalloc(&memory, size);
-    if (status) cudaGetLastError();  // it is not the program's error
     return status ? status : cudaMemsetAsync(memory, fill, size, stream);
   });
+  if (is_ready && is_cpu_device()) __instrument_cpu_give_to_primary(memory);
   return is_ready ? memory : nullptr;
 }
 
 void free_on_device(void* memory) {
   OutsideCapture outside;
-  if (memory && cudaFree(memory)) cudaGetLastError();
+  KeepLastError kept;
+  if (memory) cudaFree(memory);
 }
 
 bool copy_now(void* destination, const void* source, size_t size) {

@@ -1,5 +1,5 @@
 // Passes the program's CUDA calls to hooks and observers.
-#include "runtime.h"
+#include "calls.h"
 
 namespace instrument {
 namespace runtime {
@@ -29,8 +29,10 @@ extern "C" const CallSite* __instrument_enter(const CallSite* call) {
   return std::exchange(current_call, call);
 }
 
-extern "C" void __instrument_forward_to(void* function, int is_per_thread) {
-  next_function = {function, is_per_thread != 0};
+// The flags are those of `forwarding_flags`, in instrument/dialects/cuda_api.py.
+extern "C" void __instrument_forward_to(void* function, int flags) {
+  next_function = {function, (flags & 1) != 0};
+  Call::next_is_driver = !(flags & 2);
 }
 
 Forward forward() { return next_function; }
@@ -62,29 +64,62 @@ Event make_event(Kind kind, Forward real, cudaStream_t stream, bool is_async) {
   return event;
 }
 
-cudaError_t dispatch(Event& event, const std::function<cudaError_t()>& call) {
+Event Call::event(Kind kind, Event description) const {
+  description.kind = kind;
+  description.site = current_site(kind);
+  description.stream = real_.resolve(nullptr);
+  return description;
+}
+
+Event Call::event_on(cudaStream_t stream, Kind kind, const Event& description) const {
+  Event made = event(kind, description);
+  made.stream = real_.resolve(stream);
+  made.is_asynchronous = true;
+  return made;
+}
+
+cudaError_t dispatch(Event* first, Event* last, const std::function<cudaError_t()>& call) {
   using Verdict = Observer::Verdict;
   note_cuda_call(false);
-  run_hooks(current_call, event, false);
-  Verdict verdict = Verdict::proceed;
-  for (Observer* observer : observers(tenant_now)) {
-    verdict = std::max(verdict, observer->before(event));
-    if (verdict == Verdict::refuse) return cudaErrorInvalidValue;
-  }
-  if (cudaError_t status = verdict == Verdict::done ? cudaSuccess : call()) {
-    for (Observer* observer : observers(tenant_now)) observer->failed(event);
+  const std::vector<Observer*>& all = observers(tenant_now);
+  size_t told = 0;  // over all the events
+  auto fail = [&](cudaError_t status) {
+    for (size_t at = 0; at < told; ++at) all[at % all.size()]->failed(first[at / all.size()]);
     return status;
+  };
+  Verdict verdict = Verdict::proceed;
+  for (Event* event = first; event != last; ++event) {
+    run_hooks(current_call, *event, false);
+    for (Observer* observer : all) {
+      verdict = std::max(verdict, observer->before(*event));
+      if (verdict == Verdict::refuse) {
+        if (Call::current) Call::current->refuse();
+        return fail(cudaErrorInvalidValue);
+      }
+      ++told;
+    }
   }
+  if (cudaError_t status = verdict == Verdict::done ? cudaSuccess : call()) return fail(status);
   note_cuda_call(true);
   note_cuda_use();
-  for (Observer* observer : observers(tenant_now)) observer->after(event);
-  run_hooks(current_call, event, true);
+  for (Event* event = first; event != last; ++event) {
+    for (Observer* observer : all) observer->after(*event);
+    run_hooks(current_call, *event, true);
+  }
   return cudaSuccess;
+}
+
+cudaError_t dispatch(Event& event, const std::function<cudaError_t()>& call) {
+  return dispatch(&event, &event + 1, call);
 }
 
 }  // namespace runtime
 
 unsigned calling_site() { return runtime::current_site(); }
+
+void announce(const PoolChange& change) {
+  for (Observer* observer : runtime::observers()) observer->on_pool(change);
+}
 
 bool& Outermost::inside() {
   static thread_local bool flag = false;

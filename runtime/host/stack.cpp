@@ -24,22 +24,23 @@ void make_stack_room() {
   if (kernels.empty()) return;
   static auto* mutex = new std::mutex;
   static auto* rooms = new std::map<int, Room>;
+  KeepLastError kept;
   OutsideCapture outside;
   std::lock_guard lock(*mutex);
   size_t limit = 0;
   if (cudaDeviceGetLimit(&limit, cudaLimitStackSize)) return;
-  Room& room = (*rooms)[current_device()];
+  Room& room = (*rooms)[current_context()];
   bool has_new_kernels = std::exchange(room.modules_seen, modules_loaded()) != modules_loaded();
   if (!has_new_kernels && limit == room.our_limit) return;
   if (limit != room.our_limit) room.programs_limit = limit;
   for (const void* kernel : kernels) {
     cudaFuncAttributes found{};
-    if (cudaFuncGetAttributes(&found, kernel)) cudaGetLastError();
+    cudaFuncGetAttributes(&found, kernel);
     room.largest_frame = std::max(room.largest_frame, found.localSizeBytes);
   }
   size_t for_levels = room.programs_limit + std::min(room.programs_limit, kMostForLevels);
   size_t needed = room.largest_frame + for_levels + kForHooks;
-  if (needed > limit && cudaDeviceSetLimit(cudaLimitStackSize, needed)) cudaGetLastError();
+  if (needed > limit) cudaDeviceSetLimit(cudaLimitStackSize, needed);
   cudaDeviceGetLimit(&room.our_limit, cudaLimitStackSize);  // it may have been rounded
 }
 

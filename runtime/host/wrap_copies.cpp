@@ -1,241 +1,127 @@
 // Wrappers of the calls that copy and fill memory.
-#include "runtime.h"
+#include "copies.h"
+#include "graphs.h"
 
 namespace instrument::runtime {
-namespace {
-
-// Describes the call in steps, then makes it.
-class Copy {
- public:
-  Copy() : real_(forward()), event_(make_event(Kind::copy, real_)) {}
-
-  Copy& on(cudaStream_t stream) {
-    event_.stream = real_.resolve(stream);
-    event_.is_asynchronous = true;
-    return *this;
-  }
-
-  Copy& in_graph() {
-    event_.is_graph_node = true;
-    return *this;
-  }
-
-  Copy& linear(void* to, const void* from, size_t size, cudaMemcpyKind kind = cudaMemcpyDefault) {
-    return rows(to, size, from, size, size, 1, kind);
-  }
-
-  Copy& rows(void* to, size_t pitch, const void* from, size_t source_pitch, size_t width,
-             size_t height, cudaMemcpyKind kind) {
-    event_.address = to, event_.pitch = pitch;
-    event_.source = from, event_.source_pitch = source_pitch;
-    event_.size = width, event_.rows = height;
-    event_.direction = kind;
-    return *this;
-  }
-
-  Copy& fill(void* to, size_t width, size_t height = 1, size_t pitch = 0) {
-    event_.is_memset = true;
-    return rows(to, pitch, nullptr, 0, width, height, cudaMemcpyDefault);
-  }
-
-  Copy& fill(cudaPitchedPtr to, cudaExtent extent) {
-    event_.slices = extent.depth, event_.slice_pitch = to.pitch * to.ysize;
-    return fill(to.ptr, extent.width, extent.height, to.pitch);
-  }
-
-  Copy& volume(const cudaMemcpy3DParms* copy) {
-    // A CUDA array is opaque, and its extent counts elements of a size that we do not know.
-    is_known_ = copy && !copy->srcArray && !copy->dstArray;
-    if (!is_known_) return *this;
-    auto start = [](cudaPitchedPtr at, cudaPos position) {
-      return static_cast<char*>(at.ptr) + (position.z * at.ysize + position.y) * at.pitch +
-             position.x;
-    };
-    event_.slices = copy->extent.depth;
-    event_.slice_pitch = copy->dstPtr.pitch * copy->dstPtr.ysize;
-    event_.source_slice_pitch = copy->srcPtr.pitch * copy->srcPtr.ysize;
-    return rows(start(copy->dstPtr, copy->dstPos), copy->dstPtr.pitch,
-                start(copy->srcPtr, copy->srcPos), copy->srcPtr.pitch, copy->extent.width,
-                copy->extent.height, copy->kind);
-  }
-
-  // Only observers are worth the extra call.
-  char* symbol(const void* shadow, size_t offset) {
-    void* address = nullptr;
-    if (!observers().empty()) bind_modules();
-    is_known_ = cudaGetSymbolAddress(&address, shadow) == cudaSuccess;
-    return static_cast<char*>(address) + offset;
-  }
-
-  template <class... Arguments>
-  cudaError_t call(Arguments... arguments) {
-    return is_known_ ? dispatch(event_, [&] { return real_(arguments...); }) : real_(arguments...);
-  }
-
- private:
-  Forward real_;
-  Event event_;
-  bool is_known_ = true;
-};
 
 using Direction = cudaMemcpyKind;
-using Stream = cudaStream_t;
 
-}  // namespace
+#define LIST(...) __VA_ARGS__
+// Defines the wrappers of a call, and of its twin that takes a stream last.
+#define WRAP(name, parameters, arguments, description)                                       \
+  extern "C" cudaError_t __instrument_##name parameters {                                    \
+    Call call;                                                                               \
+    Event event = call.event(Kind::copy, description);                                       \
+    return dispatch(event, [&] { return call arguments; });                                  \
+  }                                                                                          \
+  extern "C" cudaError_t __instrument_##name##_async(LIST parameters, cudaStream_t stream) { \
+    Call call;                                                                               \
+    Event event = call.event_on(stream, Kind::copy, description);                            \
+    note_if_captured(event);                                                                 \
+    return dispatch(event, [&] { return call(LIST arguments, stream); });                    \
+  }
 
-extern "C" {
+// clang-format off
+WRAP(memcpy, (void* to, const void* from, size_t size, Direction kind),
+     (to, from, size, kind), copy_of(to, from, size, kind))
+WRAP(memcpy_2d, (void* to, size_t pitch, const void* from, size_t source_pitch, size_t width,
+                 size_t height, Direction kind),
+     (to, pitch, from, source_pitch, width, height, kind),
+     copy_of({to, pitch}, {from, source_pitch}, {width, height, 1}, kind))
+WRAP(memcpy_3d, (const cudaMemcpy3DParms* copy), (copy), copy_of(copy))
+WRAP(memcpy_3d_peer, (const cudaMemcpy3DPeerParms* copy), (copy), copy_of(copy))
+// Its owners are devices for the runtime API, and contexts for the driver's.
+WRAP(memcpy_peer, (void* to, uintptr_t owner, const void* from, uintptr_t source_owner, size_t size),
+     (to, owner, from, source_owner, size), copy_of(to, from, size, cudaMemcpyDeviceToDevice))
+WRAP(memcpy_to_symbol, (const void* to, const void* from, size_t size, size_t at, Direction kind),
+     (to, from, size, at, kind), copy_to_symbol(to, from, size, at, kind))
+WRAP(memcpy_from_symbol, (void* to, const void* from, size_t size, size_t at, Direction kind),
+     (to, from, size, at, kind), copy_from_symbol(to, from, size, at, kind))
 
-cudaError_t __instrument_memcpy(void* to, const void* from, size_t size, Direction kind) {
-  return Copy().linear(to, from, size, kind).call(to, from, size, kind);
+WRAP(memcpy_to_array, (void* to, size_t x, size_t y, const void* from, size_t size, Direction kind),
+     (to, x, y, from, size, kind), copy_of(kArray, {from, size}, {size, 1, 1}, kind))
+WRAP(memcpy_from_array, (void* to, void* from, size_t x, size_t y, size_t size, Direction kind),
+     (to, from, x, y, size, kind), copy_of({to, size}, kArray, {size, 1, 1}, kind))
+WRAP(memcpy_2d_to_array, (void* to, size_t x, size_t y, const void* from, size_t pitch,
+                          size_t width, size_t height, Direction kind),
+     (to, x, y, from, pitch, width, height, kind),
+     copy_of(kArray, {from, pitch}, {width, height, 1}, kind))
+WRAP(memcpy_2d_from_array, (void* to, size_t pitch, void* from, size_t x, size_t y, size_t width,
+                            size_t height, Direction kind),
+     (to, pitch, from, x, y, width, height, kind),
+     copy_of({to, pitch}, kArray, {width, height, 1}, kind))
+
+WRAP(driver_memcpy, (void* to, const void* from, size_t size),
+     (to, from, size), copy_of(to, from, size, cudaMemcpyDefault))
+WRAP(driver_memcpy_to_device, (void* to, const void* from, size_t size),
+     (to, from, size), copy_of(to, from, size, cudaMemcpyHostToDevice))
+WRAP(driver_memcpy_to_host, (void* to, const void* from, size_t size),
+     (to, from, size), copy_of(to, from, size, cudaMemcpyDeviceToHost))
+WRAP(driver_memcpy_on_device, (void* to, const void* from, size_t size),
+     (to, from, size), copy_of(to, from, size, cudaMemcpyDeviceToDevice))
+WRAP(driver_memcpy_to_array, (void* to, size_t x, const void* from, size_t size),
+     (to, x, from, size), copy_of(kArray, {from, size}, {size, 1, 1}, cudaMemcpyDefault))
+WRAP(driver_memcpy_from_array, (void* to, void* from, size_t x, size_t size),
+     (to, from, x, size), copy_of({to, size}, kArray, {size, 1, 1}, cudaMemcpyDefault))
+WRAP(driver_memcpy_2d, (const CUDA_MEMCPY2D* copy), (copy), copy_of(copy))
+// CUDA_MEMCPY3D_PEER differs only in having contexts in the reserved fields.
+WRAP(driver_memcpy_3d, (const CUDA_MEMCPY3D* copy), (copy), copy_of(copy))
+
+WRAP(memset, (void* to, int value, size_t size), (to, value, size), fill_of(to, 0, size))
+WRAP(memset_16, (void* to, unsigned short value, size_t count),
+     (to, value, count), fill_of(to, 0, 2 * count))
+WRAP(memset_32, (void* to, unsigned value, size_t count),
+     (to, value, count), fill_of(to, 0, 4 * count))
+WRAP(memset_2d, (void* to, size_t pitch, int value, size_t width, size_t height),
+     (to, pitch, value, width, height), fill_of(to, pitch, width, height))
+WRAP(memset_2d_16, (void* to, size_t pitch, unsigned short value, size_t width, size_t height),
+     (to, pitch, value, width, height), fill_of(to, pitch, 2 * width, height))
+WRAP(memset_2d_32, (void* to, size_t pitch, unsigned value, size_t width, size_t height),
+     (to, pitch, value, width, height), fill_of(to, pitch, 4 * width, height))
+WRAP(memset_3d, (cudaPitchedPtr to, int value, cudaExtent extent),
+     (to, value, extent), fill_of(to, extent))
+// clang-format on
+
+extern "C" cudaError_t __instrument_memcpy_batch(void* const* to, const void* const* from,
+                                                 const size_t* sizes, size_t count,
+                                                 void* attributes, size_t* indices,
+                                                 size_t attribute_count, cudaStream_t stream) {
+  Call call;
+  std::vector<Event> events;
+  for (size_t at = 0; to && from && sizes && at < count; ++at)
+    events.push_back(
+        call.event_on(stream, Kind::copy, copy_of(to[at], from[at], sizes[at], cudaMemcpyDefault)));
+  return dispatch(events.data(), events.data() + events.size(), [&] {
+    return call(to, from, sizes, count, attributes, indices, attribute_count, stream);
+  });
 }
 
-cudaError_t __instrument_memcpy_async(void* to, const void* from, size_t size, Direction kind,
-                                      Stream stream) {
-  return Copy().on(stream).linear(to, from, size, kind).call(to, from, size, kind, stream);
+// CUDA 13.0 lacks these two, which are batches of one.
+extern "C" cudaError_t __instrument_memcpy_with(void* to, const void* from, size_t size,
+                                                void* attributes, cudaStream_t stream) {
+  Call call;
+  Event event = call.event_on(stream, Kind::copy, copy_of(to, from, size, cudaMemcpyDefault));
+  note_if_captured(event);
+  return dispatch(event, [&] { return call(to, from, size, attributes, stream); });
 }
 
-cudaError_t __instrument_memcpy_2d(void* to, size_t pitch, const void* from, size_t source_pitch,
-                                   size_t width, size_t height, Direction kind) {
-  return Copy()
-      .rows(to, pitch, from, source_pitch, width, height, kind)
-      .call(to, pitch, from, source_pitch, width, height, kind);
+extern "C" cudaError_t __instrument_memcpy_3d_with(cudaMemcpy3DBatchOp* copy,
+                                                   unsigned long long flags, cudaStream_t stream) {
+  Call call;
+  Event event = call.event_on(stream, Kind::copy, copy ? copy_of(copy) : Event());
+  note_if_captured(event);
+  return dispatch(event, [&] { return call(copy, flags, stream); });
 }
 
-cudaError_t __instrument_memcpy_2d_async(void* to, size_t pitch, const void* from,
-                                         size_t source_pitch, size_t width, size_t height,
-                                         Direction kind, Stream stream) {
-  return Copy()
-      .on(stream)
-      .rows(to, pitch, from, source_pitch, width, height, kind)
-      .call(to, pitch, from, source_pitch, width, height, kind, stream);
+static_assert(sizeof(cudaMemcpy3DBatchOp) == sizeof(CUDA_MEMCPY3D_BATCH_OP));
+extern "C" cudaError_t __instrument_memcpy_3d_batch(size_t count, cudaMemcpy3DBatchOp* copies,
+                                                    unsigned long long flags, cudaStream_t stream) {
+  Call call;
+  std::vector<Event> events;
+  for (size_t at = 0; copies && at < count; ++at)
+    events.push_back(call.event_on(stream, Kind::copy, copy_of(copies + at)));
+  return dispatch(events.data(), events.data() + events.size(),
+                  [&] { return call(count, copies, flags, stream); });
 }
 
-cudaError_t __instrument_memcpy_3d(const cudaMemcpy3DParms* copy) {
-  return Copy().volume(copy).call(copy);
-}
-
-cudaError_t __instrument_memcpy_3d_async(const cudaMemcpy3DParms* copy, Stream stream) {
-  return Copy().on(stream).volume(copy).call(copy, stream);
-}
-
-cudaError_t __instrument_memcpy_peer(void* to, int device, const void* from, int source_device,
-                                     size_t size) {
-  return Copy().linear(to, from, size).call(to, device, from, source_device, size);
-}
-
-cudaError_t __instrument_memcpy_peer_async(void* to, int device, const void* from,
-                                           int source_device, size_t size, Stream stream) {
-  return Copy()
-      .on(stream)
-      .linear(to, from, size)
-      .call(to, device, from, source_device, size, stream);
-}
-
-cudaError_t __instrument_memcpy_to_symbol(const void* symbol, const void* from, size_t size,
-                                          size_t offset, Direction kind) {
-  Copy copy;
-  copy.linear(copy.symbol(symbol, offset), from, size, kind);
-  return copy.call(symbol, from, size, offset, kind);
-}
-
-cudaError_t __instrument_memcpy_to_symbol_async(const void* symbol, const void* from, size_t size,
-                                                size_t offset, Direction kind, Stream stream) {
-  Copy copy;
-  copy.on(stream).linear(copy.symbol(symbol, offset), from, size, kind);
-  return copy.call(symbol, from, size, offset, kind, stream);
-}
-
-cudaError_t __instrument_memcpy_from_symbol(void* to, const void* symbol, size_t size,
-                                            size_t offset, Direction kind) {
-  Copy copy;
-  copy.linear(to, copy.symbol(symbol, offset), size, kind);
-  return copy.call(to, symbol, size, offset, kind);
-}
-
-cudaError_t __instrument_memcpy_from_symbol_async(void* to, const void* symbol, size_t size,
-                                                  size_t offset, Direction kind, Stream stream) {
-  Copy copy;
-  copy.on(stream).linear(to, copy.symbol(symbol, offset), size, kind);
-  return copy.call(to, symbol, size, offset, kind, stream);
-}
-
-cudaError_t __instrument_driver_memcpy(void* to, const void* from, size_t size) {
-  return Copy().linear(to, from, size).call(to, from, size);
-}
-
-cudaError_t __instrument_driver_memcpy_async(void* to, const void* from, size_t size,
-                                             Stream stream) {
-  return Copy().on(stream).linear(to, from, size).call(to, from, size, stream);
-}
-
-cudaError_t __instrument_memset(void* to, int value, size_t size) {
-  return Copy().fill(to, size).call(to, value, size);
-}
-
-cudaError_t __instrument_memset_async(void* to, int value, size_t size, Stream stream) {
-  return Copy().on(stream).fill(to, size).call(to, value, size, stream);
-}
-
-cudaError_t __instrument_memset_16(void* to, unsigned short value, size_t count) {
-  return Copy().fill(to, 2 * count).call(to, value, count);
-}
-
-cudaError_t __instrument_memset_16_async(void* to, unsigned short value, size_t count,
-                                         Stream stream) {
-  return Copy().on(stream).fill(to, 2 * count).call(to, value, count, stream);
-}
-
-cudaError_t __instrument_memset_32(void* to, unsigned value, size_t count) {
-  return Copy().fill(to, 4 * count).call(to, value, count);
-}
-
-cudaError_t __instrument_memset_32_async(void* to, unsigned value, size_t count, Stream stream) {
-  return Copy().on(stream).fill(to, 4 * count).call(to, value, count, stream);
-}
-
-cudaError_t __instrument_memset_2d(void* to, size_t pitch, int value, size_t width, size_t height) {
-  return Copy().fill(to, width, height, pitch).call(to, pitch, value, width, height);
-}
-
-cudaError_t __instrument_memset_2d_async(void* to, size_t pitch, int value, size_t width,
-                                         size_t height, Stream stream) {
-  return Copy()
-      .on(stream)
-      .fill(to, width, height, pitch)
-      .call(to, pitch, value, width, height, stream);
-}
-
-cudaError_t __instrument_memset_3d(cudaPitchedPtr to, int value, cudaExtent extent) {
-  return Copy().fill(to, extent).call(to, value, extent);
-}
-
-cudaError_t __instrument_memset_3d_async(cudaPitchedPtr to, int value, cudaExtent extent,
-                                         Stream stream) {
-  return Copy().on(stream).fill(to, extent).call(to, value, extent, stream);
-}
-
-cudaError_t __instrument_graph_add_memcpy(cudaGraphNode_t* node, cudaGraph_t graph,
-                                          const cudaGraphNode_t* after, size_t count,
-                                          const cudaMemcpy3DParms* copy) {
-  return Copy().in_graph().volume(copy).call(node, graph, after, count, copy);
-}
-
-cudaError_t __instrument_graph_add_memcpy_1d(cudaGraphNode_t* node, cudaGraph_t graph,
-                                             const cudaGraphNode_t* after, size_t count, void* to,
-                                             const void* from, size_t size, Direction kind) {
-  return Copy()
-      .in_graph()
-      .linear(to, from, size, kind)
-      .call(node, graph, after, count, to, from, size, kind);
-}
-
-cudaError_t __instrument_graph_add_memset(cudaGraphNode_t* node, cudaGraph_t graph,
-                                          const cudaGraphNode_t* after, size_t count,
-                                          const cudaMemsetParams* set) {
-  Copy copy;
-  if (set) copy.fill(set->dst, set->width * set->elementSize, set->height, set->pitch);
-  return copy.in_graph().call(node, graph, after, count, set);
-}
-
-}  // extern "C"
 }  // namespace instrument::runtime

@@ -1,61 +1,120 @@
-// Wrappers of the calls that start kernels, wait for them, or end the context.
-#include "runtime.h"
+// Wrappers of the calls that start kernels, or wait for them.
+#include <algorithm>
+
+#include "graphs.h"
 
 namespace instrument::runtime {
 
 static std::atomic<Tenant*> launcher{nullptr};
 Tenant* latest_launcher() { return launcher; }
 
+const Kernel* name_kernel(Event& event) {
+  const Kernel* kernel = find_kernel(event.function);
+  if (!kernel) return nullptr;
+  event.module = kernel->module;
+  event.kernel = kernel->signature.c_str();
+  event.symbol = kernel->symbol.c_str();
+  return kernel;
+}
+
+const void* as_registered(const void* function) {
+  const Kernel* kernel = find_kernel(function);
+  return kernel ? kernel->module->kernel(kernel->symbol) : function;
+}
+
+std::vector<ParameterPlace> parameters_of(const void* function) {
+  std::vector<ParameterPlace> found;
+  for (ParameterPlace next;
+       !cudaFuncGetParamInfo(function, found.size(), &next.offset, &next.size);)
+    found.push_back(next);
+  return found;
+}
+
+std::vector<void*> arguments_in(void** extra, const void* function) {
+  std::vector<void*> places;
+  while (extra && *extra && *extra != CU_LAUNCH_PARAM_BUFFER_POINTER) extra += 2;
+  if (!extra || !*extra || !find_kernel(function)) return places;
+  for (ParameterPlace each : parameters_of(function))
+    places.push_back(static_cast<char*>(extra[1]) + each.offset);
+  return places;
+}
+
 cudaError_t launch(Event& event, const std::function<cudaError_t()>& call) {
   launcher.store(current_tenant(), std::memory_order_relaxed);
-  const Kernel* kernel = find_kernel(event.function);
-  if (kernel) {
-    event.module = kernel->module;
-    event.kernel = kernel->signature.c_str();
-    event.symbol = kernel->symbol.c_str();
-  }
+  const Kernel* kernel = name_kernel(event);
   const void* function = event.function;  // an observer may swap it
   bind_modules();
-  if (kernel && kernel->is_recursive && !is_capturing(event.stream)) make_stack_room();
+  bool is_captured = is_capturing(event.stream);
+  if (is_captured && function && !current_tenant()) note_node(event);
+  if (kernel && kernel->is_recursive && !is_captured) make_stack_room();
   if (LoadedModule* hooks = hooks_file(); event.function && hooks && hooks->unit->on_launch) {
     if (Outermost once; once) hooks->unit->on_launch(event.kernel, event.grid, event.block);
   }
-  cudaError_t status = dispatch(event, call);
-  note_launch(function, status, !status && is_capturing(event.stream));
+  cudaError_t status = dispatch(event, [&] {
+    if (event.function != function)
+      inherit_attributes(function, event.function, event.shared_bytes);
+    return call();
+  });
+  // A tool that refuses a graph has reported why.
+  if (function || !Call::current || !Call::current->was_refused)
+    note_launch(function, status, !status && is_captured);
   collect_late_launch();
   return status;
 }
 
 namespace {
 
-Event launch_event(Forward real, const void* function, dim3 grid, dim3 block, void** arguments,
-                   size_t shared_bytes, cudaStream_t stream) {
-  Event event = make_event(Kind::launch, real, stream, true);
-  event.function = function;
-  event.grid = grid;
-  event.block = block;
-  event.arguments = arguments;
-  event.shared_bytes = shared_bytes;
-  return event;
+// One call that launches a kernel.
+class Launch {
+ public:
+  Call call;
+
+  // `make` gets the function, its arguments, `extra` and the shared bytes, as tools would have
+  // them.
+  template <class Make>
+  cudaError_t run(const void* function, dim3 grid, dim3 block, void** arguments, void** extra,
+                  size_t shared_bytes, cudaStream_t stream, bool is_cooperative, Make make) {
+    Event event = call.event_on(stream, Kind::launch);
+    const void* own = event.function = as_registered(function);
+    std::vector<void*> unpacked = arguments_in(extra, own);
+    event.grid = grid, event.block = block, event.shared_bytes = shared_bytes;
+    event.arguments = unpacked.empty() ? arguments : unpacked.data();
+    event.is_cooperative = is_cooperative;
+    return launch(event, [&] {
+      if (event.function == own)
+        return make(function, extra ? arguments : event.arguments, extra, event.shared_bytes);
+      cudaKernel_t handle = nullptr;  // which the driver takes for a function
+      if (call.is_driver) cudaGetKernel(&handle, event.function);
+      return make(handle ? handle : event.function, event.arguments, nullptr, event.shared_bytes);
+    });
+  }
+};
+
+// The attributes of the two APIs are laid out and numbered alike.
+template <class Configuration>
+bool asks_to_cooperate(const Configuration& config) {
+  return config.attrs && std::any_of(config.attrs, config.attrs + config.numAttrs, [](auto& each) {
+           auto& attribute = reinterpret_cast<const cudaLaunchAttribute&>(each);
+           return attribute.id == cudaLaunchAttributeCooperative && attribute.val.cooperative;
+         });
+}
+
+cudaError_t launch_plainly(const void* function, dim3 grid, dim3 block, void** arguments,
+                           size_t shared_bytes, cudaStream_t stream, bool is_cooperative) {
+  Launch one;
+  return one.run(function, grid, block, arguments, nullptr, shared_bytes, stream, is_cooperative,
+                 [&](const void* chosen, void** passed, void**, size_t bytes) {
+                   return one.call(chosen, grid, block, passed, bytes, stream);
+                 });
 }
 
 // So that a finding is printed by the time the program learns that its kernel is done.
-cudaError_t then_receive(cudaError_t status) {
-  receive_messages();
-  return status;
-}
-
-// A graph's launch does not say which kernels it runs, so they are looked at as they go in.
 template <class... Arguments>
-cudaError_t put_node(const void* function, Arguments... arguments) {
-  Forward real = forward();
-  if (const Kernel* kernel = find_kernel(function); kernel && kernel->is_recursive)
-    make_stack_room();
-  return real(arguments...);
-}
-const void* kernel_of(const cudaKernelNodeParams* with) { return with ? with->func : nullptr; }
-const void* kernel_of(const cudaGraphNodeParams* with) {
-  return with && with->type == cudaGraphNodeTypeKernel ? with->kernel.func : nullptr;
+cudaError_t wait_and_receive(Arguments... arguments) {
+  Call call;
+  call(arguments...);
+  receive_messages();
+  return call.status;
 }
 
 }  // namespace
@@ -64,83 +123,92 @@ extern "C" {
 
 cudaError_t __instrument_launch(const void* function, dim3 grid, dim3 block, void** arguments,
                                 size_t shared_bytes, cudaStream_t stream) {
-  Forward real = forward();
-  Event event = launch_event(real, function, grid, block, arguments, shared_bytes, stream);
-  return launch(event, [&] {
-    return real(event.function, grid, block, event.arguments, event.shared_bytes, stream);
-  });
+  return launch_plainly(function, grid, block, arguments, shared_bytes, stream, false);
+}
+
+cudaError_t __instrument_launch_cooperative(const void* function, dim3 grid, dim3 block,
+                                            void** arguments, size_t shared_bytes,
+                                            cudaStream_t stream) {
+  return launch_plainly(function, grid, block, arguments, shared_bytes, stream, true);
 }
 
 cudaError_t __instrument_launch_ex(const cudaLaunchConfig_t* config, const void* function,
                                    void** arguments) {
-  Forward real = forward();
-  if (!config) return real(config, function, arguments);
-  Event event = launch_event(real, function, config->gridDim, config->blockDim, arguments,
-                             config->dynamicSmemBytes, config->stream);
-  return launch(event, [&] {
-    cudaLaunchConfig_t changed = *config;
-    changed.dynamicSmemBytes = event.shared_bytes;
-    return real(&changed, event.function, event.arguments);
-  });
+  Launch one;
+  if (!config) return one.call(config, function, arguments);
+  return one.run(function, config->gridDim, config->blockDim, arguments, nullptr,
+                 config->dynamicSmemBytes, config->stream, asks_to_cooperate(*config),
+                 [&](const void* chosen, void** passed, void**, size_t bytes) {
+                   cudaLaunchConfig_t changed = *config;
+                   changed.dynamicSmemBytes = bytes;
+                   return one.call(&changed, chosen, passed);
+                 });
 }
 
-cudaError_t __instrument_graph_launch(cudaGraphExec_t graph, cudaStream_t stream) {
-  Forward real = forward();
-  Event event = make_event(Kind::launch, real, stream, true);
-  event.kernel = "a CUDA graph";
-  return launch(event, [&] { return real(graph, stream); });
+cudaError_t __instrument_driver_launch(const void* function, unsigned grid_x, unsigned grid_y,
+                                       unsigned grid_z, unsigned x, unsigned y, unsigned z,
+                                       unsigned shared_bytes, cudaStream_t stream, void** arguments,
+                                       void** extra) {
+  Launch one;
+  return one.run(function, {grid_x, grid_y, grid_z}, {x, y, z}, arguments, extra, shared_bytes,
+                 stream, false,
+                 [&](const void* chosen, void** passed, void** packed, size_t bytes) {
+                   return one.call(chosen, grid_x, grid_y, grid_z, x, y, z, unsigned(bytes), stream,
+                                   passed, packed);
+                 });
 }
 
-cudaError_t __instrument_graph_add_kernel(cudaGraphNode_t* node, cudaGraph_t graph,
-                                          const cudaGraphNode_t* after, size_t count,
-                                          const cudaKernelNodeParams* with) {
-  return put_node(kernel_of(with), node, graph, after, count, with);
+cudaError_t __instrument_driver_launch_cooperative(const void* function, unsigned grid_x,
+                                                   unsigned grid_y, unsigned grid_z, unsigned x,
+                                                   unsigned y, unsigned z, unsigned shared_bytes,
+                                                   cudaStream_t stream, void** arguments) {
+  Launch one;
+  return one.run(function, {grid_x, grid_y, grid_z}, {x, y, z}, arguments, nullptr, shared_bytes,
+                 stream, true, [&](const void* chosen, void** passed, void**, size_t bytes) {
+                   return one.call(chosen, grid_x, grid_y, grid_z, x, y, z, unsigned(bytes), stream,
+                                   passed);
+                 });
 }
-cudaError_t __instrument_graph_set_kernel(cudaGraphNode_t node, const cudaKernelNodeParams* with) {
-  return put_node(kernel_of(with), node, with);
-}
-cudaError_t __instrument_graph_update_kernel(cudaGraphExec_t graph, cudaGraphNode_t node,
-                                             const cudaKernelNodeParams* with) {
-  return put_node(kernel_of(with), graph, node, with);
-}
-cudaError_t __instrument_graph_add_node(cudaGraphNode_t* node, cudaGraph_t graph,
-                                        const cudaGraphNode_t* after,
-                                        const cudaGraphEdgeData* edges, size_t count,
-                                        cudaGraphNodeParams* with) {
-  return put_node(kernel_of(with), node, graph, after, edges, count, with);
-}
-cudaError_t __instrument_graph_set_node(cudaGraphNode_t node, cudaGraphNodeParams* with) {
-  return put_node(kernel_of(with), node, with);
-}
-cudaError_t __instrument_graph_update_node(cudaGraphExec_t graph, cudaGraphNode_t node,
-                                           cudaGraphNodeParams* with) {
-  return put_node(kernel_of(with), graph, node, with);
+
+cudaError_t __instrument_driver_launch_ex(const CUlaunchConfig* config, const void* function,
+                                          void** arguments, void** extra) {
+  Launch one;
+  if (!config) return one.call(config, function, arguments, extra);
+  return one.run(function, {config->gridDimX, config->gridDimY, config->gridDimZ},
+                 {config->blockDimX, config->blockDimY, config->blockDimZ}, arguments, extra,
+                 config->sharedMemBytes, config->hStream, asks_to_cooperate(*config),
+                 [&](const void* chosen, void** passed, void** packed, size_t bytes) {
+                   CUlaunchConfig changed = *config;
+                   changed.sharedMemBytes = bytes;
+                   return one.call(&changed, chosen, passed, packed);
+                 });
 }
 
 cudaError_t __instrument_begin_capture(cudaStream_t stream, cudaStreamCaptureMode mode) {
-  Forward real = forward();
+  Call call;
   make_stack_room();
-  return real(stream, mode);
+  return call(stream, mode);
+}
+
+cudaError_t __instrument_begin_capture_to(cudaStream_t stream, cudaGraph_t graph, const void* after,
+                                          const void* edges, size_t count,
+                                          cudaStreamCaptureMode mode) {
+  Call call;
+  make_stack_room();
+  return call(stream, graph, after, edges, count, mode);
 }
 
 cudaError_t __instrument_get_function(void** handle, const void* function) {
-  Forward real = forward();
+  Call call;
   bind_modules();  // the driver can launch through the handle without our seeing it
   make_stack_room();
-  cudaError_t status = real(handle, function);
-  if (status == cudaSuccess) add_kernel_handle(*handle, function);
-  return status;
+  if (!call(handle, function)) add_kernel_handle(*handle, function);
+  return call.status;
 }
 
-cudaError_t __instrument_device_synchronize() { return then_receive(forward()()); }
+cudaError_t __instrument_device_synchronize() { return wait_and_receive(); }
 cudaError_t __instrument_stream_synchronize(void* stream_or_event) {
-  return then_receive(forward()(stream_or_event));
-}
-
-cudaError_t __instrument_device_reset() {
-  Forward real = forward();
-  collect_device(true);
-  return real();
+  return wait_and_receive(stream_or_event);
 }
 
 }  // extern "C"

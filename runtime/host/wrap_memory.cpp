@@ -1,76 +1,113 @@
-// Wrappers of the calls that allocate and free. instrument/dialects/cuda_api.py lists them.
+// Wrappers of the calls that allocate and free.
 #include <algorithm>
 
-#include "runtime.h"
+#include "graphs.h"
 
 namespace instrument::runtime {
 namespace {
 
-size_t padding_for(const Event& event) {
-  size_t most = 0;
-  for (Observer* observer : observers()) most = std::max(most, observer->padding(event));
-  return event.size && event.size + most > event.size ? most : 0;
+// The sizes that the program asked for, of the allocations that are padded.
+struct Unpadded {
+  std::mutex mutex;
+  std::map<const void*, size_t> sizes;
+};
+
+Unpadded& unpadded() {
+  static Unpadded* instance = new Unpadded;
+  return *instance;
 }
 
-// `call` gets the bytes of padding to add, and sets the event's address.
-cudaError_t allocate(Event& event, const std::function<cudaError_t(size_t)>& call) {
+void note_size(const Event& event) {
+  std::lock_guard lock(unpadded().mutex);
+  if (event.padding)
+    unpadded().sizes[event.address] = event.size;
+  else
+    unpadded().sizes.erase(event.address);
+}
+
+// Each observer from `next` on has its say in turn, and the most padding is given.
+cudaError_t place(Event& event, const Observer::Allocate& make, size_t next = 0, size_t most = 0) {
+  if (next == observers().size())
+    return make(event.padding = event.size && event.size + most > event.size ? most : 0);
+  return observers()[next]->place(
+      event, [&](size_t padding) { return place(event, make, next + 1, std::max(most, padding)); });
+}
+
+// `make` gets the bytes of padding to add, and sets the event's address.
+cudaError_t allocate(Event& event, const Observer::Allocate& make) {
   return dispatch(event, [&] {
-    size_t padding = padding_for(event);
-    cudaError_t status = call(padding);
-    for (Observer* observer : observers()) {
-      if (status == cudaErrorMemoryAllocation && observer->release_memory()) {
-        cudaGetLastError();
-        status = call(padding);
-      }
-    }
+    cudaError_t status = place(event, make);
+    for (Observer* observer : observers())
+      if (status == cudaErrorMemoryAllocation && observer->release_memory())
+        status = place(event, make);
+    if (!status) note_size(event), note_if_captured(event);
     return status;
   });
 }
 
 template <class... Rest>
-cudaError_t allocate_linear(Event event, Forward real, Memory memory, void** result, size_t size,
-                            Rest... rest) {
-  event.memory = memory;
+cudaError_t allocate_linear(Call& call, Event event, void** result, size_t size, Rest... rest) {
   event.size = size;
   return allocate(event, [&](size_t padding) {
-    cudaError_t status = real(result, size + padding, rest...);
-    if (!status) event.address = *result;
-    return status;
+    if (!call(result, size + padding, rest...)) event.address = *result;
+    return call.status;
   });
 }
 
 template <class... Rest>
 cudaError_t allocate_now(Memory memory, void** result, size_t size, Rest... rest) {
-  Forward real = forward();
-  return allocate_linear(make_event(Kind::allocate, real), real, memory, result, size, rest...);
+  Call call;
+  Event event = call.event(Kind::allocate);
+  event.memory = memory;
+  return allocate_linear(call, event, result, size, rest...);
 }
 
-// The pitch is a multiple of this, so whole rows of padding need never be many.
-constexpr size_t kLeastPitch = 512;
-size_t rows_for(size_t padding) { return (padding + kLeastPitch - 1) / kLeastPitch; }
+// `make` gets a number of rows, and gives their address and pitch.
+template <class Make>
+cudaError_t allocate_rows(Call& call, size_t width, size_t rows, Make make) {
+  constexpr size_t kPitchUnit = 512;
+  size_t likely_pitch = std::max((width + kPitchUnit - 1) / kPitchUnit, size_t(1)) * kPitchUnit;
+  Event event = call.event(Kind::allocate);
+  if (!width || __builtin_mul_overflow(likely_pitch, rows, &event.size)) event.size = 0;
+  return allocate(event, [&](size_t padding) {
+    size_t more = padding ? std::max(padding / likely_pitch, size_t(1)) : 0;
+    auto [address, pitch] = make(rows + more);
+    if (!call.status)
+      event.address = address, event.size = pitch * rows, event.padding = pitch * more;
+    return call.status;
+  });
+}
 
 template <class... Rest>
 cudaError_t allocate_pitched(void** result, size_t* pitch, size_t width, size_t height,
                              Rest... rest) {
-  Forward real = forward();
-  Event event = make_event(Kind::allocate, real);
-  event.size = width * height;
-  return allocate(event, [&](size_t padding) {
-    cudaError_t status = real(result, pitch, width, height + rows_for(padding), rest...);
-    if (!status) event.address = *result, event.size = *pitch * height;
-    return status;
+  Call call;
+  return allocate_rows(call, width, height, [&](size_t rows) {
+    bool has_failed = call(result, pitch, width, rows, rest...);
+    return has_failed ? std::pair<void*, size_t>() : std::pair(*result, *pitch);
   });
 }
 
-cudaError_t release(Memory memory, void* address) {
-  Forward real = forward();
-  Event event = make_event(Kind::free, real);
+cudaError_t release(Event event, Memory memory, void* address,
+                    const std::function<cudaError_t()>& call) {
   event.address = address;
   event.memory = memory;
-  return address ? dispatch(event, [&] { return real(address); }) : real(address);
+  if (!address) return call();
+  note_size(event), note_if_captured(event);
+  return dispatch(event, call);
+}
+
+cudaError_t release_now(Memory memory, void* address) {
+  Call call;
+  return release(call.event(Kind::free), memory, address, [&] { return call(address); });
 }
 
 }  // namespace
+
+void free_in_destroyed_context(void* address, Memory memory) {
+  release(make_event(Kind::free, {}), memory, address,
+          [&] { return memory == Memory::pinned ? cudaFreeHost(address) : cudaFree(address); });
+}
 
 extern "C" {
 
@@ -100,69 +137,59 @@ cudaError_t __instrument_driver_malloc_pitch(void** result, size_t* pitch, size_
 }
 
 cudaError_t __instrument_malloc_3d(cudaPitchedPtr* result, cudaExtent extent) {
-  Forward real = forward();
-  Event event = make_event(Kind::allocate, real);
-  size_t rows = extent.height * extent.depth;
-  event.size = extent.width * rows;
-  return allocate(event, [&](size_t padding) {
-    cudaExtent padded = padding ? cudaExtent{extent.width, rows + rows_for(padding), 1} : extent;
-    cudaError_t status = real(result, padded);
-    if (status) return status;
+  Call call;
+  size_t rows = 0;
+  if (__builtin_mul_overflow(extent.height, extent.depth, &rows)) return call(result, extent);
+  return allocate_rows(call, extent.width, rows, [&](size_t padded) {
+    if (call(result, padded == rows ? extent : cudaExtent{extent.width, padded, 1}))
+      return std::pair<void*, size_t>();
     result->ysize = extent.height;
-    event.address = result->ptr;
-    event.size = result->pitch * rows;
-    return status;
+    return std::pair(result->ptr, result->pitch);
   });
 }
 
 cudaError_t __instrument_malloc_async(void** result, size_t size, cudaStream_t stream) {
-  Forward real = forward();
-  Event event = make_event(Kind::allocate, real, stream, true);
-  return allocate_linear(event, real, Memory::device, result, size, stream);
+  Call call;
+  return allocate_linear(call, call.event_on(stream, Kind::allocate), result, size, stream);
 }
 
 cudaError_t __instrument_malloc_from_pool(void** result, size_t size, cudaMemPool_t pool,
                                           cudaStream_t stream) {
-  Forward real = forward();
-  Event event = make_event(Kind::allocate, real, stream, true);
-  return allocate_linear(event, real, Memory::device, result, size, pool, stream);
-}
-
-// Unpadded, since the program can read the node's size back.
-cudaError_t __instrument_graph_add_allocation(cudaGraphNode_t* node, cudaGraph_t graph,
-                                              const cudaGraphNode_t* after, size_t count,
-                                              cudaMemAllocNodeParams* wanted) {
-  Forward real = forward();
-  Event event = make_event(Kind::allocate, real);
-  event.is_graph_node = true;
-  event.size = wanted ? wanted->bytesize : 0;
-  return dispatch(event, [&] {
-    cudaError_t status = real(node, graph, after, count, wanted);
-    if (!status) event.address = wanted->dptr;
-    return status;
-  });
+  Call call;
+  return allocate_linear(call, call.event_on(stream, Kind::allocate), result, size, pool, stream);
 }
 
 cudaError_t __instrument_host_register(void* address, size_t size, unsigned flags) {
-  Forward real = forward();
-  Event event = make_event(Kind::allocate, real);
+  Call call;
+  Event event = call.event(Kind::allocate);
   event.address = address;
   event.size = size;
   event.memory = Memory::registered;
-  return dispatch(event, [&] { return real(address, size, flags); });
+  return dispatch(event, [&] { return call(address, size, flags); });
 }
 
-cudaError_t __instrument_free(void* address) { return release(Memory::device, address); }
-cudaError_t __instrument_free_host(void* address) { return release(Memory::pinned, address); }
+cudaError_t __instrument_free(void* address) { return release_now(Memory::device, address); }
+cudaError_t __instrument_free_host(void* address) { return release_now(Memory::pinned, address); }
 cudaError_t __instrument_host_unregister(void* address) {
-  return release(Memory::registered, address);
+  return release_now(Memory::registered, address);
 }
 
 cudaError_t __instrument_free_async(void* address, cudaStream_t stream) {
-  Forward real = forward();
-  Event event = make_event(Kind::free, real, stream, true);
-  event.address = address;
-  return address ? dispatch(event, [&] { return real(address, stream); }) : real(address, stream);
+  Call call;
+  return release(call.event_on(stream, Kind::free), Memory::device, address,
+                 [&] { return call(address, stream); });
+}
+
+// The program must not take padding for its own.
+cudaError_t __instrument_get_address_range(void** start, size_t* size, const void* address) {
+  Call call;
+  void* base = nullptr;
+  if (call(&base, size, address)) return call.status;
+  if (start) *start = base;
+  std::lock_guard lock(unpadded().mutex);
+  if (auto found = unpadded().sizes.find(base); size && found != unpadded().sizes.end())
+    *size = std::min(*size, found->second);
+  return cudaSuccess;
 }
 
 }  // extern "C"

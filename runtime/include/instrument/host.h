@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstring>
+#include <functional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -96,14 +97,15 @@ struct Event {
   const void* address = nullptr;
   size_t size = 0;  // for a copy, of one row
   Memory memory = Memory::device;
+  size_t padding = 0;  // what tools had added to an allocation
 
-  // Copies. A memset has no source.
+  // Copies. A memset has no source, and a CUDA array has no address. A batch is an event for each.
   const void* source = nullptr;
-  bool is_memset = false;
+  bool is_memset = false, is_to_array = false, is_from_array = false;
   cudaMemcpyKind direction = cudaMemcpyDefault;
   size_t rows = 1, slices = 1;
   size_t pitch = 0, slice_pitch = 0, source_pitch = 0, source_slice_pitch = 0;
-  bool is_graph_node = false;  // added to a graph by hand, so it has no stream
+  bool is_graph_node = false;  // put into a graph by hand, or one of `nodes`; it has no stream
 
   // Launches. `before` may swap the function, its arguments and its shared memory for others.
   const char* kernel = "";  // its signature
@@ -113,8 +115,22 @@ struct Event {
   void** arguments = nullptr;
   dim3 grid, block;
   size_t shared_bytes = 0;
+  bool is_cooperative = false;
   const std::vector<Array>* arrays = nullptr;  // null in a program; they may overlap
+  // A graph's launch has no function. These are the allocations, frees, copies and launches that it
+  // now holds, each after those that it depends on. A conditional node's are there once.
+  const std::vector<Event>* nodes = nullptr;
 };
+
+// What a pool allocator says of the memory that it manages: see <instrument/pool.h>, and NVTX.
+struct PoolChange {
+  enum What { add_heap, remove_heap, reset_heap, add_piece, resize_piece, remove_piece } what;
+  const void* address;
+  size_t size = 0;
+  bool needs_heap = false;  // a piece that is in no heap is ignored, and does not make one
+  unsigned site = calling_site();
+};
+void announce(const PoolChange& change);
 
 struct Message {
   unsigned type, site;
@@ -137,20 +153,26 @@ class Observer {
   };
   virtual Verdict before(Event&) { return Verdict::proceed; }
   virtual void after(const Event&) {}   // only if the call succeeded
-  virtual void failed(const Event&) {}  // in its place, if the call was made and failed
+  virtual void failed(const Event&) {}  // in its place, if the call failed or another refused it
   // A live allocation from before the tool was switched on, in the REPL. It may hold data.
   virtual void adopt(const Event& event) { after(event); }
   // Extra bytes to allocate past the end of an allocation.
   virtual size_t padding(const Event&) { return 0; }
+  // Has the allocation made, with so much padding; that sets the event's address and size.
+  using Allocate = std::function<cudaError_t(size_t padding)>;
+  virtual cudaError_t place(const Event& event, const Allocate& allocate) {
+    return allocate(padding(event));
+  }
+  virtual void on_pool(const PoolChange&) {}
   // An allocation failed for lack of memory; true if some was released, to try again.
   virtual bool release_memory() { return false; }
-  // Before the module's first launch on the current device, and again after a reset.
+  // Before the module's first launch in the current context, and again after a reset.
   virtual void bind(Module&) {}
   // A module that was compiled at run time is closing. It follows `collect`, and no kernel runs.
   virtual void unbind(Module&) {}
   // From the runtime's own thread, which must not be made to wait for the device.
   virtual void on_message(const Message&) {}
-  // The current device is idle, and results are wanted: it is reset, or the program ends or asks.
+  // The current context is idle, and results are wanted: it ends, or the program ends or asks.
   virtual void collect(bool /*is_reset*/) {}
   // It follows `collect` when results are about to be read, though more launches may come.
   virtual void checkpoint(const Tenant*) {}
@@ -177,6 +199,38 @@ inline int current_device() {
   cudaGetDevice(&number);
   return number;
 }
+// Each context has its own copy of a module's variables, so tools keep their state by this number.
+// It is the device's own for its primary context.
+int current_context();
+// While one lives, the thread is in the context of that number. False if that has been destroyed.
+class InContext {
+ public:
+  explicit InContext(int number);
+  InContext(const InContext&) = delete;
+  ~InContext();
+  explicit operator bool() const { return is_alive_; }
+
+ private:
+  void* outer_ = nullptr;
+  bool is_alive_ = true, has_moved_ = false;
+};
+// A function of the driver API, with no need to link to the driver; null if there is none.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, 12040, cudaEnableDefault);
+  return reinterpret_cast<Function*>(function);
+}
+// When one dies, the program's last error is as it was. The runtime has one around each event.
+class KeepLastError {
+ public:
+  KeepLastError();
+  ~KeepLastError();
+  void set(cudaError_t error) { wanted_ = error; }
+
+ private:
+  cudaError_t wanted_;
+};
 // While one lives, this thread may allocate, launch and wait although a stream is being captured.
 class OutsideCapture {
  public:

@@ -195,8 +195,7 @@ void under_strain(int argc, char** argv, int k, cudaStream_t stream) {
     for (std::thread& each : threads) each.join();
   }
   CASE(after_reset) {
-    overrun<<<1, 1>>>(p, last), cudaDeviceReset();
-    overrun<<<1, 1>>>(zeroed(N), last);
+    for (volatile int round = 0; round < 2; round = round + 1) overrun<<<1, 1>>>(zeroed(N), last), cudaDeviceReset();
   }
   CASE(across_reset) {
     cudaMalloc(&p, 64 << 20), use<<<1, 1>>>(p + (15 << 20)), cudaDeviceReset();

@@ -1,0 +1,100 @@
+// Checks the two sides of a copy, and the one of a memset.
+#pragma once
+
+#include <optional>
+
+#include "tracker.h"
+
+namespace memcheck {
+
+// For a finding about a node. One that unseen code made has no line of its own.
+inline instrument::Finding in_graph(instrument::Finding made, unsigned launched_at) {
+  if (made.site == instrument::kNoSite)
+    made.site = launched_at;
+  else if (launched_at != instrument::kNoSite)
+    made.related.emplace_back("graph launched", launched_at);
+  return made;
+}
+
+class CopyCheck {
+ public:
+  // `graph_site` is where the graph was launched, if the copy is one of its nodes.
+  CopyCheck(Tracker& tracker, const Event& copy, std::optional<unsigned> graph_site = {})
+      : tracker_(tracker), copy_(copy), graph_site_(graph_site) {}
+
+  // Reports the first side that is faulty.
+  bool passes() {
+    if (!copy_.size || !copy_.rows || !copy_.slices) return true;
+    cudaMemcpyKind way = copy_.direction;
+    bool to_device = way == cudaMemcpyHostToDevice || way == cudaMemcpyDeviceToDevice;
+    bool from_device = way == cudaMemcpyDeviceToHost || way == cudaMemcpyDeviceToDevice;
+    uint64_t written = extent(copy_.pitch, copy_.slice_pitch);
+    if (copy_.is_memset) return check("memset", copy_.address, written, true);
+    uint64_t read = extent(copy_.source_pitch, copy_.source_slice_pitch);
+    return (copy_.is_to_array || check("copy's write", copy_.address, written, to_device)) &&
+           (copy_.is_from_array || check("copy's read", copy_.source, read, from_device));
+  }
+
+ private:
+  uint64_t extent(size_t pitch, size_t slice_pitch) const {
+    __uint128_t slices = __uint128_t(copy_.slices - 1) * slice_pitch;
+    __uint128_t rows = __uint128_t(copy_.rows - 1) * pitch;
+    return (slices | rows) >> 64 ? UINT64_MAX
+                                 : std::min<__uint128_t>(slices + rows + copy_.size, UINT64_MAX);
+  }
+
+  // A pool's owner may copy or fill the whole of it, and what lies between its pieces.
+  Allocation* object_at(uint64_t address, uint64_t length, bool must_be_device) {
+    Allocation* whole = tracker_.pools.holding(address);
+    Allocation* piece = tracker_.allocations.holding(address);
+    if (whole && (!piece || tracker_.pools.is_heap(address, length))) return whole;
+    if (Allocation* known = must_be_device || piece ? tracker_.resolve(address) : nullptr)
+      return known;
+    return piece ? nullptr : tracker_.allocations.surrounding(address);
+  }
+
+  // `must_be_device` if the call says that it is device memory.
+  bool check(const char* what, const void* pointer, uint64_t length, bool must_be_device) {
+    uint64_t address = uint64_t(pointer);
+    Allocation* known = object_at(address, length, must_be_device);
+    if (known && known->memory == Memory::registered && !must_be_device) return true;
+    if (known && known->owner == Owner::foreign)
+      return true;  // mappings may adjoin; the driver checks
+    auto call = [&] { return what + (" of " + bytes(length)); };
+    if (!known) {
+      bool is_null = address < kNullRegion;
+      if (!is_null && (!must_be_device || is_known_to_cuda(pointer))) return true;
+      const char* kind = is_null                   ? "null-pointer"
+                         : is_host_memory(address) ? "host-pointer"
+                                                   : "out-of-bounds";
+      return fail(kind, call() + " at " + hexadecimal(address) +
+                            (must_be_device ? " is not in device memory" : " is in no memory"));
+    }
+    // By the time that a graph runs, it or another may have allocated this again.
+    bool is_freed = known->is_freed && !(known->is_in_graph && runs_later());
+    uint64_t offset = address - known->base;
+    if (!is_freed && offset <= known->size && length <= known->size - offset) return true;
+    std::string message = call() + " " + position(offset, length, known->size) + describe(*known);
+    return is_freed ? fail("use-after-free", message + ", which was freed", known)
+                    : fail("out-of-bounds", message, known);
+  }
+
+  bool runs_later() const {
+    return !graph_site_ &&
+           (copy_.is_graph_node || (copy_.is_asynchronous && is_capturing(copy_.stream)));
+  }
+
+  bool fail(const char* kind, const std::string& message, const Allocation* known = nullptr) const {
+    instrument::Finding made =
+        known ? finding(kind, copy_.site, message, known->allocated_at, known->freed_at)
+              : finding(kind, copy_.site, message);
+    instrument::report(graph_site_ ? in_graph(made, *graph_site_) : made);
+    return false;
+  }
+
+  Tracker& tracker_;
+  const Event& copy_;
+  std::optional<unsigned> graph_site_;
+};
+
+}  // namespace memcheck

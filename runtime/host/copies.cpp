@@ -1,0 +1,100 @@
+#include "copies.h"
+
+#include <instrument/copy_shapes.h>
+
+namespace instrument::runtime {
+namespace {
+
+Side side_of(cudaPitchedPtr memory, cudaPos position, bool is_array) {
+  if (is_array) return kArray;
+  size_t offset = (position.z * memory.ysize + position.y) * memory.pitch + position.x;
+  return {static_cast<char*>(memory.ptr) + offset, memory.pitch, memory.pitch * memory.ysize};
+}
+
+// Where an array takes part, the runtime API counts a row in its elements.
+size_t element_bytes(const cudaMemcpy3DParms& copy) {
+  cudaArray_t array = copy.srcArray ? copy.srcArray : copy.dstArray;
+  cudaChannelFormatDesc format{};
+  if (!array) return 1;
+  if (!is_cpu_device()) cudaArrayGetInfo(&format, nullptr, nullptr, array);
+  bool is_plain = format.f <= cudaChannelFormatKindFloat;  // others come in planes or blocks
+  return is_plain ? (format.x + format.y + format.z + format.w) / 8 : 0;
+}
+
+Event volume(const cudaMemcpy3DParms& copy, size_t element = 1) {
+  return copy_of(side_of(copy.dstPtr, copy.dstPos, copy.dstArray),
+                 side_of(copy.srcPtr, copy.srcPos, copy.srcArray),
+                 {element * copy.extent.width, copy.extent.height, copy.extent.depth}, copy.kind);
+}
+
+// A symbol that CUDA does not know gives null.
+char* address_in(const void* symbol, size_t offset) {
+  void* address = nullptr;
+  if (!observers().empty()) bind_modules();  // which is when they learn of variables
+  return cudaGetSymbolAddress(&address, symbol) ? nullptr : static_cast<char*>(address) + offset;
+}
+
+}  // namespace
+
+Event copy_of(Side to, Side from, cudaExtent bytes, cudaMemcpyKind direction) {
+  Event event;
+  event.kind = Kind::copy;
+  event.address = to.start, event.pitch = to.pitch, event.slice_pitch = to.slice_pitch;
+  event.source = from.start;
+  event.source_pitch = from.pitch, event.source_slice_pitch = from.slice_pitch;
+  event.is_to_array = to.is_array, event.is_from_array = from.is_array;
+  event.size = bytes.width, event.rows = bytes.height, event.slices = bytes.depth;
+  event.direction = direction;
+  return event;
+}
+
+Event copy_of(void* to, const void* from, size_t size, cudaMemcpyKind direction) {
+  return copy_of({to, size}, {from, size}, {size, 1, 1}, direction);
+}
+
+Event fill_of(void* to, size_t pitch, size_t width, size_t height) {
+  Event event = copy_of({to, pitch}, {}, {width, height, 1}, cudaMemcpyDefault);
+  event.is_memset = true;
+  return event;
+}
+
+Event fill_of(cudaPitchedPtr to, cudaExtent bytes) {
+  Event event = fill_of(to.ptr, to.pitch, bytes.width, bytes.height);
+  event.slices = bytes.depth, event.slice_pitch = to.pitch * to.ysize;
+  return event;
+}
+
+Event fill_of(const cudaMemsetParams* fill) {
+  if (!fill) return fill_of(nullptr, 0, 0);
+  return fill_of(fill->dst, fill->pitch, fill->width * fill->elementSize, fill->height);
+}
+
+Event copy_of(const cudaMemcpy3DParms* copy) {
+  return copy ? volume(*copy, element_bytes(*copy)) : volume({});
+}
+
+Event copy_of(const cudaMemcpy3DPeerParms* copy) {
+  return copy ? volume(as_3d(*copy), element_bytes(as_3d(*copy))) : volume({});
+}
+
+Event copy_of(const cudaMemcpy3DBatchOp* copy) {
+  size_t element = element_bytes(as_3d(*copy));
+  return volume(as_3d(*copy, element), element);
+}
+
+Event copy_of(const CUDA_MEMCPY2D* copy) { return copy ? volume(as_3d(*copy)) : volume({}); }
+Event copy_of(const CUDA_MEMCPY3D* copy) { return copy ? volume(as_3d(*copy)) : volume({}); }
+
+Event copy_to_symbol(const void* symbol, const void* from, size_t size, size_t offset,
+                     cudaMemcpyKind direction) {
+  char* to = address_in(symbol, offset);
+  return copy_of(to, from, to ? size : 0, direction);
+}
+
+Event copy_from_symbol(void* to, const void* symbol, size_t size, size_t offset,
+                       cudaMemcpyKind direction) {
+  char* from = address_in(symbol, offset);
+  return copy_of(to, from, from ? size : 0, direction);
+}
+
+}  // namespace instrument::runtime

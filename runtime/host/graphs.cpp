@@ -1,0 +1,286 @@
+#include "graphs.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "copies.h"
+
+namespace instrument::runtime {
+namespace {
+
+// An event that owns its arguments. Its kind is `call` if the node is of no interest to tools.
+struct Node {
+  cudaGraphNode_t handle = nullptr;
+  Event event;
+  std::shared_ptr<void> storage;
+  std::vector<Node> children;  // of a child graph, or a conditional node's bodies
+  bool is_enabled = true, is_known = true;
+};
+
+struct Executable {
+  Node root;
+  std::unordered_map<cudaGraphNode_t, Node*> by_handle;
+  std::shared_ptr<const Replay> replay;  // null after a change
+};
+
+struct Graphs {
+  std::recursive_mutex mutex;
+  std::map<cudaGraphExec_t, Executable> executables;
+  std::map<cudaGraphNode_t, std::vector<cudaGraph_t>> bodies;
+  struct Origin {
+    unsigned site = kNoSite;
+    size_t padding = 0;
+  };
+  std::unordered_map<size_t, Origin> sites, older_sites;  // by the digest of an event
+  std::unordered_set<const void*> kernels;  // the others in a graph are a library's or a tool's
+  std::unordered_map<const void*, std::vector<ParameterPlace>> parameters;
+};
+
+Graphs& graphs() {
+  static Graphs* instance = new Graphs;
+  return *instance;
+}
+
+const std::vector<ParameterPlace>& known_parameters(const void* function) {
+  auto [entry, is_new] = graphs().parameters.try_emplace(function);
+  if (is_new && find_kernel(function)) entry->second = parameters_of(function);
+  return entry->second;
+}
+
+// It leaves out what CUDA may rewrite, such as how a dense copy is cut into rows.
+size_t digest(const Event& event) {
+  std::string text;
+  auto add = [&](const void* bytes, size_t size) {
+    text.append(static_cast<const char*>(bytes), size);
+  };
+  const uint64_t words[] = {uint64_t(event.kind), uint64_t(event.address), uint64_t(event.source),
+                            event.size * event.rows * event.slices + event.padding,
+                            uint64_t(event.function)};
+  add(words, sizeof words);
+  if (void** argument = event.arguments)
+    for (ParameterPlace each : known_parameters(event.function)) add(*argument++, each.size);
+  return std::hash<std::string>()(text);
+}
+
+Graphs::Origin origin_of(const Event& event) {
+  size_t key = digest(event);
+  for (const auto* sites : {&graphs().sites, &graphs().older_sites})
+    if (auto found = sites->find(key); found != sites->end()) return found->second;
+  return {};
+}
+
+void keep_arguments(Node& node) {
+  struct Arguments {
+    std::vector<std::string> values;
+    std::vector<void*> places;
+  };
+  void** given = std::exchange(node.event.arguments, nullptr);
+  if (!given || !find_kernel(node.event.function)) return;
+  auto kept = std::make_shared<Arguments>();
+  for (ParameterPlace each : known_parameters(node.event.function))
+    kept->values.emplace_back(static_cast<const char*>(*given++), each.size);
+  for (std::string& value : kept->values) kept->places.push_back(value.data());
+  node.event.arguments = kept->places.data();
+  node.storage = kept;
+}
+
+void assign(Node& node, const Event& event) {
+  node.event = event;
+  node.event.is_graph_node = node.event.is_asynchronous = true;
+  keep_arguments(node);
+}
+
+// The runtime API cannot name a kernel that only the driver knows.
+Event read_kernel(cudaGraphNode_t handle, std::vector<void*>& unpacked) {
+  static auto* ask_driver =
+      driver_function<decltype(cuGraphKernelNodeGetParams)>("cuGraphKernelNodeGetParams");
+  cudaKernelNodeParams with{};
+  if (!cudaGraphKernelNodeGetParams(handle, &with))
+    if (Event event = launch_of(&with, unpacked); graphs().kernels.count(event.function))
+      return event;
+  CUDA_KERNEL_NODE_PARAMS other{};
+  if (!ask_driver || ask_driver(handle, &other)) return {};
+  for (void* function : {static_cast<void*>(other.func), static_cast<void*>(other.kern)}) {
+    memcpy(static_cast<void*>(&with), &other, sizeof with);
+    with.func = function;
+    if (Event event = launch_of(&with, unpacked); graphs().kernels.count(event.function))
+      return event;
+  }
+  return {};
+}
+
+bool read_graph(cudaGraph_t graph, std::vector<Node>& nodes);
+
+// False if CUDA will not say what the node does.
+bool read_node(Node& node) {
+  cudaGraphNodeType type;
+  if (cudaGraphNodeGetType(node.handle, &type)) return true;  // one that only the driver has
+  Event event;
+  std::vector<void*> unpacked;
+  if (type == cudaGraphNodeTypeKernel) {
+    event = read_kernel(node.handle, unpacked);
+  } else if (cudaMemcpy3DParms copy{}; type == cudaGraphNodeTypeMemcpy) {
+    if (cudaGraphMemcpyNodeGetParams(node.handle, &copy)) return false;
+    event = copy_of(&copy);
+  } else if (cudaMemsetParams fill{}; type == cudaGraphNodeTypeMemset) {
+    if (cudaGraphMemsetNodeGetParams(node.handle, &fill)) return false;
+    event = fill_of(&fill);
+  } else if (cudaMemAllocNodeParams made{}; type == cudaGraphNodeTypeMemAlloc) {
+    if (cudaGraphMemAllocNodeGetParams(node.handle, &made)) return false;
+    event.kind = Kind::allocate, event.address = made.dptr, event.size = made.bytesize;
+  } else if (void* freed = nullptr; type == cudaGraphNodeTypeMemFree) {
+    if (cudaGraphMemFreeNodeGetParams(node.handle, &freed)) return false;
+    event.kind = Kind::free, event.address = freed;
+  } else if (cudaGraph_t child = nullptr; type == cudaGraphNodeTypeGraph) {
+    return !cudaGraphChildGraphNodeGetGraph(node.handle, &child) &&
+           read_graph(child, node.children);
+  } else if (type == cudaGraphNodeTypeConditional) {
+    auto bodies = graphs().bodies.find(node.handle);
+    return bodies != graphs().bodies.end() &&
+           std::all_of(bodies->second.begin(), bodies->second.end(),
+                       [&](cudaGraph_t body) { return read_graph(body, node.children); });
+  }
+  Graphs::Origin origin = origin_of(event);
+  event.site = origin.site, event.size -= event.padding = origin.padding;
+  assign(node, event);
+  return true;
+}
+
+// Each node comes after those that it depends on. The walk starts from the last nodes and follows
+// the edges in order, as cudaGraphExecUpdate does when it pairs the nodes of two graphs.
+bool read_graph(cudaGraph_t graph, std::vector<Node>& nodes) {
+  using Handles = std::vector<cudaGraphNode_t>;
+  size_t count = 0;
+  if (cudaGraphGetNodes(graph, nullptr, &count)) return false;
+  Handles all(count);
+  if (count && cudaGraphGetNodes(graph, all.data(), &count)) return false;
+  std::unordered_map<cudaGraphNode_t, Handles> dependencies;
+  std::unordered_set<cudaGraphNode_t> awaited, seen;
+  for (cudaGraphNode_t node : all) {
+    if (cudaGraphNodeGetDependencies(node, nullptr, nullptr, &count)) return false;
+    Handles& earlier = dependencies[node] = Handles(count);
+    std::vector<cudaGraphEdgeData> edges(count);  // CUDA refuses to leave these out
+    if (count && cudaGraphNodeGetDependencies(node, earlier.data(), edges.data(), &count))
+      return false;
+    awaited.insert(earlier.begin(), earlier.end());
+  }
+  std::vector<std::pair<cudaGraphNode_t, size_t>> path;  // with its next dependency to visit
+  for (cudaGraphNode_t last : all) {
+    if (!awaited.count(last)) path.push_back({last, 0});
+    while (!path.empty()) {
+      auto [handle, next] = path.back();
+      if (const Handles& earlier = dependencies[handle]; next < earlier.size()) {
+        ++path.back().second;
+        if (seen.insert(earlier[next]).second) path.push_back({earlier[next], 0});
+        continue;
+      }
+      Node& node = nodes.emplace_back();
+      node.handle = handle;
+      node.is_known = read_node(node);
+      path.pop_back();
+    }
+  }
+  return true;
+}
+
+Node read_whole(cudaGraph_t graph) {
+  Node root;
+  root.is_known = read_graph(graph, root.children);
+  return root;
+}
+
+void index(Executable& executable, Node& parent) {
+  for (Node& node : parent.children) {
+    executable.by_handle[node.handle] = &node;
+    index(executable, node);
+  }
+}
+
+// An update leaves each node its first handle, and leaves it disabled if it was.
+void update(Node& node, const Node& newer) {
+  node.event = newer.event, node.storage = newer.storage;
+  node.is_known = newer.is_known && node.children.size() == newer.children.size();
+  for (size_t at = 0; node.is_known && at < node.children.size(); ++at)
+    update(node.children[at], newer.children[at]);
+}
+
+// A null `handle` stands for the whole graph.
+template <class Change>
+void change(cudaGraphExec_t executable, cudaGraphNode_t handle, Change apply) {
+  std::lock_guard lock(graphs().mutex);
+  auto found = graphs().executables.find(executable);
+  if (found == graphs().executables.end()) return;
+  auto& [root, by_handle, replay] = found->second;
+  replay = nullptr;
+  if (Node* node = handle ? by_handle[handle] : &root)
+    apply(*node);
+  else
+    root.is_known = false;
+}
+
+void flatten(const Node& node, Replay& replay) {
+  replay.is_whole &= node.is_known;
+  if (!node.is_enabled || !node.is_known) return;
+  if (node.event.kind != Kind::call) {
+    name_kernel(replay.events.emplace_back(node.event));
+    replay.storage.push_back(node.storage);
+  }
+  for (const Node& child : node.children) flatten(child, replay);
+}
+
+}  // namespace
+
+void note_node(const Event& event) {
+  constexpr size_t kMostSites = 1 << 18;  // a program may capture without end
+  std::lock_guard lock(graphs().mutex);
+  if (event.function) graphs().kernels.insert(event.function);
+  if (graphs().sites.size() > kMostSites) graphs().older_sites = std::exchange(graphs().sites, {});
+  graphs().sites[digest(event)] = {event.site, event.padding};
+}
+
+void note_if_captured(const Event& event) {
+  if (event.is_asynchronous && is_capturing(event.stream)) note_node(event);
+}
+
+void note_bodies(cudaGraphNode_t conditional, std::vector<cudaGraph_t> bodies) {
+  std::lock_guard lock(graphs().mutex);
+  graphs().bodies[conditional] = std::move(bodies);
+}
+
+void instantiated(cudaGraphExec_t handle, cudaGraph_t graph) {
+  std::lock_guard lock(graphs().mutex);
+  Executable& executable = graphs().executables[handle] = {read_whole(graph), {}, nullptr};
+  index(executable, executable.root);
+}
+
+void updated(cudaGraphExec_t executable, cudaGraphNode_t child_node, cudaGraph_t graph) {
+  change(executable, child_node, [&](Node& node) { update(node, read_whole(graph)); });
+}
+
+void node_updated(cudaGraphExec_t executable, cudaGraphNode_t handle, const Event& event) {
+  change(executable, handle, [&](Node& node) { assign(node, event); });
+}
+
+void node_enabled(cudaGraphExec_t executable, cudaGraphNode_t handle, bool is_enabled) {
+  change(executable, handle, [&](Node& node) { node.is_enabled = is_enabled; });
+}
+
+void forget_executable(cudaGraphExec_t executable) {
+  std::lock_guard lock(graphs().mutex);
+  graphs().executables.erase(executable);
+}
+
+std::shared_ptr<const Replay> replay_of(cudaGraphExec_t executable) {
+  std::lock_guard lock(graphs().mutex);
+  auto found = graphs().executables.find(executable);
+  if (found == graphs().executables.end()) return std::make_shared<Replay>(Replay{{}, {}, false});
+  if (!found->second.replay) {
+    auto replay = std::make_shared<Replay>();
+    flatten(found->second.root, *replay);
+    found->second.replay = replay;
+  }
+  return found->second.replay;
+}
+
+}  // namespace instrument::runtime

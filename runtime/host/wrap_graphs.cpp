@@ -1,0 +1,223 @@
+// Wrappers of the calls that build, change and launch graphs.
+#include <instrument/coverage.h>
+
+#include "copies.h"
+#include "graphs.h"
+
+namespace instrument::runtime {
+
+// The driver's descriptions begin as the runtime's do, and its copy's alone differs.
+static_assert(offsetof(CUDA_KERNEL_NODE_PARAMS, extra) == offsetof(cudaKernelNodeParams, extra));
+static_assert(offsetof(CUDA_MEMSET_NODE_PARAMS, height) == offsetof(cudaMemsetParams, height));
+static_assert(offsetof(CUDA_MEM_ALLOC_NODE_PARAMS, dptr) == offsetof(cudaMemAllocNodeParams, dptr));
+
+Event launch_of(const cudaKernelNodeParams* node, std::vector<void*>& unpacked) {
+  Event event;
+  event.kind = Kind::launch;
+  if (!node) return event;
+  event.function = as_registered(node->func);
+  event.grid = node->gridDim, event.block = node->blockDim;
+  event.shared_bytes = node->sharedMemBytes;
+  unpacked = arguments_in(node->extra, event.function);
+  event.arguments = unpacked.empty() ? node->kernelParams : unpacked.data();
+  return event;
+}
+
+namespace {
+
+using Direction = cudaMemcpyKind;
+
+// One call that adds a node or changes one.
+class Edit {
+ public:
+  Call call;
+
+  // A driver's node may name its kernel in a field that the runtime's lacks.
+  Event kernel(const cudaKernelNodeParams* given) {
+    cudaKernelNodeParams node = given ? *given : cudaKernelNodeParams{};
+    if (given && !node.func && call.is_driver)
+      node.func = reinterpret_cast<const CUDA_KERNEL_NODE_PARAMS*>(given)->kern;
+    return launch_of(&node, unpacked_);
+  }
+
+  // Unpadded, since the program can read the node's size back.
+  Event allocation(const cudaMemAllocNodeParams* node) {
+    Event event;
+    if (node) event.kind = Kind::allocate, event.size = node->bytesize, allocated_ = &node->dptr;
+    return event;
+  }
+
+  static Event free_of(const void* address) {
+    Event event;
+    event.kind = Kind::free, event.address = address;
+    return event;
+  }
+
+  Event any(const cudaGraphNodeParams* node) {
+    switch (node ? node->type : cudaGraphNodeTypeEmpty) {
+      case cudaGraphNodeTypeKernel:
+        return kernel(reinterpret_cast<const cudaKernelNodeParams*>(&node->kernel));
+      case cudaGraphNodeTypeMemcpy:
+        return call.is_driver
+                   ? copy_of(&reinterpret_cast<const CUgraphNodeParams*>(node)->memcpy.copyParams)
+                   : copy_of(&node->memcpy.copyParams);
+      case cudaGraphNodeTypeMemset:
+        return fill_of(reinterpret_cast<const cudaMemsetParams*>(&node->memset));
+      case cudaGraphNodeTypeMemAlloc:
+        return allocation(reinterpret_cast<const cudaMemAllocNodeParams*>(&node->alloc));
+      case cudaGraphNodeTypeMemFree:
+        return free_of(node->free.dptr);
+      default:
+        return {};
+    }
+  }
+
+  // Observers hear now of a copy, which they may refuse, and of an allocation, whose address the
+  // program has from now on. Nothing is launched or freed until the graph runs.
+  template <class... Arguments>
+  cudaError_t put(const Event& description, Arguments... arguments) {
+    event_ = call.event(description.kind, description);
+    event_.is_graph_node = true;
+    if (const Kernel* kernel = find_kernel(event_.function); kernel && kernel->is_recursive)
+      make_stack_room();
+    auto make = [&] {
+      if (!call(arguments...) && allocated_) event_.address = *allocated_;
+      return call.status;
+    };
+    bool is_told = event_.kind == Kind::copy || event_.kind == Kind::allocate;
+    cudaError_t status = is_told ? dispatch(event_, make) : make();
+    if (!status) note_node(event_);
+    return status;
+  }
+
+  template <class... Rest>
+  cudaError_t update(const Event& description, cudaGraphExec_t executable, cudaGraphNode_t node,
+                     Rest... rest) {
+    cudaError_t status = put(description, executable, node, rest...);
+    if (!status && event_.kind != Kind::call) node_updated(executable, node, event_);
+    return status;
+  }
+
+ private:
+  Event event_;
+  std::vector<void*> unpacked_;
+  void* const* allocated_ = nullptr;
+};
+
+}  // namespace
+
+#define LIST(...) __VA_ARGS__
+#define WRAP_ADD(name, parameters, arguments, description)                              \
+  cudaError_t __instrument_graph_add_##name(cudaGraphNode_t* node, cudaGraph_t graph,   \
+                                            const cudaGraphNode_t* after, size_t count, \
+                                            LIST parameters) {                          \
+    Edit edit;                                                                          \
+    return edit.put(description, node, graph, after, count, LIST arguments);            \
+  }
+#define WRAP_SET(name, parameters, arguments, description)                           \
+  cudaError_t __instrument_graph_set_##name(cudaGraphNode_t node, LIST parameters) { \
+    Edit edit;                                                                       \
+    return edit.put(description, node, LIST arguments);                              \
+  }
+#define WRAP_UPDATE(name, parameters, arguments, description)                                    \
+  cudaError_t __instrument_graph_update_##name(cudaGraphExec_t executable, cudaGraphNode_t node, \
+                                               LIST parameters) {                                \
+    Edit edit;                                                                                   \
+    return edit.update(description, executable, node, LIST arguments);                           \
+  }
+#define WRAP(...) WRAP_ADD(__VA_ARGS__) WRAP_SET(__VA_ARGS__) WRAP_UPDATE(__VA_ARGS__)
+
+extern "C" {
+
+// clang-format off
+WRAP(kernel, (const cudaKernelNodeParams* with), (with), edit.kernel(with))
+WRAP(memcpy, (const cudaMemcpy3DParms* with), (with), copy_of(with))
+WRAP(memcpy_1d, (void* to, const void* from, size_t size, Direction kind),
+     (to, from, size, kind), copy_of(to, from, size, kind))
+WRAP(memcpy_to_symbol, (const void* to, const void* from, size_t size, size_t at, Direction kind),
+     (to, from, size, at, kind), copy_to_symbol(to, from, size, at, kind))
+WRAP(memcpy_from_symbol, (void* to, const void* from, size_t size, size_t at, Direction kind),
+     (to, from, size, at, kind), copy_from_symbol(to, from, size, at, kind))
+WRAP(memset, (const cudaMemsetParams* with), (with), fill_of(with))
+WRAP_ADD(driver_memcpy, (const CUDA_MEMCPY3D* with, CUcontext in), (with, in), copy_of(with))
+WRAP_SET(driver_memcpy, (const CUDA_MEMCPY3D* with), (with), copy_of(with))
+WRAP_UPDATE(driver_memcpy, (const CUDA_MEMCPY3D* with, CUcontext in), (with, in), copy_of(with))
+WRAP_ADD(driver_memset, (const cudaMemsetParams* with, CUcontext in), (with, in), fill_of(with))
+WRAP_SET(driver_memset, (const cudaMemsetParams* with), (with), fill_of(with))
+WRAP_UPDATE(driver_memset, (const cudaMemsetParams* with, CUcontext in), (with, in), fill_of(with))
+WRAP_ADD(allocation, (cudaMemAllocNodeParams* with), (with), edit.allocation(with))
+WRAP_ADD(free, (void* address), (address), edit.free_of(address))
+WRAP_SET(node, (cudaGraphNodeParams* with), (with), edit.any(with))
+// clang-format on
+
+cudaError_t __instrument_graph_add_node(cudaGraphNode_t* node, cudaGraph_t graph,
+                                        const cudaGraphNode_t* after,
+                                        const cudaGraphEdgeData* edges, size_t count,
+                                        cudaGraphNodeParams* with) {
+  Edit edit;
+  cudaError_t status = edit.put(edit.any(with), node, graph, after, edges, count, with);
+  if (status || with->type != cudaGraphNodeTypeConditional) return status;
+  cudaGraph_t* bodies = with->conditional.phGraph_out;
+  note_bodies(*node, {bodies, bodies + with->conditional.size});
+  return status;
+}
+
+cudaError_t __instrument_graph_update_node(cudaGraphExec_t executable, cudaGraphNode_t node,
+                                           cudaGraphNodeParams* with) {
+  Edit edit;
+  cudaError_t status = edit.update(edit.any(with), executable, node, with);
+  if (!status && with->type == cudaGraphNodeTypeGraph) updated(executable, node, with->graph.graph);
+  return status;
+}
+
+cudaError_t __instrument_graph_update_child(cudaGraphExec_t executable, cudaGraphNode_t node,
+                                            cudaGraph_t child) {
+  Call call;
+  if (!call(executable, node, child)) updated(executable, node, child);
+  return call.status;
+}
+
+cudaError_t __instrument_graph_update(cudaGraphExec_t executable, cudaGraph_t graph, void* result) {
+  Call call;
+  if (!call(executable, graph, result)) updated(executable, nullptr, graph);
+  return call.status;
+}
+
+cudaError_t __instrument_graph_enable(cudaGraphExec_t executable, cudaGraphNode_t node,
+                                      unsigned is_enabled) {
+  Call call;
+  if (!call(executable, node, is_enabled)) node_enabled(executable, node, is_enabled);
+  return call.status;
+}
+
+// `how` is flags, or a pointer to parameters.
+cudaError_t __instrument_graph_instantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
+                                           uint64_t how) {
+  Call call;
+  if (!call(executable, graph, how)) instantiated(*executable, graph);
+  return call.status;
+}
+
+cudaError_t __instrument_graph_destroy(cudaGraphExec_t executable) {
+  Call call;
+  forget_executable(executable);
+  return call(executable);
+}
+
+cudaError_t __instrument_graph_launch(cudaGraphExec_t executable, cudaStream_t stream) {
+  Call call;
+  std::shared_ptr<const Replay> replay = replay_of(executable);
+  Event event = call.event_on(stream, Kind::launch);
+  event.kernel = "a CUDA graph";
+  event.nodes = &replay->events;
+  if (cudaError_t status = launch(event, [&] { return call(executable, stream); })) return status;
+  if (is_capturing(event.stream)) return cudaSuccess;
+  if (!replay->is_whole && has_checkers())
+    mark_incomplete("a graph was launched, and not all of its nodes are known");
+  for (const Event& node : replay->events)
+    if (node.function) count_launch(node.function);
+  return cudaSuccess;
+}
+
+}  // extern "C"
+}  // namespace instrument::runtime
