@@ -87,6 +87,8 @@ _WRAPPERS: dict[Kind | None, _Wrappers] = {
         **{f"{name}_async": tuple(map(_with_stream, calls)) for name, calls in _COPIES.items()},
         "memcpy_batch": ("cudaMemcpyBatchAsync", "cuMemcpyBatchAsync_v2"),
         "memcpy_3d_batch": ("cudaMemcpy3DBatchAsync", "cuMemcpy3DBatchAsync_v2"),
+        "write_32": ("cuStreamWriteValue32_v2",),
+        "write_64": ("cuStreamWriteValue64_v2",),
         "memcpy_with": ("cudaMemcpyWithAttributesAsync", "cuMemcpyWithAttributesAsync"),
         "memcpy_3d_with": ("cudaMemcpy3DWithAttributesAsync", "cuMemcpy3DWithAttributesAsync"),
         **_node_edits("memcpy", ("cuda", "Memcpy", "")),

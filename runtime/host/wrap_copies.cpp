@@ -96,6 +96,23 @@ extern "C" cudaError_t __instrument_memcpy_batch(void* const* to, const void* co
   });
 }
 
+template <class Value>
+static cudaError_t write_value(cudaStream_t stream, void* to, Value value, unsigned flags) {
+  Call call;
+  Event event = call.event_on(stream, Kind::copy, fill_of(to, 0, sizeof value));
+  return dispatch(event, [&] { return call(stream, to, value, flags); });
+}
+
+extern "C" cudaError_t __instrument_write_32(cudaStream_t stream, void* to, uint32_t value,
+                                             unsigned flags) {
+  return write_value(stream, to, value, flags);
+}
+
+extern "C" cudaError_t __instrument_write_64(cudaStream_t stream, void* to, uint64_t value,
+                                             unsigned flags) {
+  return write_value(stream, to, value, flags);
+}
+
 // CUDA 13.0 lacks these two, which are batches of one.
 extern "C" cudaError_t __instrument_memcpy_with(void* to, const void* from, size_t size,
                                                 void* attributes, cudaStream_t stream) {

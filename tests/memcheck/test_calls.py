@@ -1,4 +1,3 @@
-import shutil
 from pathlib import Path
 
 import pytest
@@ -35,18 +34,23 @@ def test_addresses_copies_graphs_and_contexts(cuda):
     assert program.run("limit_lowered").stdout.split() == ["cudaSuccess", "cudaErrorInvalidValue"]
 
 
-def test_nvtx_pool_annotations(cuda, tmp_path):
-    nvcc = shutil.which("nvcc")
-    folders = [*Toolchain().cuda.include_directories, Path("/usr/local/cuda/include")]
-    folders += [Path(nvcc).resolve().parents[1] / "include"] if nvcc else []
-    found = [each / "nvtx3" for each in folders if (each / "nvtx3/nvToolsExtMem.h").exists()]
-    if not found:
+def test_nvtx_pool_annotations(cuda):
+    folders = Toolchain().cuda.include_directories
+    if not any((each / "nvtx3/nvToolsExtMem.h").exists() for each in folders):
         pytest.skip("NVTX's headers are not installed")
-    (tmp_path / "nvtx3").symlink_to(found[0])
     source = PROGRAMS / "nvtx.cu"
-    program = cuda.build(source, tools=["memcheck"], flags=[f"-isystem{tmp_path}"])
+    program = cuda.build(source, tools=["memcheck"])
     runs = check_cases(program, source, has_twins=True)
 
     (finding,) = runs["into_next"].findings
     assert "just past the end of the 256-byte piece of a pool" in finding.message
     assert finding.related[0].line == line_of(source, "nvtxMemRegionsRegister(")
+
+
+@pytest.mark.gpu
+def test_arrays_conditional_nodes_and_the_drivers_graphs(cuda):
+    source = PROGRAMS / "gpu_calls.cu"
+    program = cuda.build(source, tools=["memcheck:leaks=false"], flags=["-lcuda"])
+    runs = check_cases(program, source, has_twins=True)
+
+    assert launches_by_kernel(runs["ok_driver_graph"]) == {"put": (1, 1)}

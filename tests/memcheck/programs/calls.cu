@@ -1,17 +1,11 @@
 // Where allocations lie, and what CUDA's calls do under memcheck. `k` is 0 in the ok_ twin of each
-// case, and 1 otherwise. A case exits with 3 if CUDA does not behave as it would without us.
+// case, and 1 otherwise.
 #include <cuda.h>
 #include <instrument/pool.h>
 
-#include <algorithm>
-#include <cstdio>
-#include <cstdlib>
-#include <vector>
+#include <initializer_list>
 
-#include "cases.h"
-
-#define REQUIRE(condition) \
-  if (!(condition)) printf("line %d: %s\n", __LINE__, #condition), exit(3)
+#include "require.h"
 
 constexpr int N = 100, kBytes = N * sizeof(int);
 __device__ int variable[N];
