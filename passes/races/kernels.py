@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntFlag
@@ -13,8 +12,9 @@ from typing import Any
 from instrument import Site, ir
 
 from .accesses import COARSEST_SHIFT, UNKNOWN_ROOT, Access, Detail, Uses, ordering_of
+from .barriers import signals, waits
 from .phases import Phases
-from .program import is_block_barrier, is_cluster_barrier, is_fence
+from .program import is_block_barrier, is_fence
 from .roots import SHARED_SPACE, Argument
 
 _VARIABLES = Argument(-1)
@@ -40,40 +40,8 @@ def is_warp_barrier(site: Site) -> bool:
     return site.kind == "warp" and site.operation.startswith("bar.warp")
 
 
-def signals(site: Site) -> bool:
-    """Whether it arrives at a named barrier, an `mbarrier` or the cluster's barrier."""
-    return bool(_barrier_words(site) & {"sync", "red", "arrive", "complete"})
-
-
-def waits(site: Site) -> bool:
-    return bool(_barrier_words(site) & {"sync", "red", "wait"})
-
-
-def _barrier_words(site: Site) -> set[str]:
-    if site.kind != "barrier" or is_block_barrier(site):
-        return set()
-    return set(re.split(r"[._]", site.operation))
-
-
-def barrier_detail(site: Site) -> Detail:
-    """The order and scope of a site that signals or waits.
-
-    Programs arrive at another block's `mbarrier`, and wait for such arrivals, with the default
-    scope of a block, which GPUs honour.
-    """
-    detail = Detail.RELEASES | Detail.NARROW if is_bulk_copy(site) else ordering_of(site)
-    if site.in_cluster or (waits(site) and "mbarrier" in site.operation):
-        detail |= Detail.REACHES_CLUSTER
-    return detail | Detail.CLUSTER_BARRIER if is_cluster_barrier(site) else detail
-
-
 def uses_clusters(sites: Iterable[Site]) -> bool:
     return any(site.scope == "cluster" or site.in_cluster for site in sites)
-
-
-def is_bulk_copy(site: Site) -> bool:
-    """It signals an `mbarrier` once it is done."""
-    return site.kind == "write" and "bulk" in site.operation and "mbarrier" in site.operation
 
 
 @dataclass
@@ -85,6 +53,7 @@ class Code:
     accesses: list[Access]
     checked: list[Access]
     needs: Needs = IN_FUNCTIONS
+    barrier_identities: dict[Site, ir.Value] = field(default_factory=dict)
     barrier_numbers: dict[Site, int] = field(default_factory=dict)
 
     @property
@@ -174,7 +143,7 @@ def _drop_separated(kernel: Code) -> bool:
 
 
 def _has_releases(sites: Sequence[Site], accesses: Sequence[Access]) -> bool:
-    if any(signals(site) or waits(site) or is_bulk_copy(site) for site in sites):
+    if any(signals(site) or waits(site) for site in sites):
         return True
     flags = [each.site for each in accesses if each.writes_flag]
     fences = [site for site in sites if is_fence(site)] if flags else []

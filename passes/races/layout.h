@@ -53,7 +53,9 @@ class LaunchLayout {
 
   // False if the threads and sites leave a stamp too few bits.
   bool divide_stamp(size_t sites) {
-    constexpr int kFewestValueBits = 6, kMostValueBits = 24, kAmpleTimeBits = 20;
+    constexpr int kFewestValueBits = 6, kMostValueBits = 24;
+    int ample_time_bits =
+        plan.has_releases ? 24 : 20;  // a thread may fence each time that it polls
     unsigned rank_bits = plan.has_clusters ? kRankBits : 0;
     unsigned thread_bits = bits_for(plan.threads), block_bits = bits_for(plan.blocks) + rank_bits;
     plan.site_bits = bits_for(sites);
@@ -61,7 +63,7 @@ class LaunchLayout {
     bool has_time = facts_["has_time"].number;
     if (left < kFewestValueBits + has_time) return false;
     plan.value_bits =
-        std::clamp(left - has_time * kAmpleTimeBits, kFewestValueBits, kMostValueBits);
+        std::clamp(left - has_time * ample_time_bits, kFewestValueBits, kMostValueBits);
     unsigned time_bits = std::min(left - plan.value_bits, 24u);  // as many as a ledger holds
     plan.thread_shift = plan.value_bits + time_bits;
     plan.block_shift = plan.thread_shift + thread_bits;

@@ -30,15 +30,14 @@ struct Flag {
 INSTRUMENT_DEVICE Flag flag_of(const Thread& self, Detail detail, const void* address) {
   bool is_remote = self.plan().has_clusters && instrument::is_in_other_block(address);
   if (detail.space_of(address) == Space::global && !is_remote) return {address, detail.scope()};
-  return {reinterpret_cast<const void*>(shared_offset(address) + kOtherBarriers + 4),
+  return {reinterpret_cast<const void*>(shared_offset(address) + kFirstOther),
           Reach(min(detail.scope(), widest_in_shared(self)))};
 }
 
-// Named barriers and `mbarrier` objects are all taken for one flag.
-INSTRUMENT_DEVICE Flag flag_of_barrier(const Thread& self, Detail detail) {
-  BarrierFlag which = !detail.is_cluster_barrier() ? kOtherBarriers
-                      : self.cluster_barriers % 2  ? kOddPhase
-                                                   : kEvenPhase;
+// `key` is a named barrier's number, or an `mbarrier`'s address in shared memory.
+INSTRUMENT_DEVICE Flag flag_of_barrier(const Thread& self, Detail detail, unsigned key) {
+  uint64_t which = kFirstOther + 4 * (key & kOffsetMask);
+  if (detail.is_cluster_barrier()) which = self.cluster_barriers % 2 ? kOddPhase : kEvenPhase;
   return {reinterpret_cast<const void*>(which), Reach(min(detail.scope(), widest_in_shared(self)))};
 }
 
@@ -274,18 +273,18 @@ INLINED void racecheck_depart(Thread& self, unsigned bits, unsigned barrier) {
 }
 
 // Any other barrier is a flag: an arrival writes it and a wait reads it, each with its own order.
-OUT_OF_LINE void racecheck_signal(Thread& self, unsigned bits) {
+OUT_OF_LINE void racecheck_signal(Thread& self, unsigned bits, unsigned key) {
   Detail detail{bits};
   if (!self.checked_roots) return;
-  Flag flag = flag_of_barrier(self, detail);
+  Flag flag = flag_of_barrier(self, detail, key);
   write_flag(self, flag.address, flag.reach, detail.releases());
 }
 
-OUT_OF_LINE void racecheck_wait(Thread& self, unsigned bits) {
+OUT_OF_LINE void racecheck_wait(Thread& self, unsigned bits, unsigned key) {
   Detail detail{bits};
   if (!self.checked_roots) return;
   forget_lock_history(self);
-  Flag flag = flag_of_barrier(self, detail);
+  Flag flag = flag_of_barrier(self, detail, key);
   read_flag(self, flag.address, flag.reach, detail.acquires());
   self.cluster_barriers += detail.is_cluster_barrier();
 }

@@ -10,7 +10,7 @@ from typing import Any
 from instrument import Context, Site, Tool, demangle, ir
 
 from ..undefined import drop_assumptions
-from . import kernels
+from . import barriers, kernels
 from .accesses import Access, Detail, can_race, ordering_of
 from .flags import Flags
 from .kernels import Code, Needs
@@ -19,6 +19,7 @@ from .program import (
     ends_thread,
     i32,
     is_block_barrier,
+    is_cluster_barrier,
     is_fence,
     reached_from,
     sites_by_function,
@@ -54,6 +55,7 @@ class Racecheck(Tool):
         functions = [
             code for code in codes.values() if not code.function.is_kernel and code.matters
         ]
+        _identify_barriers(list(codes.values()))
         if kernels.uses_clusters(context.sites):
             for code in functions:
                 code.needs |= Needs.CLUSTERS
@@ -91,6 +93,25 @@ class Racecheck(Tool):
         flags = Flags(function, sites)
         accesses = [Access.of(site, flags) for site in sites if can_race(site)]
         return Code(function, sites, accesses, [a for a in accesses if self.selects(a.site)])
+
+
+def _identify_barriers(codes: list[Code]) -> None:
+    """If one of a kernel's cannot be told from the others, then all count as one."""
+    unknown = set()
+    for code in codes:
+        own = [s for s in code.sites if barriers.signals(s) or barriers.waits(s)]
+        for site in (each for each in own if not is_cluster_barrier(each)):
+            if identity := barriers.identity_of(site, own):
+                code.barrier_identities[site] = identity
+            else:
+                unknown.add(code.function)
+    is_shared = any(
+        not code.function.is_kernel and (code.barrier_identities or code.function in unknown)
+        for code in codes
+    )
+    for code in codes:
+        if code.function in unknown or (unknown and is_shared):
+            code.barrier_identities.clear()
 
 
 def _describe(access: Access) -> list[object]:
@@ -190,12 +211,17 @@ class _Calls:
         if is_fence(site):
             with site.when_active() as builder:
                 self._call(builder, "fence", i32(ordering_of(site)))
-        if kernels.signals(site) or kernels.is_bulk_copy(site):
+        if barriers.signals(site):
             with site.when_active() as builder:
-                self._call(builder, "signal", i32(kernels.barrier_detail(site)))
-        if kernels.waits(site):
+                self._call_for_barrier(builder, "signal", site)
+        if barriers.waits(site):
             with around(site) as (_, second):
-                self._call(second, "wait", i32(kernels.barrier_detail(site)))
+                self._call_for_barrier(second, "wait", site)
+
+    def _call_for_barrier(self, builder: ir.Builder, name: str, site: Site) -> None:
+        identity = self._code.barrier_identities.get(site)
+        key = barriers.build_key(builder, site, identity) if identity else i32(0)
+        self._call(builder, name, i32(barriers.detail_of(site)), key)
 
 
 def _words(builder: ir.Builder, value: ir.Value) -> tuple[ir.Value, ir.Value] | None:

@@ -13,9 +13,10 @@ constexpr unsigned kClocks = kRelayed + 1, kUnlockedShift = 16;
 constexpr unsigned kWideMask = (1 << kWideChannels) - 1, kChannelMask = (1 << kRelayed) - 1;
 constexpr unsigned kClusterMask = ((1 << kClusterChannels) - 1) << kFirstClusterChannel;
 
-// Barriers stand in for flags at these addresses. A cluster's barrier has one for each parity of
-// its phase, so that a thread which is slow to leave one phase does not hear of the next.
-enum BarrierFlag : uint64_t { kEvenPhase = 4, kOddPhase = 8, kOtherBarriers = 12 };
+// Barriers and shared words stand in for flags from these addresses on. A cluster's barrier has one
+// for each parity of its phase, so that a thread which is slow to leave one phase does not hear of
+// the next.
+enum BarrierFlag : uint64_t { kEvenPhase = 4, kOddPhase = 8, kFirstOther = 12 };
 
 INSTRUMENT_DEVICE unsigned flag_index(const void* address) {
   return (reinterpret_cast<uint64_t>(address) / 4 * 0x9E3779B97F4A7C15 >> 32) * Shadow::kFlags >>

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from instrument import Site, ir
 
-from .program import i32
+from .assembly import operands_of, value_of
 
 MODES = ("up", "down", "bfly", "idx")  # as `Mode` in synccheck.cu
-_SHUFFLE = re.compile(r"shfl\.sync\.[.\w]+\s[^,]+,([^,]+),([^,]+),([^,]+),[^;]+")
 
 
 @dataclass(frozen=True)
@@ -28,17 +27,17 @@ def is_shuffle(site: Site) -> bool:
     return site.kind == "warp" and site.operation.startswith("shfl.sync")
 
 
-def decode(site: Site, position: int) -> Shuffle | None:
-    """`position` counts the shuffles of one statement. None if the operands cannot be read."""
+def decode(site: Site, siblings: Sequence[Site]) -> Shuffle | None:
+    """None if its operands cannot be read."""
     call = site.instruction
     mode = next(MODES.index(word) for word in site.operation.split(".") if word in MODES)
     if not call.assembly:
         _, value, lane, clamp = call.arguments
         return Shuffle(mode, lane, clamp, (value,), (lane,))
-    found = _SHUFFLE.findall(call.assembly.template)
-    if site.predicate or position >= len(found):
+    operands = operands_of(site, siblings)[1:4]
+    if site.predicate or len(operands) < 3:
         return None
-    sent, source, limit = (_operand(call, text.strip()) for text in found[position])
+    sent, source, limit = (value_of(call, text) for text in operands)
     if not (source and limit and source.type == limit.type == ir.I32):
         return None
     if not sent:
@@ -47,16 +46,3 @@ def decode(site: Site, position: int) -> Shuffle | None:
     if sent in others:
         others.remove(sent)
     return Shuffle(mode, source, limit, (sent,), tuple(others))
-
-
-def _operand(call: ir.Instruction, text: str) -> ir.Value | None:
-    assert call.assembly
-    if re.fullmatch(r"-?(0|[1-9]\d*|0[xX][\da-fA-F]+)U?", text):
-        return i32(int(text.removesuffix("U"), 0) % 32**3)
-    if not re.fullmatch(r"\$\d+", text):
-        return None
-    inputs = [each for each in call.assembly.constraints if each[0] not in "=~"]
-    index = int(text[1:]) - sum(each[0] == "=" for each in call.assembly.constraints)
-    if index < 0:  # an output, which has a value only if it is tied to an input
-        return call.arguments[inputs.index(text[1:])] if text[1:] in inputs else None
-    return call.arguments[index]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import pairwise
@@ -77,7 +77,7 @@ def _insert(
     meetings: dict[Site, Site],
 ) -> None:
     sites = {f: own for f, own in sites.items() if f in kernels or not f.is_kernel}
-    checks = {function: _Checks(context, function) for function in sites}
+    checks = {function: _Checks(context, function, own) for function, own in sites.items()}
     for function, own in sites.items():
         check = checks[function]
         for block in kernels.get(function, ()):
@@ -100,9 +100,9 @@ def _insert(
 class _Checks:
     """Puts the checks of barriers and masks into one function."""
 
-    def __init__(self, context: Context, function: ir.Function) -> None:
+    def __init__(self, context: Context, function: ir.Function, sites: list[Site]) -> None:
         self._context, self._function = context, function
-        self._shuffles: Counter[ir.Instruction] = Counter()
+        self._shuffles = list(filter(is_shuffle, sites))
         self.exchanges: dict[ir.Instruction, list[Exchange]] = defaultdict(list)
 
     @cached_property
@@ -142,9 +142,7 @@ class _Checks:
             site.instruction.set_argument(int(site.operation.startswith("redux")), members)
 
     def _source(self, site: Site, builder: ir.Builder, members: ir.Value) -> None:
-        position = self._shuffles[site.instruction]
-        self._shuffles[site.instruction] += 1
-        if shuffle := decode(site, position):
+        if shuffle := decode(site, self._shuffles):
             self.exchanges[site.instruction].append((site, shuffle, members))
             return
         self._give_up(site, "source lane")

@@ -185,6 +185,20 @@ __global__ void after_arrival(int bug, int* data) {
     data[threadIdx.x] = data[0];  // BUG after_arrival data-race
   }
 }
+// Warp 2 hears from warp 0 at one barrier and warp 3 from warp 1 at another, which comes first.
+__global__ void wrong_barrier(int bug, int* data, int* turn) {
+  int warp = threadIdx.x / 32, pair = warp % 2;
+  while (pair == 0 && !atomicAdd(turn, 0)) {
+  }
+  if (warp < 2) {
+    data[threadIdx.x] = 1;
+    asm volatile("bar.arrive %0, 64;" ::"r"(1 + pair) : "memory");
+  } else {
+    asm volatile("bar.sync %0, 64;" ::"r"(1 + pair) : "memory");
+    data[threadIdx.x] = data[(threadIdx.x - 64) | 32 * bug];  // BUG wrong_barrier data-race
+  }
+  if (warp == 1) asm volatile("red.relaxed.gpu.global.add.s32 [%0], 1;" ::"l"(turn) : "memory");
+}
 // The optimiser may not widen the product, whose overflow brings all threads to one word.
 __global__ void overflow(int factor, int* out) {
   out[int(threadIdx.x) * factor * factor] = threadIdx.x;  // BUG overflow data-race
@@ -257,6 +271,7 @@ int main(int argc, char** argv) {
   CASE(relaxed_arrival) mbarrier<<<1, 2>>>(bug ? kRelaxedArrival : kOrdered, data);
   CASE(relaxed_wait) mbarrier<<<1, 2>>>(bug ? kRelaxedWait : kFenced, data);
   CASE(after_arrival) after_arrival<<<1, 64>>>(bug, data);
+  CASE(wrong_barrier) wrong_barrier<<<1, 128>>>(bug, data, flags);
   CASE(overflow) overflow<<<1, 64>>>(bug ? 65536 : 1, out);
   CASE(sizes) sizes<<<1, 64>>>(bug, words);
   CASE(sizes_in_shared) sizes_in_shared<<<1, 64>>>(bug);
