@@ -34,7 +34,15 @@ class Reporter final : public instrument::Observer {
     constexpr const char* kKinds[] = {"read", "write", "atomic"};
     std::string access = kKinds[(fault.description & 255) % 3] + (" of " + bytes(fault.length)) +
                          " by work-item " + triple(fault.item) + " of group " + triple(fault.group);
-    std::string object = name_of(fault.object, site);
+    const instrument::Module& module = **std::find_if(
+        modules_.begin(), modules_.end(),
+        [&](auto* each) { return site - each->first_device_site() < each->device_site_count(); });
+    // From buffers.py and overflow.py.
+    const instrument::Json& words = module.data("memcheck")["objects"].at(fault.object);
+    if (type == kOverflow)
+      return explain_overflow(fault.offset, site, access, words, module.first_device_site());
+    std::string object =
+        words.at(0).text + (words.at(1).text.empty() ? "" : " '" + words.at(1).text + "'");
     std::string where =
         position(fault.offset, fault.length, fault.size) + sized(fault.size, object);
     if (type == kMisaligned)
@@ -45,16 +53,6 @@ class Reporter final : public instrument::Observer {
     return finding(
         "null-pointer", site,
         access + " goes through a null pointer" + (object.empty() ? "" : ", the " + object));
-  }
-
-  // From buffers.py.
-  std::string name_of(uint64_t object, unsigned site) const {
-    for (const instrument::Module* module : modules_) {
-      if (site - module->first_device_site() >= module->device_site_count()) continue;
-      const instrument::Json& words = module->data("memcheck")["objects"].at(object);
-      return words.at(0).text + (words.at(1).text.empty() ? "" : " '" + words.at(1).text + "'");
-    }
-    return "";
   }
 
   std::vector<const instrument::Module*> modules_;

@@ -8,6 +8,7 @@ namespace memcheck {
 enum BufferMessage : unsigned {
   kOutside = instrument::buffer::kFirstTalliedType,
   kMisaligned,
+  kOverflow,  // `offset` is then the wanted index, and `object` describes it
   kUnchecked,
 };
 

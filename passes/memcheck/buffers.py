@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from instrument import Context, Site, Tool, ir
@@ -10,9 +10,12 @@ from instrument.sites import skip_unless
 
 from ..undefined import drop_assumptions
 from .alignment import required_alignment
+from .indices import Indices, Term
 from .objects import Objects, roots
 from .origins import Argument, Bounds, Origins
+from .overflow import NO_OVERFLOW, Overflows
 from .passing import Calls, add_bounds_parameters, pass_bounds_on
+from .ranges import Ranges
 
 _KINDS = ("read", "write", "atomic")
 _SPACES = {0: "private", 1: "global", 2: "constant", 3: "local"}
@@ -36,17 +39,31 @@ class BufferMemcheck(Tool):
         for site in context.sites:
             if site.address and self.selects(site):
                 accesses[site.function].append(site)
-        passed = add_bounds_parameters(Calls(module))
+        calls = Calls(module)
+        passed = add_bounds_parameters(calls)
+        indices = Indices(calls.direct, cache(lambda function: Ranges(function, {})))
+        checked = []
         for function, sites in accesses.items():
             origins = _Origins(function, objects, passed.get(function, {}))
-            verdicts = [(site, _check(site, origins, context)) for site in sites]
+            checked += [_check(site, origins, indices, context) for site in sites]
             pass_bounds_on(function, origins, passed)
             origins.simplify()
-            skip_unless(verdicts)
+        indices.analyse()
+        overflows = Overflows(context, objects, calls.direct, lambda _: None)
+        overflows.build(term for _, term in checked)
+        for call, term in checked:
+            _, *overflow = overflows.of(ir.Builder.before(call), [term])
+            for index, value in enumerate(overflow, len(call.arguments) - len(overflow)):
+                call.set_argument(index, value)
+        every_site = (site for sites in accesses.values() for site in sites)
+        skip_unless([(s, call.value) for s, (call, _) in zip(every_site, checked, strict=True)])
         context.defer(partial(drop_assumptions, module))
 
 
-def _check(site: Site, origins: _Origins, context: Context) -> ir.Value:
+def _check(
+    site: Site, origins: _Origins, indices: Indices, context: Context
+) -> tuple[ir.Instruction, Term]:
+    """Gives a call of the check, which knows of no overflow yet, and the address's term."""
     assert site.address
     builder = site.before()
     address = site.address(builder)
@@ -60,9 +77,11 @@ def _check(site: Site, origins: _Origins, context: Context) -> ir.Value:
     arguments = [
         context.site_number(site, builder),
         ir.Value.integer(ir.I32, _KINDS.index(site.kind) | alignment << 8),
-        *(position, site.build_size(builder), *bounds.values),
+        *(position, site.build_size(builder), *bounds.values, *NO_OVERFLOW[1:]),
     ]
-    return builder.compare("ne", builder.call("__memcheck_check", arguments, ir.I32), 0)
+    call = site.function.definition(builder.call("__memcheck_check", arguments, ir.I1))
+    assert call
+    return call, indices.add(site.function, address, may_be_large=site.space != "local")
 
 
 class _Objects(Objects):

@@ -35,7 +35,8 @@ class _Check:
     is_declared: bool
     """Whether its object is a variable, as opposed to an allocation."""
     predicate: ir.Value | None
-    term: Term
+    terms: list[Term]
+    """Its address, and any address that it writes."""
     is_provable: bool = False
     is_alignment_provable: bool = False
 
@@ -64,7 +65,7 @@ class FunctionChecks:
 
     @property
     def addresses(self) -> list[Term]:
-        return [check.term for check in self._checks]
+        return [term for check in self._checks for term in check.terms]
 
     def collect(self, sites: Sequence[Site], indices: Indices) -> None:
         for site in sites:
@@ -77,19 +78,21 @@ class FunctionChecks:
             is_declared = all(map(self._origins.extent, found))
             length = site.build_size(builder)
             predicate = site.predicate(builder) if site.predicate else None
-            term = indices.add(self._function, address)
+            terms = [indices.add(self._function, address, may_be_large=not is_declared)]
+            if handed := _address_handed_on(site):
+                terms.append(indices.add(self._function, handed, may_be_large=True))
             check = _Check(
-                site, address, length, bounds, found, alignment, is_declared, predicate, term
+                site, address, length, bounds, found, alignment, is_declared, predicate, terms
             )
-            if not self._is_plainly_safe(check):
+            if handed or not self._is_plainly_safe(check):
                 self._checks.append(check)
 
     def add_late_use(self, site: Site, has_ended: ir.Value, description: ir.Value) -> None:
         """A variable whose scope has ended is checked as an object with no room."""
         builder, zero = site.before(), ir.Value.integer(ir.I64, 0)
-        length, nowhere = site.build_size(builder), Term(self._function, _NULL)
+        length = site.build_size(builder)
         bounds = Bounds(zero, builder.select(has_ended, zero, length), description)
-        self._checks.append(_Check(site, _NULL, length, bounds, set(), 1, True, None, nowhere))
+        self._checks.append(_Check(site, _NULL, length, bounds, set(), 1, True, None, []))
 
     def _is_plainly_safe(self, check: _Check) -> bool:
         offset, size, length = check.bounds.offset.as_int, check.bounds.size.as_int, check.site.size
@@ -128,7 +131,11 @@ class FunctionChecks:
                 alignment = check.alignment if check.is_alignment_provable else 1
                 claim = *(each.index for each in found), alignment, check.is_expected_to_hold
                 claims.setdefault(claim, check.site.index)
-        accesses = [(c.term, c.site, c.is_provable and c.is_expected_to_hold) for c in checks]
+        accesses = [
+            (term, check.site, check.is_provable and check.is_expected_to_hold)
+            for check in checks
+            for term in check.terms
+        ]
         self.proofs = prove(accesses, ranges)
         for proof in self.proofs.values():
             for triple in proof.claims:
@@ -191,7 +198,7 @@ class FunctionChecks:
             is_certain = self._placeholder(RESOLVED)
         else:
             is_certain, slots = _FALSE, self._origins.slots
-        overflow = overflows.of(check.term)
+        overflow = overflows.of(builder, check.terms)
         is_aligned = proved if check.is_alignment_provable else _FALSE
         conditions = check.predicate or _TRUE, is_certain, proved, is_aligned, *overflow[:2]
         arguments = [
@@ -201,3 +208,10 @@ class FunctionChecks:
             *(*conditions, overflow.wanted, overflow.description),
         ]
         return builder.call("__memcheck_check", arguments, ir.I1)
+
+
+def _address_handed_on(site: Site) -> ir.Value | None:
+    """A pointer that is written to global memory is for others to use, such as cuBLAS."""
+    store = site.instruction
+    is_handed_on = store.opcode == "store" and site.space == "global"
+    return store.operands[0] if is_handed_on and store.element_type == ir.PTR else None

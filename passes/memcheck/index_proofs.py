@@ -33,7 +33,7 @@ def prove(accesses: Sequence[tuple[Term, Site, bool]], ranges: Ranges) -> dict[T
     reached: dict[Term, tuple[Site, bool]] = {}
 
     def further(term: Term) -> list[Term]:
-        inputs = [] if term.role == Role.CALL else term.doubtful_inputs()
+        inputs = [] if term.role == Role.FETCHED else term.doubtful_inputs()
         return [each for each in inputs if each not in reached]
 
     for address, site, is_expected in sorted(accesses, key=lambda access: not access[2]):
@@ -53,7 +53,7 @@ def prove(accesses: Sequence[tuple[Term, Site, bool]], ranges: Ranges) -> dict[T
 def _needs(term: Term, ranges: Ranges) -> Iterator[tuple[Range | None, int]]:
     """Gives ranges that must lie between a number and the highest `int`."""
     source = term.instruction
-    if not source or not source.block or term.role == Role.CALL:
+    if not source or not source.block or term.role == Role.FETCHED:
         yield None, _LOWEST
     elif term.role == Role.NARROWING:
         yield ranges.at(source.operands[0], source.block), _LOWEST

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from instrument import ir
 
+from .index_arrays import IndexArray, index_array
 from .objects import SHARED
 from .passing import DirectCalls
 from .ranges import Ranges
@@ -24,7 +25,7 @@ WRAPPING = ("add", "sub", "mul", "shl")
 _EXTREMES = ("llvm.smin.", "llvm.smax.", "llvm.umin.", "llvm.umax.")
 _DIVISIONS = ("sdiv", "udiv")
 _CARRYING = (*WRAPPING, *_DIVISIONS, "or", "freeze", "ptrtoint", "inttoptr", "addrspacecast")
-_LEAST_HASH_MULTIPLIER = 1 << 20
+_LEAST_HASH_MULTIPLIER = 1 << 16
 _LEAST_LITERAL_STEP = -(1 << 16)  # as in `i + -1u`, and in what `--i` becomes
 _MOST_STEPS_TO_PRODUCT = 4
 _Node = TypeVar("_Node")
@@ -47,10 +48,13 @@ class Role(Enum):
     """Its inputs are the arguments of all calls."""
     RESULT = auto()
     """Its inputs are all that the function returns."""
-    CALL = auto()
+    ARRAY = auto()
+    """Its inputs are all that is stored in an `IndexArray`."""
+    FETCHED = auto()
+    """A call or a load, whose one input is a result or an array."""
 
 
-_MERGING = (Role.CHOICE, Role.PHI, Role.PARAMETER, Role.RESULT, Role.CALL)
+_MERGING = (Role.CHOICE, Role.PHI, Role.PARAMETER, Role.RESULT, Role.ARRAY, Role.FETCHED)
 
 
 @dataclass(eq=False)
@@ -63,6 +67,7 @@ class Term:
     instruction: ir.Instruction | None = None
     inputs: list[Term] = field(default_factory=list)
     users: list[Term] = field(default_factory=list)
+    array: IndexArray | None = None
     is_signed: bool = False
     """Whether it takes its inputs for signed numbers."""
     can_wrap: bool = False
@@ -76,6 +81,11 @@ class Term:
     @property
     def opcode(self) -> str:
         return self.instruction.opcode if self.instruction else ""
+
+    def link(self, role: Role, inputs: list[Term]) -> None:
+        self.role, self.inputs = role, inputs
+        for each in inputs:
+            each.users.append(self)
 
     def sign_of(self, given: Term) -> Sign:
         """How it takes an input that is exact."""
@@ -117,15 +127,43 @@ class Indices:
         self._known: dict[tuple[ir.Function, ir.Value], Term] = {}
         self._terms: list[Term] = []
         self._pending: list[Term] = []
+        self._searched: set[Term] = set()
+        self._arrays: dict[tuple[ir.Instruction, ir.Type], Term | None] = {}
 
-    def add(self, function: ir.Function, address: ir.Value) -> Term:
+    def add(self, function: ir.Function, address: ir.Value, *, may_be_large: bool) -> Term:
+        """Arrays cost registers to follow, so that is done only towards a large object."""
         found = self._term(function, address)
+        self._describe_pending()
+        closure([found] * may_be_large, self._follow_arrays)
+        return found
+
+    def _describe_pending(self) -> None:
         while self._pending:
             term = self._pending.pop()
-            term.role, term.inputs = self._describe(term)
-            for each in term.inputs:
-                each.users.append(term)
-        return found
+            term.link(*self._describe(term))
+
+    def _follow_arrays(self, term: Term) -> list[Term]:
+        if term in self._searched:
+            return []
+        self._searched.add(term)
+        load, function, type = term.instruction, term.function, term.value.type
+        if load and load.opcode == "load" and type in (ir.I32, ir.I64):
+            slot = function.definition(ir.decompose(function, load.operands[0]).base)
+            if slot and (array := self._array(slot, type)):
+                term.link(Role.FETCHED, [array])
+        return term.inputs
+
+    def _array(self, slot: ir.Instruction, type: ir.Type) -> Term | None:
+        if (slot, type) not in self._arrays:
+            self._arrays[slot, type] = None
+            if array := index_array(slot, type):
+                term = self._arrays[slot, type] = Term(slot.function, slot.value, array=array)
+                term.link(
+                    Role.ARRAY, [self._term(term.function, s.operands[0]) for s in array.stores]
+                )
+                self._terms.append(term)
+                self._describe_pending()
+        return self._arrays[slot, type]
 
     def analyse(self) -> None:
         """Sets the terms' flags, once all addresses have been added."""
@@ -162,8 +200,8 @@ class Indices:
         read = self._term(user.function, value)
         if value.type != ir.I32:
             return read
-        reading = Term(user.function, value, Role.READING, user, [read], is_signed=is_signed)
-        read.users.append(reading)
+        reading = Term(user.function, value, instruction=user, is_signed=is_signed)
+        reading.link(Role.READING, [read])
         self._terms.append(reading)
         return reading
 
@@ -187,7 +225,7 @@ class Indices:
         if (source.callee or "").startswith(_EXTREMES):
             return Role.CHOICE, terms(source.arguments)
         if (callee := function.module.function(source.callee)) and callee in self._calls:
-            return Role.CALL, [self._term(callee, ir.Value(type, callee.value.text))]
+            return Role.FETCHED, [self._term(callee, ir.Value(type, callee.value.text))]
         if type == ir.I32 and opcode in (*WRAPPING, "or", "freeze"):
             return Role.ARITHMETIC, terms(operands)
         if opcode == "trunc" and _holds_product(function, operands[0]):

@@ -87,12 +87,11 @@ inline instrument::Finding finding(const char* kind, unsigned site, const std::s
 }
 
 // `index` is a type and the sites of the arithmetic, from overflow.py.
-inline instrument::Finding explain_overflow(const Fault& fault, unsigned site,
+inline instrument::Finding explain_overflow(int64_t wanted, unsigned site,
                                             const std::string& access,
-                                            const instrument::Json& index) {
+                                            const instrument::Json& index, unsigned first_site) {
   const std::string& type = index.at(0).text;
-  int64_t wanted = fault.offset,
-          wrapped = type == "int" ? int64_t(int32_t(wanted)) : uint32_t(wanted);
+  int64_t wrapped = type == "int" ? int64_t(int32_t(wanted)) : uint32_t(wanted);
   instrument::Finding made =
       finding("index-overflow", site,
               access + " uses an index that overflowed '" + type + "': " + std::to_string(wanted) +
@@ -100,9 +99,9 @@ inline instrument::Finding explain_overflow(const Fault& fault, unsigned site,
   instrument::Location own = instrument::locate(site);
   std::istringstream numbers(index.at(1).text);
   for (unsigned number; numbers >> number;) {
-    instrument::Location other = instrument::locate(fault.first_site + number);
+    instrument::Location other = instrument::locate(first_site + number);
     if (other.line != own.line || other.file != own.file)
-      made.related.emplace_back("computed", fault.first_site + number);
+      made.related.emplace_back("computed", first_site + number);
   }
   return made;
 }
@@ -114,7 +113,7 @@ inline instrument::Finding explain(const Fault& fault, unsigned site,
   std::string access =
       kKinds[fault.description & kKindBits] + (" of " + bytes(fault.length)) + by_thread(fault);
   if (fault.problem == Problem::overflow)
-    return explain_overflow(fault, site, access, objects.at(fault.object));
+    return explain_overflow(fault.offset, site, access, objects.at(fault.object), fault.first_site);
   if (fault.object >= 0 && objects.at(fault.object).at(0).text == "ended")
     return finding("use-after-free", site,
                    access + " is in a local variable whose scope has ended");

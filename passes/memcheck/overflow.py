@@ -20,7 +20,7 @@ from .signs import LEAST_STEP, Sign
 
 _MOST_LINES = 8
 _MOST_TERMS_SEARCHED = 200
-_OPEN_ENDED = (Role.PHI, Role.PARAMETER, Role.RESULT)
+_OPEN_ENDED = (Role.PHI, Role.PARAMETER, Role.RESULT, Role.ARRAY)
 
 
 class Overflow(NamedTuple):
@@ -50,7 +50,8 @@ class Overflows:
         self._proof_of = proof_of
         self._wanted: dict[Term, Sequence[ir.Value]] = {}
         self._overflows: dict[Term, Overflow] = {}
-        self._slots: dict[ir.Instruction, ir.Value] = {}
+        self._places: dict[Term, Callable[[ir.Builder, ir.Instruction], ir.Value]] = {}
+        """For a result or an array, where a call or a load of it finds what belongs to it."""
         self._sites: dict[tuple[ir.Function, str, int], Site] = {}
         self._unfinished: list[Callable[[], None]] = []
 
@@ -68,17 +69,19 @@ class Overflows:
         for finish in self._unfinished:
             finish()
 
-    def of(self, term: Term) -> Overflow:
-        return self._overflows.get(term, NO_OVERFLOW)
+    def of(self, builder: ir.Builder, terms: Iterable[Term]) -> Overflow:
+        """The first overflow that went into any of the terms."""
+        found = [self._overflows[each] for each in terms if each.is_tainted]
+        return reduce(partial(_first_of, builder), found) if found else NO_OVERFLOW
 
     def _compute(self, term: Term) -> None:
         assert term.instruction
         builder = ir.Builder.before(term.instruction)
-        found = [self._overflows[each] for each in term.inputs if each.is_tainted]
+        found = self.of(builder, term.inputs)
         if term.role == Role.READING and term.inputs[0].is_inexact:
-            found.append(self._test(builder, term))
-        if found:
-            self._overflows[term] = reduce(partial(_first_of, builder), found)
+            own = self._test(builder, term)
+            found = own if found is NO_OVERFLOW else _first_of(builder, found, own)
+        self._overflows[term] = found
         if term.is_inexact:
             self._wanted[term] = self._in_64_bits(builder, term)
 
@@ -145,6 +148,8 @@ class Overflows:
             return self._receive(term, types)
         if term.role == Role.RESULT:
             return self._hand_back(term, types)
+        if term.role == Role.ARRAY:
+            return self._keep_beside(term, types)
         source = term.instruction
         assert source and source.block
         if term.role == Role.PHI:
@@ -152,9 +157,9 @@ class Overflows:
             self._unfinished.append(partial(self._fill_phis, term, phis))
             return [phi.value for phi in phis]
         builder = ir.Builder.after(source)
-        if term.role == Role.CALL:
-            fields = (builder.offset(self._slots[source], 8 * n) for n in range(len(types)))
-            return list(map(builder.load, types, fields))
+        if term.role == Role.FETCHED:
+            place = self._places[term.inputs[0]](builder, source)
+            return [builder.load(t, builder.offset(place, 8 * n)) for n, t in enumerate(types)]
         condition = source.operands[0]
         if source.is_call:
             condition = builder.compare("eq", term.value, source.arguments[0])
@@ -163,7 +168,7 @@ class Overflows:
 
     def _offered(self, builder: ir.Builder, merging: Term, given: Term) -> list[ir.Value]:
         wanted = self._taken(builder, merging, given) if merging.is_inexact else []
-        return [*wanted, *(self.of(given) if merging.is_tainted else ())]
+        return [*wanted, *(self.of(builder, [given]) if merging.is_tainted else ())]
 
     def _fill_phis(self, term: Term, phis: list[ir.Instruction]) -> None:
         assert term.instruction
@@ -185,22 +190,56 @@ class Overflows:
 
     def _hand_back(self, term: Term, types: Sequence[ir.Type]) -> list[ir.Value]:
         """The function leaves the values in a slot of its caller's."""
-        (slot,), type = add_parameters(term.function, [ir.PTR]), ir.ArrayType(len(types), ir.I64)
-        for call in self._calls[term.function]:
-            builder = ir.Builder.before(call)
-            self._slots[call] = builder.alloca(type)
-            builder.store(ir.Value(type, "zeroinitializer"), self._slots[call])  # if it is skipped
+        (place,) = add_parameters(term.function, [ir.PTR])
+        slots = {call: _words(call.function, len(types)) for call in self._calls[term.function]}
+        self._places[term] = lambda _, call: slots[call]
 
         def send() -> None:
-            for call in self._calls[term.function]:
-                pass_slot(call, self._slots[call])
+            for call, slot in slots.items():
+                pass_slot(call, slot)
             for end, given in zip(returns(term.function), term.inputs, strict=True):
-                builder = ir.Builder.before(end)
-                for index, value in enumerate(self._offered(builder, term, given)):
-                    builder.store(value, builder.offset(slot, 8 * index))
+                self._leave(ir.Builder.before(end), term, given, place)
 
         self._unfinished.append(send)
         return [ir.Value(each, "poison") for each in types]
+
+    def _keep_beside(self, term: Term, types: Sequence[ir.Type]) -> list[ir.Value]:
+        """A second array has the values for each element, and room for one that is outside."""
+        array = term.array
+        assert array
+        count = (array.count + 1) * len(types)
+        slot = _words(term.function, count)
+
+        def place(builder: ir.Builder, access: ir.Instruction) -> ir.Value:
+            position = array.position(builder, access.operands[-1])
+            return builder.offset(slot, builder.binary("mul", position, 8 * len(types)))
+
+        def send() -> None:
+            for clear in array.clears:
+                _clear(ir.Builder.before(clear), slot, count)
+            for store, given in zip(array.stores, term.inputs, strict=True):
+                builder = ir.Builder.before(store)
+                self._leave(builder, term, given, place(builder, store))
+
+        self._places[term] = place
+        self._unfinished.append(send)
+        return [ir.Value(each, "poison") for each in types]
+
+    def _leave(self, builder: ir.Builder, merging: Term, given: Term, place: ir.Value) -> None:
+        for index, value in enumerate(self._offered(builder, merging, given)):
+            builder.store(value, builder.offset(place, 8 * index))
+
+
+def _words(function: ir.Function, count: int) -> ir.Value:
+    """A stack slot that starts as zeros, since the code that fills it may be skipped."""
+    builder = ir.Builder.at_start(function.blocks[0])
+    slot = builder.alloca(ir.ArrayType(count, ir.I64))
+    _clear(builder, slot, count)
+    return slot
+
+
+def _clear(builder: ir.Builder, slot: ir.Value, count: int) -> None:
+    builder.store(ir.Value(ir.ArrayType(count, ir.I64), "zeroinitializer"), slot)
 
 
 def _ways(term: Term) -> int:

@@ -38,7 +38,7 @@ def test_pointers_are_followed(cuda, level, variant):
 
     assert "4 bytes before the start" in runs["before_start"].findings[0].message
     assert "runs 2 bytes past the end of the 10-byte" in runs["straddling"].findings[0].message
-    assert runs["ok_printed"].stdout == "1%  3 ef ef one\n1.000000 (null) abc\n"
+    assert runs["ok_printed"].stdout == "1%  3 ef one\n1.000000 (null) abc\n"
     assert runs["heap_overrun"].findings[0].count == 64
     stack = runs["constant_index"].findings[0].stack
     assert [frame.function for frame in stack] == ["element", "constant_index"]

@@ -65,3 +65,13 @@ def test_a_pointer_into_no_known_buffer_is_not_passed_as_clean(module):
     module["forged"].launch(1, 2, address)
     (reason,) = module.results().reasons
     assert f"faults.cl:{line_of(FAULTS, 'addresses[0]')}: memcheck cannot check a pointer" in reason
+
+
+def test_an_index_that_wraps_into_its_buffer_is_found(module):
+    places = np.zeros(4, "i4")
+    module["wrapped"].launch(1, 1, places, 1, 2)
+    module["wrapped"].launch(1, 1, places, 1 << 16, 1 << 16)
+    (finding,) = module.results().findings
+    assert finding.kind == "index-overflow" and list(places) == [0, 0, 0, 1]
+    assert finding.message.endswith(f"{2**32 + 1} was wanted, and it wrapped to 1")
+    assert [each.line for each in finding.related] == [line_of(FAULTS, "row * stride")]

@@ -81,6 +81,15 @@ __global__ void in_local(int* a, int row, int stride) {
   digits[row * stride] = 1;  // BUG in_local index-overflow
   *a = digits[0];
 }
+__global__ void via_array(int* a, unsigned row, unsigned stride, int which) {
+  unsigned starts[4] = {};
+  for (int j = 1; j < 4; ++j) starts[j] = (j == 2 ? row : 0) * stride + j;
+  a[starts[0]] = a[starts[which + 1]] = 1;
+  a[starts[which]] = 1;  // BUG via_array index-overflow
+}
+__global__ void handed_on(int** rows, int* a, int row, int stride) {
+  *rows = a + row * stride;  // BUG handed_on index-overflow
+}
 __global__ void in_assembly(int* a, int row, int stride) {
   asm volatile("st.global.u32 [%0], 1;" ::"l"(a + row * stride) : "memory");  // BUG in_assembly index-overflow
 }
@@ -182,6 +191,8 @@ int main(int argc, char** argv) {
   CASE(via_integer) via_integer<<<1, 1>>>(a, row, kRoot);
   CASE(in_shared) in_shared<<<1, 32>>>(a, row, kRoot);
   CASE(in_local) in_local<<<1, 1>>>(a, row, kRoot);
+  CASE(via_array) via_array<<<1, 1>>>(a, row, kRoot, 2);
+  CASE(handed_on) handed_on<<<1, 1>>>(reinterpret_cast<int**>(a), a, row, kRoot);
   CASE(in_assembly) in_assembly<<<1, 1>>>(a, row, kRoot);
   CASE(inlined) inlined<<<1, 1>>>(a, row, kRoot);
   CASE(constants) constants<<<1, 1>>>(a, k);

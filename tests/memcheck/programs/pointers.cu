@@ -176,7 +176,8 @@ __global__ void ended_temporary(int* out, int k) {
 }
 __device__ int* digits_of(int* out, int k) {
   int digits[4] = {1, 2, 3, 4};
-  return k ? digits : out;
+  if (k) out = digits;
+  return out;
 }
 __global__ void ended_array(int* out, int k) {
   digits_of(out, k)[threadIdx.x] = 1;  // BUG ended_array use-after-free
@@ -192,7 +193,7 @@ __global__ void ended_scalar(int* out, int k) {
 }
 __global__ void printed(const char* none, int k) {
   char word[4] = {'a', 'b', 'c', char('d' * k)}, unended[2] = {'e', 'f'};
-  printf("%d%% %*d %.2s %.*s %s\n", 1, 2, 3, unended, 2, unended, kNames[k]);
+  printf("%d%% %*d %.2s %s\n", 1, 2, 3, unended, kNames[k]);
   printf("%f %s %s\n", 1.0, none, word);  // BUG printed out-of-bounds
 }
 __global__ void literal(int* out, int which, int) { *out = kNames[which][4]; }

@@ -45,3 +45,8 @@ kernel void through(global int* place) { place[get_global_id(0)] = 1; }
 kernel void forged(global long* addresses) {
   if (get_global_id(0)) *(global int*)addresses[0] = 1;  // never reached with one work-item
 }
+
+kernel void wrapped(global int* places, uint row, uint stride) {
+  uint start = row * stride;
+  places[start + 1] = 1;
+}
