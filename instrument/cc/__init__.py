@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import gc
 import os
+import signal
 import sys
 
-from instrument import cache, console
+from instrument import cache, console, process
 
 
 def main() -> int:
+    process.stop_on_signals(signal.SIGTERM, signal.SIGINT)
     return console.report_errors(_run)
 
 

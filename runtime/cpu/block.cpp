@@ -107,9 +107,9 @@ void compute_results(Warp& warp, WarpOperation operation, uint32_t members) {
 
 Block::Block(Worker& worker)
     : worker_(worker),
-      shared_mapping_(reserve_addresses(kSharedGuardBytes + kSharedWindowBytes, "shared memory")) {
-  mprotect(shared_mapping_ + kSharedGuardBytes, kSharedBytesPerMultiprocessor,
-           PROT_READ | PROT_WRITE);
+      shared_mapping_(reserve_sparse(kSharedGuardBytes + kSharedWindowBytes, "shared memory")) {
+  if (!commit(shared_mapping_ + kSharedGuardBytes, kSharedBytesPerMultiprocessor))
+    out_of_addresses(kSharedBytesPerMultiprocessor, "shared memory");
 }
 
 Block::~Block() { munmap(shared_mapping_, kSharedGuardBytes + kSharedWindowBytes); }

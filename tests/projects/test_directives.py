@@ -123,7 +123,7 @@ def test_clusters_and_tensor_maps_give_the_right_answers(cuda, tool):
 
 
 def test_maths_builtins_agree_with_the_c_library(cuda):
-    assert cuda.run(PROGRAMS / "builtins.cu").assert_clean().stdout == "130\n"
+    assert cuda.run(PROGRAMS / "builtins.cu").assert_clean().stdout == "132\n"
 
 
 def test_maths_builtins_build_for_a_gpu(tmp_path):

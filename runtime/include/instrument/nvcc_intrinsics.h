@@ -77,7 +77,17 @@ static inline __device__ float nanf(const char* tag) { return __nv_nanf((const s
 #define __builtin_y1f(...) ::y1f(__VA_ARGS__)
 #define __builtin_yn(...) ::yn(__VA_ARGS__)
 #define __builtin_ynf(...) ::ynf(__VA_ARGS__)
-#ifdef __CUDA_ARCH__  // libdevice takes only an int, to which clang's overloads clamp the long
+
+// libdevice takes only an int, and clang's own get a larger exponent wrong.
+#define __INSTRUMENT_SCALBLN(name, Real)                                                      \
+  __device__ __forceinline__ Real name(Real x, long n) __attribute__((enable_if(true, ""))) { \
+    return scalbn(x, int(n < INT_MIN ? INT_MIN : n > INT_MAX ? INT_MAX : n));                 \
+  }
+__INSTRUMENT_SCALBLN(scalbln, double)
+__INSTRUMENT_SCALBLN(scalbln, float)
+__INSTRUMENT_SCALBLN(scalblnf, float)
+#undef __INSTRUMENT_SCALBLN
+#ifdef __CUDA_ARCH__
 #define __builtin_scalbln(...) ::scalbln(__VA_ARGS__)
 #define __builtin_scalblnf(...) ::scalblnf(__VA_ARGS__)
 #endif

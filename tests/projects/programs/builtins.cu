@@ -31,7 +31,7 @@ __host__ __device__ void compute(const double* given, Note note) {
   TWO(pow) TWO(remainder)
   BOTH(acosh, y) BOTH(fma, x, y, x) BOTH(fmod, y * 0x1p60f, 7)
   BOTH(frexp, y, &n) BOTH(jn, n, x) BOTH(ldexp, x, n) BOTH(modf, y, &part) BOTH(remquo, y, x, &n)
-  BOTH(scalbln, x, n) BOTH(scalbn, x, n) BOTH(yn, n, x)
+  BOTH(scalbln, x, n) BOTH(scalbln, x, -(1L << 40) * n) BOTH(scalbn, x, n) BOTH(yn, n, x)
 #undef PLUS
 #define PLUS , 0
   BOTH(sincos, x, &part, &other)
