@@ -36,7 +36,6 @@ class LaunchPlan {
     if (!resolved_ || (unproved_ && unproved_->is_declared)) return false;
     bool is_proved = proved_ && kBestVariant == "proved" && !unproved_ && are_aligned(pointers);
     const void* variant = is_proved ? proved_ : resolved_;
-    if (launch.shared_bytes) share_attributes(launch.function, variant, launch.shared_bytes);
     static thread_local std::vector<void*> arguments;
     static thread_local std::vector<ResolvedPointer> passed;
     passed = pointers;
@@ -88,17 +87,6 @@ class LaunchPlan {
         return by_arch.items[index][launch.symbol];
     }
     return by_arch[""];
-  }
-
-  // A program that needs much shared memory raises the limit of the one kernel that it knows.
-  static void share_attributes(const void* original, const void* variant, size_t shared_bytes) {
-    cudaFuncAttributes wanted, present;
-    if (cudaFuncGetAttributes(&present, variant) ||
-        shared_bytes <= size_t(present.maxDynamicSharedSizeBytes))
-      return;
-    if (cudaFuncGetAttributes(&wanted, original)) return;
-    cudaFuncSetAttribute(variant, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                         wanted.maxDynamicSharedSizeBytes);
   }
 
   static int64_t read(const instrument::Event& launch, int64_t argument, int64_t offset, int bits) {
