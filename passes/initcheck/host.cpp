@@ -3,6 +3,8 @@
 #include <instrument/host.h>
 
 #include <memory>
+#include <set>
+#include <tuple>
 
 #include "faults.h"
 #include "shadow.h"
@@ -16,7 +18,7 @@ using instrument::Memory;
 
 uint64_t number_of(const void* address) { return reinterpret_cast<uint64_t>(address); }
 
-using instrument::current_device;
+using instrument::current_context;
 
 bool is_host_visible(const std::optional<Object>& object) {
   return object && (object->owner & ~kOwnerSite) == kHostVisible;
@@ -35,16 +37,23 @@ class Initcheck final : public instrument::Observer {
  public:
   Verdict before(Event& event) override {
     if (event.kind == Kind::free) before_free(event);
-    if (event.kind == Kind::copy) before_copy(event);
+    if (event.kind == Kind::copy && !event.is_graph_node) before_copy(event);
+    if (event.nodes)
+      for (const Event& node : *event.nodes) before_node(node, event.stream);
     if (event.kind == Kind::launch)
-      if (auto shadow = shadow_of(current_device())) shadow->cover_heap();
+      if (auto shadow = shadow_of(current_context())) shadow->cover_heap();
     return Verdict::proceed;
   }
 
   void after(const Event& event) override {
-    if (event.kind == Kind::allocate && !event.is_graph_node) after_allocate(event);
+    if (event.is_graph_node) return;
+    if (event.kind == Kind::allocate || event.kind == Kind::copy) note_if_captured(event);
+    if (event.kind == Kind::allocate) after_allocate(event);
     if (event.kind == Kind::free && being_freed()) forget(*being_freed(), event);
     if (event.kind == Kind::copy) after_copy(event);
+    if (event.nodes)
+      for (const Event& node : *event.nodes)
+        if (node.kind == Kind::copy && !was_captured(node)) inspect_source(node, event.stream);
   }
 
   void adopt(const Event& event) override {
@@ -54,7 +63,7 @@ class Initcheck final : public instrument::Observer {
   }
 
   void bind(instrument::Module& module) override {
-    int device = current_device();
+    int device = current_context();
     std::shared_ptr<Shadow> shadow = shadow_of(device);
     if (!shadow) {
       shadow = std::make_shared<Shadow>(device);
@@ -95,7 +104,7 @@ class Initcheck final : public instrument::Observer {
   }
 
   void collect(bool is_reset) override {
-    int device = current_device();
+    int device = current_context();
     if (auto shadow = shadow_of(device)) faults_.collect(device, shadow->tallies(), is_reset);
     if (!is_reset) return;
     objects_.remove_all_on(device);
@@ -123,7 +132,7 @@ class Initcheck final : public instrument::Observer {
   void after_allocate(const Event& event) {
     if (event.memory == Memory::registered || !event.address || !event.size) return;
     instrument::bind_now();
-    int device = current_device();
+    int device = current_context();
     std::shared_ptr<Shadow> shadow = shadow_of(device);
     if (!shadow || !shadow->is_usable()) {  // no kernel of ours can read it, as yet
       has_missed_allocations_ = true;
@@ -166,7 +175,7 @@ class Initcheck final : public instrument::Observer {
     std::optional<Object> object = objects_.overlapping(number_of(event.address), 1);
     bool is_valid = object && object->address == number_of(event.address) && object->name.empty();
     being_freed() = is_valid ? object : std::nullopt;
-    if (!is_valid || !event.is_asynchronous || object->device != current_device()) return;
+    if (!is_valid || !event.is_asynchronous || object->device != current_context()) return;
     if (auto shadow = shadow_of(object->device))
       shadow->enqueue(whole(Task::release, *object), event.stream);
   }
@@ -181,11 +190,9 @@ class Initcheck final : public instrument::Observer {
   void drop(const Object& object) {
     std::shared_ptr<Shadow> shadow = shadow_of(object.device);
     if (!objects_.remove(object) || !shadow) return;
-    int original = current_device();
-    if (original != object.device) cudaSetDevice(object.device);
-    shadow->run(whole(Task::release, object));
+    instrument::InContext inside(object.device);
+    if (inside) shadow->run(whole(Task::release, object));
     shadow->release(object, false);
-    if (original != object.device) cudaSetDevice(original);
   }
 
   // The object on the current device that holds all of one side of a copy.
@@ -196,7 +203,7 @@ class Initcheck final : public instrument::Observer {
                   __uint128_t(event.rows - 1) * pitch + event.size;
     std::optional<Object> object = objects_.overlapping(number_of(start), 1);
     bool fits = object && !(extent >> 64) && object->holds(number_of(start), extent);
-    return fits && object->device == current_device() ? object : std::nullopt;
+    return fits && object->device == current_context() ? object : std::nullopt;
   }
 
   std::optional<Object> destination_of(const Event& event) {
@@ -216,7 +223,7 @@ class Initcheck final : public instrument::Observer {
     Object variable = std::move(variables_.extract(std::prev(after)).mapped());
     lock.unlock();
     std::shared_ptr<Shadow> shadow = shadow_of(variable.device);
-    if (!shadow || variable.device != current_device() || !shadow->retain(variable, true)) return;
+    if (!shadow || variable.device != current_context() || !shadow->retain(variable, true)) return;
     shadow->run(whole(Task::adopt, variable));
     objects_.add(variable);
   }
@@ -242,45 +249,94 @@ class Initcheck final : public instrument::Observer {
            (to.type == cudaMemoryTypeUnregistered || to.type == cudaMemoryTypeHost);
   }
 
-  void inspect_source(const Event& event, const Object& source) {
-    if (is_host_visible(source) && event.direction == cudaMemcpyDefault) return;
-    std::shared_ptr<Shadow> shadow = shadow_of(source.device);
+  void inspect_source(const Event& event, cudaStream_t stream) {
+    std::optional<Object> source = source_of(event);
+    if (!source || (is_host_visible(source) && event.direction == cudaMemcpyDefault)) return;
+    std::shared_ptr<Shadow> shadow = shadow_of(source->device);
     if (!shadow || !goes_to_host(event)) return;
-    Task task{Task::inspect, source.owner, number_of(event.source), event.size,
-              event.rows,    event.slices, event.source_pitch,      event.source_slice_pitch};
+    Task task{Task::inspect, source->owner, number_of(event.source), event.size,
+              event.rows,    event.slices,  event.source_pitch,      event.source_slice_pitch};
     task.site = event.site;
-    shadow->inspect(task, event.stream);
+    shadow->inspect(task, stream);
   }
 
-  // A node that is added to a graph by hand runs unseen; the poison alone follows it.
+  static uint64_t strides(const Event& copy, uint64_t pitch, uint64_t slice_pitch) {
+    return (copy.rows > 1 ? pitch : 0) | (copy.slices > 1 ? slice_pitch : 0);
+  }
+
+  static bool has_edges(const Event& copy) {
+    return (number_of(copy.address) | copy.size | strides(copy, copy.pitch, copy.slice_pitch)) % 4;
+  }
+
+  // Whether bytes may move to other places within their words.
+  static bool is_shifted(const Event& copy) {
+    return ((number_of(copy.address) ^ number_of(copy.source)) |
+            strides(copy, copy.pitch ^ copy.source_pitch,
+                    copy.slice_pitch ^ copy.source_slice_pitch)) %
+           4;
+  }
+
+  // Null if it is not tracked.
+  std::shared_ptr<Shadow> shadow_of_destination(const Event& copy) {
+    if (source_of(copy)) adopt_variable_at(number_of(copy.address));
+    std::optional<Object> destination = destination_of(copy);
+    return destination ? shadow_of(destination->device) : nullptr;
+  }
+
   void before_copy(const Event& event) {
-    std::optional<Object> source = source_of(event);
-    bool carries = source.has_value();
-    if (carries && !event.is_graph_node) inspect_source(event, *source);
-    if (carries) adopt_variable_at(number_of(event.address));
-    std::optional<Object> destination = destination_of(event);
-    std::shared_ptr<Shadow> shadow = destination ? shadow_of(destination->device) : nullptr;
+    inspect_source(event, event.stream);
+    std::shared_ptr<Shadow> shadow = shadow_of_destination(event);
     if (!shadow) return;
-    Task task = task_for(Task::settle_edges, event);
-    auto strides = [&](uint64_t pitch, uint64_t slice_pitch) {
-      return (task.rows > 1 ? pitch : 0) | (task.slices > 1 ? slice_pitch : 0);
-    };
-    bool has_edges = (task.address | task.width | strides(task.pitch, task.slice_pitch)) % 4;
-    bool is_shifted =
-        carries && (task.source | strides(task.source_pitch, task.source_slice_pitch)) % 4;
-    // Poison that is copied whole and in step tells by itself what was written.
-    if (event.is_graph_node && (has_edges || is_shifted))
-      instrument::mark_incomplete("initcheck cannot follow a graph node that splits words");
-    if (event.is_graph_node) return;
-    if (has_edges || is_shifted) shadow->expect_partial_words();
-    if (has_edges) shadow->enqueue(task, event.stream);
+    if (has_edges(event) || (source_of(event) && is_shifted(event))) shadow->expect_partial_words();
+    if (has_edges(event)) shadow->enqueue(task_for(Task::settle_edges, event), event.stream);
+  }
+
+  using Signature = std::tuple<const void*, const void*, size_t>;
+  static Signature signature_of(const Event& event) {
+    if (event.kind == Kind::allocate) return {event.address, nullptr, 0};
+    return {event.address, event.source, event.size * event.rows * event.slices};
+  }
+
+  // The kernels that follow such a call in the shadow are captured with it.
+  void note_if_captured(const Event& event) {
+    if (!event.is_asynchronous || !instrument::is_capturing(event.stream)) return;
+    std::lock_guard lock(mutex_);
+    captured_.insert(signature_of(event));
+  }
+
+  bool was_captured(const Event& node) {
+    std::lock_guard lock(mutex_);
+    return captured_.count(signature_of(node));
+  }
+
+  // Nothing can run beside a node that was made or changed by hand. Poison that is copied whole and
+  // in step tells by itself what was written, so it is enough to get the marks out of its way.
+  void before_node(const Event& node, cudaStream_t stream) {
+    if ((node.kind != Kind::copy && node.kind != Kind::allocate) || was_captured(node)) return;
+    if (node.kind == Kind::allocate)
+      return instrument::mark_incomplete("initcheck cannot follow a hand-made allocation node");
+    std::shared_ptr<Shadow> shadow = shadow_of_destination(node);
+    if (!shadow) return;
+    std::optional<Object> source = source_of(node);
+    if (source && is_shifted(node) && !is_host_visible(source))
+      instrument::mark_incomplete(
+          "initcheck cannot follow a hand-made graph node that moves bytes within words");
+    if (source) shadow->enqueue(task_for(Task::unmark_unpoisoned, node), stream);
+    if (!has_edges(node)) return;
+    shadow->expect_partial_words();
+    shadow->enqueue(task_for(Task::mark_edges, node), stream);
   }
 
   void after_copy(const Event& event) {
     std::optional<Object> destination = destination_of(event), source = source_of(event);
     std::shared_ptr<Shadow> shadow = destination ? shadow_of(destination->device) : nullptr;
-    if (!shadow || event.is_graph_node) return;
-    shadow->enqueue(task_for(source ? Task::carry : Task::write, event), event.stream);
+    if (!shadow) return;
+    // The marks of another context's memory are out of reach, but its poison has come along.
+    bool is_tracked_elsewhere = event.source && objects_.overlapping(number_of(event.source), 1);
+    Task::Operation operation = source                 ? Task::carry
+                                : is_tracked_elsewhere ? Task::mark_unpoisoned
+                                                       : Task::write;
+    shadow->enqueue(task_for(operation, event), event.stream);
     // Such a call returns only when it is done, so the program is then free to use either side.
     bool involves_host =
         is_host_visible(destination) || is_host_visible(source) || (!source && !event.is_memset);
@@ -293,6 +349,7 @@ class Initcheck final : public instrument::Observer {
   std::mutex mutex_;           // never held while the runtime is called
   std::map<int, std::shared_ptr<Shadow>> shadows_;
   std::map<uint64_t, Object> variables_;  // those that have no shadow yet
+  std::set<Signature> captured_;
   std::multimap<instrument::Module*, uint64_t> addresses_;
   std::atomic<bool> has_missed_allocations_{false};
 };

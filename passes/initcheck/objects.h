@@ -14,7 +14,7 @@ namespace initcheck {
 struct Object {
   uint64_t address, size;
   Owner owner;
-  int device;
+  int device;           // the number of its context, which for a primary one is the device's
   uint64_t serial = 0;  // tells it from a later object at the same address
   std::string name = "";
 

@@ -83,12 +83,15 @@ struct Task {
     poison,
     unmark,
     adopt,
-    release,
+    release,  // of whole objects
     settle_edges,
+    mark_edges,
     write,
     carry,
+    mark_unpoisoned,
+    unmark_unpoisoned,  // of a copy's destination
     inspect,
-    announce
+    announce,  // of its source
   };
   Operation operation;
   Owner owner;
@@ -96,9 +99,13 @@ struct Task {
   uint64_t source = 0, source_pitch = 0, source_slice_pitch = 0;
   unsigned inspection = 0, site = 0;  // `inspect` looks at a copy's source, and `announce` tells
 
+  INSTRUMENT_ANYWHERE bool is_of_edges() const {
+    return operation == settle_edges || operation == mark_edges;
+  }
+
   // An upper bound, since a row may start anywhere in a cell.
   INSTRUMENT_ANYWHERE uint64_t cells_in_row() const {
-    return operation == settle_edges ? 2 : (width + 2 * kCellBytes - 2) / kCellBytes;
+    return is_of_edges() ? 2 : (width + 2 * kCellBytes - 2) / kCellBytes;
   }
 };
 

@@ -164,7 +164,8 @@ class Shadow {
   void allocate_leases() {
     constexpr unsigned kForEachMultiprocessor = 96;  // twice what its resident blocks can hold
     int multiprocessors = 0;
-    cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, state_.device);
+    cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount,
+                           instrument::current_device());
     state_.lease_count = power_of_two_from(multiprocessors * kForEachMultiprocessor);
     state_.leases = allocate_zeroed<Lease>(state_.lease_count);
   }

@@ -36,6 +36,17 @@ struct Cell {
     }
   }
 
+  // The bytes of the words that it holds whole.
+  INSTRUMENT_DEVICE Bytes inner() const { return ~whole_words(~bytes); }
+
+  // Those of them that are in words of poison.
+  INSTRUMENT_DEVICE Bytes poisoned() const {
+    Bytes found = 0;
+    for (unsigned shift = 0; shift < kCellBytes; shift += 4)
+      if (inner() >> shift & 1 && words()[shift / 4] == kPoison) found |= kWord << shift;
+    return found;
+  }
+
   INSTRUMENT_DEVICE void set_written(Bytes written) const {
     if (is_tracked_by_word(owner())) written = whole_words(written);
     if (bytes == ~0u) {
@@ -125,7 +136,7 @@ extern "C" __global__ void initcheck_upkeep(initcheck::Task task) {
     }
     uint64_t start = task.address + slice * task.slice_pitch + row * task.pitch;
     uint64_t end = start + task.width;
-    bool is_last_edge = task.operation == Task::settle_edges && column;
+    bool is_last_edge = task.is_of_edges() && column;
     uint64_t address =
         (is_last_edge ? end - 1 : start + column * kCellBytes) & -uint64_t(kCellBytes);
     if (address >= end) continue;
@@ -147,6 +158,16 @@ extern "C" __global__ void initcheck_upkeep(initcheck::Task task) {
         break;
       case Task::settle_edges:
         cell.settle_edges();
+        break;
+      case Task::mark_edges:
+        cell.settle_edges();
+        atomicOr(cell.marks(), cell.bytes & ~cell.inner());
+        break;
+      case Task::mark_unpoisoned:
+        cell.set_written(cell.bytes & ~cell.poisoned());
+        break;
+      case Task::unmark_unpoisoned:  // a word that is wholly marked, and not poison, needs no marks
+        atomicAnd(cell.marks(), ~(cell.inner() & ~cell.poisoned() & ~whole_words(~*cell.marks())));
         break;
       case Task::write:
         cell.set_written(cell.bytes);

@@ -78,6 +78,9 @@ RUNTIME = {
     "captured": ("read", 3, "offset 252 of"),
     "graph_allocation": ("read", 3, "offset 252 of"),
     "graph_nodes": ("read", 1, "offset 252 of"),
+    "node_over_written": ("read", 1, "offset 252 of"),
+    "odd_node": ("read", 1, "offset 253 of"),
+    "batch": ("read", 1, "offset 252 of"),
     "threads": ("read", 200, "offset 252 of"),
     "many_allocations": ("read_each", 100, "offset 0 of an allocation (4 bytes)"),
     "million": ("read", 1000003, "(4000012 bytes)"),
@@ -142,7 +145,6 @@ COPIES = {
     "one_padded": (8, 1),
     "byte": (9, 1),
 }
-NEED_A_GPU = {"graph_allocation"}
 
 
 def line_tagged(source, tag):
@@ -173,7 +175,6 @@ def check_case(program, source, case):
 def check_cases(cuda, program, source, names):
     """One build serves many cases, and every failure is shown."""
     failures = []
-    names = [case for case in names if cuda.device == "gpu" or case not in NEED_A_GPU]
     for case in names:
         try:
             check_case(program, source, case)
@@ -221,6 +222,11 @@ def test_beside_memcheck(cuda, source, tools, names):
 @pytest.mark.devices("gpu")
 def test_another_blocks_shared_memory(cuda):
     check_cases(cuda, build(cuda, "clusters.cu"), "clusters.cu", list(CLUSTERS))
+
+
+def test_the_tools_own_nodes_are_no_launches_of_the_programs(cuda):
+    coverage = build(cuda, "copies.cu").run("captured").report.coverage
+    assert [(each.kernel[:9], each.launches) for each in coverage] == [("void fill", 3)]
 
 
 def test_a_local_finding_names_the_use_too(cuda):

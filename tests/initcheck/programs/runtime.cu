@@ -42,6 +42,17 @@ void replay(int times, Record record) {
 
 int* early = fresh(64);
 
+void copy_in_graph(void* to, const void* from, size_t size) {
+  cudaGraph_t graph;
+  cudaGraphExec_t executable;
+  cudaGraphNode_t copy;
+  CHECK(cudaGraphCreate(&graph, 0));
+  CHECK(cudaGraphAddMemcpyNode1D(&copy, graph, nullptr, 0, to, from, size, cudaMemcpyDefault));
+  CHECK(cudaGraphInstantiate(&executable, graph, 0));
+  CHECK(cudaGraphLaunch(executable, nullptr));
+  CHECK(cudaDeviceSynchronize());
+}
+
 void run_case(const char* name, bool ok) {
   int *a = fresh(64), *b = fresh(64), written = ok ? 64 : 63;
   std::vector<int> host(4096, kPoison);
@@ -126,6 +137,29 @@ void run_case(const char* name, bool ok) {
     CHECK(cudaGraphAddKernelNode(&kernel, graph, &copy, 1, &launch));
     CHECK(cudaGraphInstantiate(&executable, graph, 0));
     CHECK(cudaGraphLaunch(executable, nullptr));
+  }
+  CASE(node_over_written) {
+    CHECK(cudaMemset(a, 0, 4 * written));
+    CHECK(cudaMemset(b, 0, 256));
+    copy_in_graph(b, a, 256), read_all(b, 64);
+  }
+  CASE(odd_node) {
+    std::vector<unsigned> host(64, 1);
+    host[63] = kPoison & 0xFF;
+    copy_in_graph(a, host.data(), 253);
+    if (ok) CHECK(cudaMemset(reinterpret_cast<char*>(a) + 253, 0, 3));
+    read_all(a, 64);
+  }
+  CASE(batch) {
+    CHECK(cudaMemset(a, 0, 4 * written));
+    CHECK(cudaMemset(b, 0, 256));
+    void* to[] = {b, b + 32};
+    const void* from[] = {a, a + 32};
+    size_t sizes[] = {128, 128}, first = 0;
+    cudaMemcpyAttributes how{cudaMemcpySrcAccessOrderStream};
+    CHECK(cudaMemcpyBatchAsync(to, from, sizes, 2, &how, &first, 1, cudaStreamPerThread));
+    CHECK(cudaDeviceSynchronize());
+    read_all(b, 64);
   }
   CASE(threads) {
     std::vector<std::thread> threads;
