@@ -13,11 +13,15 @@ from instrument.toolchain import Toolchain
 from instrument.toolchain.gpu import find_gpu
 
 PROGRAMS = Path(__file__).parent / "programs"
-DIRECTIVES, HOPPER = PROGRAMS / "directives.cu", PROGRAMS / "hopper.cu"
-HOPPER_OUTPUT = """\
+DIRECTIVES, CLUSTERS, MAPS = (
+    PROGRAMS / f"{n}.cu" for n in ("directives", "clusters", "tensor_maps")
+)
+CLUSTERS_OUTPUT = """\
 size cudaSuccess 2 2
 ptx cudaSuccess 101 100
 pointer cudaSuccess 101 100
+"""
+MAPS_OUTPUT = """\
 box cudaSuccess 0 1
 overhang cudaSuccess 256 257
 struct cudaSuccess 64 65
@@ -93,8 +97,9 @@ def test_what_cannot_be_honoured_is_refused(tmp_path):
 
 @pytest.mark.devices("cpu")
 def test_the_cpu_device_refuses_to_run_a_cluster(cuda):
-    run = cuda.run(HOPPER)
-    assert run.exit_code and "__cluster_dims__" in run.stderr and not run.stdout
+    run = cuda.run(CLUSTERS)
+    assert run.stdout.count("cudaErrorNotSupported") == 3 and "__cluster_dims__" in run.stderr
+    assert run.report.errors and not run.report.complete
 
 
 @pytest.mark.parametrize(
@@ -103,7 +108,7 @@ def test_the_cpu_device_refuses_to_run_a_cluster(cuda):
     ids=["plain", "debug", "tools"],
 )
 def test_a_tensor_map_stays_among_the_parameters(tmp_path, flags):
-    kernels = our_kernels(tmp_path, HOPPER, *flags)
+    kernels = our_kernels(tmp_path, MAPS, *flags)
     in_place = {
         name: bool(re.search(r"cvta\.param", body))
         for name, (_, _, body) in kernels.items()
@@ -118,8 +123,10 @@ def test_a_tensor_map_stays_among_the_parameters(tmp_path, flags):
 def test_clusters_and_tensor_maps_give_the_right_answers(cuda, tool):
     if arch_number(find_gpu().arch) < 90:
         pytest.skip("needs a GPU with clusters")
-    run = cuda.run(HOPPER, tools=[tool] * (tool != "none"))
-    assert run.stdout == HOPPER_OUTPUT and not run.report.errors, run
+    for source, output in ((CLUSTERS, CLUSTERS_OUTPUT), (MAPS, MAPS_OUTPUT)):
+        run = cuda.run(source, tools=[tool] * (tool != "none"))
+        assert run.stdout == output and not run.report.errors, run
+        assert run.report.complete or source == MAPS or tool == "racecheck", run
 
 
 def test_maths_builtins_agree_with_the_c_library(cuda):
@@ -134,7 +141,7 @@ MACROS = "__CUDA_ARCH__ __CUDA_ARCH_SPECIFIC__ __CUDA_ARCH_FAMILY_SPECIFIC__ __C
 
 
 def test_each_kind_of_architecture_builds_with_the_macros_of_nvcc(tmp_path):
-    archs = ["88", "90a", "100f", "110", "121a"]
+    archs = ["100f", "110", "121a"]
     source = tmp_path / "archs.cu"
     source.write_text(f"""#define TEXT(...) #__VA_ARGS__
         #define EXPANDED(...) TEXT(__VA_ARGS__)

@@ -1,5 +1,4 @@
-// Correct programs that need sm_90: clusters, and tensor maps that are passed by value.
-#include <cooperative_groups.h>
+// Correct programs that pass tensor maps by value.
 #include <cuda.h>
 
 #include <cstdio>
@@ -11,29 +10,6 @@
 #define GRID_CONSTANT __grid_constant__
 #endif
 #define SHARED(pointer) unsigned(__cvta_generic_to_shared(pointer))
-
-__global__ void __cluster_dims__(2, 1, 1) cluster_size(int* out) {
-  out[blockIdx.x] = cooperative_groups::this_cluster().num_blocks();
-}
-
-// Each block of a pair writes into the other's shared memory.
-template <bool InPtx>
-__global__ void __cluster_dims__(2, 1, 1) exchange(int* out) {
-  __shared__ int slot;
-  auto cluster = cooperative_groups::this_cluster();
-  cluster.sync();
-  unsigned rank = cluster.block_rank(), peer;
-  if (InPtx) {
-    asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
-                 : "=r"(peer)
-                 : "r"(SHARED(&slot)), "r"(rank ^ 1));
-    asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(peer), "r"(100 + rank) : "memory");
-  } else {
-    *cluster.map_shared_rank(&slot, rank ^ 1) = 100 + rank;
-  }
-  cluster.sync();
-  out[blockIdx.x] = slot;
-}
 
 // Loads a box of 8 rows of 32 ints, and gives the first two of its first row.
 __device__ __forceinline__ void load_box(const CUtensorMap& map, int row, int* out) {
@@ -107,9 +83,6 @@ int main() {
     printf("%s %s %d %d\n", name, cudaGetErrorName(error), values[0], values[1]);
     cudaMemset(out, 0, 8);
   };
-  cluster_size<<<2, 1>>>(out), print("size");
-  exchange<true><<<2, 1>>>(out), print("ptx");
-  exchange<false><<<2, 1>>>(out), print("pointer");
   CUtensorMap map = describe(matrix, 12);
   cudaMemcpy(on_device, &map, sizeof map, cudaMemcpyHostToDevice);
   bare_map<<<1, 1>>>(map, 0, out), print("box");
