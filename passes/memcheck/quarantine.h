@@ -44,13 +44,15 @@ class Quarantine {
 
   // For memory that went back to CUDA. Its record still names the free, until there are too many.
   void remember(const Allocation& freed) {
-    remembered_.push_back(freed.base);
-    while (remembered_.size() > kMostRemembered ||
-           (remembered_.size() > 1 && Reservation::total > Reservation::budget() / 2)) {
-      Allocation* known = allocations_.starting_at(remembered_.front());
+    bool has_addresses = freed.placement.territory != nullptr;
+    std::deque<uint64_t>& bases = has_addresses ? retired_ : released_;
+    bases.push_back(freed.base);
+    while (bases.size() > kMostRemembered ||
+           (has_addresses && bases.size() > 1 && Reservation::total > Reservation::budget() / 2)) {
+      Allocation* known = allocations_.starting_at(bases.front());
       if (known && known->is_freed && !known->is_held)
         allocations_.erase_range(known->base, known->end());
-      remembered_.pop_front();
+      bases.pop_front();
     }
   }
 
@@ -123,7 +125,7 @@ class Quarantine {
 
   Allocations& allocations_;
   Queue waited_, ordered_;
-  std::deque<uint64_t> remembered_;
+  std::deque<uint64_t> retired_, released_;
   uint64_t next_flag_ = 0;
 };
 

@@ -147,6 +147,7 @@ class Territory {
   // Straight after the memory is freed.
   void retire(uint64_t start, uint64_t size) {
     rest_of_chunk_ = {};  // so the driver gives the whole chunk back
+    if (Reservation::is_limited()) give_up();
     size = round_up(size, kGranule);
     if (start % kGranule || size > Reservation::budget() / 2) return;
     own_ = Reservation::exactly(Reservation::system, start, size);

@@ -1,3 +1,4 @@
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ def launches_by_kernel(run):
     }
 
 
-def test_addresses_copies_graphs_and_contexts(cuda):
+def test_addresses_copies_graphs_and_contexts(cuda, tmp_path):
     source = PROGRAMS / "calls.cu"
     program = cuda.build(source, tools=["memcheck:leaks=false"], flags=["-lcuda"])
     runs = check_cases(program, source, has_twins=True)
@@ -31,6 +32,12 @@ def test_addresses_copies_graphs_and_contexts(cuda):
     assert related["graph launched"] == line_of(source, "cudaGraphLaunch(executable, stream) == k")
     assert launches_by_kernel(runs["ok_replays"]) == {"use": (3, 3), "put": (8, 8)}
     assert launches_by_kernel(runs["ok_driver_launch"]) == {"put": (2, 2)}
+    if cuda.device == "cpu":  # a GPU's driver needs more addresses than this
+        limited = f'ulimit -v {16 << 20} && exec "$0" "$1"'
+        for case, finding in [("large_reused", "use-after-free"), ("ok_large_parts", "")]:
+            command = ["sh", "-c", limited, program.path, case]
+            done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+            assert done.returncode == (66 if finding else 0) and finding in done.stderr
     assert program.run("limit_lowered").stdout.split() == ["cudaSuccess", "cudaErrorInvalidValue"]
 
 
