@@ -113,6 +113,8 @@ class Territory {
     uint64_t gap = std::min(std::clamp(64 * size, kLeastGap, kMostGap), Reservation::spare() / 64);
     gap -= gap % kGranule;
     bool has_chunks = !instrument::is_cpu_device();
+    if (instrument::OutsideCapture outside; has_chunks)
+      cudaFree(nullptr);  // a context that is yet to be made would take the hole for itself
     if (gap && has_chunks && !is_managed) fill_open_chunks();
     auto made = std::make_shared<Territory>();
     if (gap) made->above_ = Reservation(Reservation::system, gap + hole + gap);
@@ -127,7 +129,7 @@ class Territory {
     uint64_t address = allocate();
     if (!has_chunks) __instrument_cpu_map_next_at(nullptr);
     if (address - start >= hole) return nullptr;
-    uint64_t end = round_up(address + driver_range(address).second, kGranule);
+    uint64_t end = round_up(address + std::max(size, driver_range(address).second), kGranule);
     if (has_chunks && end % kChunk)
       made->rest_of_chunk_ = Reservation::exactly(Reservation::driver, end, -end % kChunk);
     if (has_chunks) end = round_up(end, kChunk);

@@ -44,8 +44,9 @@ int ordered(void** p, size_t bytes) { return cudaMallocAsync(p, bytes, 0); }
 
 // Each part of an array is an allocation, and is indexed as if it were in the whole.
 void index_parts_globally(long size, int (*how)(void**, size_t)) {
-  int *parts[6], **holder = zeroed<int*>(1);
+  int* parts[6];
   for (int*& part : parts) part = allocate(size, how);
+  int** holder = zeroed<int*>(1);
   for (int* part : parts) {
     for (long first : {size, 2 * size, 5 * size, 17 * size + 64, -size, -3 * size}) {
       int* shifted = part - first;
@@ -398,9 +399,9 @@ void manners(int argc, char** argv, int k, cudaStream_t stream) {
 
 int main(int argc, char** argv) {
   int k = choose_twin(argc, argv);
+  addresses(argc, argv, k);  // before there is a context
   cudaStream_t stream;
   cudaStreamCreate(&stream);
-  addresses(argc, argv, k);
   copies(argc, argv, k, stream);
   graphs(argc, argv, k, stream);
   graph_memory(argc, argv, k, stream);
