@@ -15,7 +15,7 @@ struct Node {
   Event event;
   std::shared_ptr<void> storage;
   std::vector<Node> children;  // of a child graph, or a conditional node's bodies
-  bool is_enabled = true, is_known = true;
+  bool is_enabled = true, is_known = true, has_bodies = false;
 };
 
 struct Executable {
@@ -136,6 +136,7 @@ bool read_node(Node& node) {
     return !cudaGraphChildGraphNodeGetGraph(node.handle, &child) &&
            read_graph(child, node.children);
   } else if (type == cudaGraphNodeTypeConditional) {
+    node.has_bodies = true;
     auto bodies = graphs().bodies.find(node.handle);
     return bodies != graphs().bodies.end() &&
            std::all_of(bodies->second.begin(), bodies->second.end(),
@@ -219,14 +220,15 @@ void change(cudaGraphExec_t executable, cudaGraphNode_t handle, Change apply) {
     root.is_known = false;
 }
 
-void flatten(const Node& node, Replay& replay) {
+void flatten(const Node& node, Replay& replay, bool is_conditional = false) {
   replay.is_whole &= node.is_known;
   if (!node.is_enabled || !node.is_known) return;
   if (node.event.kind != Kind::call) {
     name_kernel(replay.events.emplace_back(node.event));
+    replay.events.back().is_conditional = is_conditional;
     replay.storage.push_back(node.storage);
   }
-  for (const Node& child : node.children) flatten(child, replay);
+  for (const Node& child : node.children) flatten(child, replay, is_conditional || node.has_bodies);
 }
 
 }  // namespace

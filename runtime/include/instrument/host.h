@@ -105,7 +105,8 @@ struct Event {
   cudaMemcpyKind direction = cudaMemcpyDefault;
   size_t rows = 1, slices = 1;
   size_t pitch = 0, slice_pitch = 0, source_pitch = 0, source_slice_pitch = 0;
-  bool is_graph_node = false;  // put into a graph by hand, or one of `nodes`; it has no stream
+  bool is_graph_node = false;   // put into a graph by hand, or one of `nodes`; it has no stream
+  bool is_conditional = false;  // one of `nodes` that may run any number of times
 
   // Launches. `before` may swap the function, its arguments and its shared memory for others.
   const char* kernel = "";  // its signature
