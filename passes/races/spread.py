@@ -10,18 +10,7 @@ from functools import cached_property
 from instrument import Site, ir
 
 from .shuffles import is_shuffle
-
-_LARGEST_SLOT = 4096
-_BULK = ("llvm.memcpy", "llvm.memmove", "llvm.memset")
-
-
-@dataclass(eq=False)
-class Slot:
-    """A local variable in memory, all of whose accesses are in view."""
-
-    size: int
-    granule: int
-    accesses: list[ir.Instruction]
+from .slots import Slot, Slots, is_bulk
 
 
 @dataclass(eq=False)
@@ -44,12 +33,12 @@ class Spread:
             if site.kind not in ("block", "entry", "branch"):
                 self.sites_at[site.instruction].append(site)
         self.values: set[ir.Value] = set()
-        self.slots: set[Slot] = set()
+        self.slots: list[Slot] = []
         self.regions: dict[ir.Instruction, Region] = {}
         self.passed: set[tuple[ir.Function, int]] = set()
         """The parameters of other functions that it may give a tainted value."""
         self.returns = False
-        self._slots: dict[ir.Value, Slot | None] = {}
+        self.slot_at = Slots(function, self.sites_at).at
 
     @cached_property
     def flow(self) -> ir.ControlFlow:
@@ -86,15 +75,6 @@ class Spread:
                 return site
         return None
 
-    def slot_at(self, pointer: ir.Value) -> Slot | None:
-        base = ir.decompose(self.function, pointer).base
-        if base not in self._slots:
-            source = self.function.definition(base)
-            self._slots[base] = (
-                self._study(source) if source and source.opcode == "alloca" else None
-            )
-        return self._slots[base]
-
     def _tainted_by(self, user: ir.Instruction, value: ir.Value) -> Iterator[ir.Value]:
         if user.opcode == "ret":
             self.returns = True
@@ -102,9 +82,11 @@ class Spread:
             yield from self._taint_branch(user)
         elif user.opcode == "store":
             yield from self._taint_slot(self.slot_at(user.operands[1]))
+        elif is_bulk(user):
+            yield from self._taint_slot(self.slot_at(user.arguments[0]))
         elif callee := self.callee_of(user):
             self.passed |= {(callee, n) for n, each in enumerate(user.arguments) if each == value}
-        elif user.reference and not self.use_at(user) and user.opcode != "load":
+        elif user.opcode == "load" or (user.reference and not self.use_at(user)):
             is_hook = user.is_call and not (user.assembly or user in self.sites_at)
             if not is_hook or (user.callee or "").startswith("llvm."):
                 yield user.value
@@ -112,7 +94,7 @@ class Spread:
     def _taint_slot(self, slot: Slot | None) -> Iterator[ir.Value]:
         if not slot or slot in self.slots:
             return
-        self.slots.add(slot)
+        self.slots.append(slot)
         for access in slot.accesses:
             if access.opcode == "load":
                 yield access.value
@@ -163,38 +145,6 @@ class Spread:
         reverse.add_edges_from((end, b) for b in self.flow.order if b.terminator.opcode == "ret")
         found = networkx.immediate_dominators(reverse, end)
         return {block: None if after is end else after for block, after in found.items()}
-
-    def _study(self, alloca: ir.Instruction) -> Slot | None:
-        layout = self.function.module.layout
-        assert alloca.element_type
-        slot = Slot(layout.size(alloca.element_type), 4, [])
-        pointers = [alloca.value]
-        for pointer in pointers:
-            for user in self.function.users(pointer):
-                if user.opcode in ("getelementptr", "addrspacecast"):
-                    pointers.append(user.value)
-                elif user.opcode in ("load", "store") or is_bulk(user):
-                    size = size_of(user)
-                    if not size or (user.opcode == "store" and user.operands[0] == pointer):
-                        return None
-                    slot.granule = min(slot.granule, size & -size)
-                    slot.accesses.append(user)
-                elif user.opcode in ("phi", "select", "insertvalue") or (
-                    user in self.sites_at and user.callee != "vprintf"
-                ):
-                    return None
-        return slot if slot.size <= _LARGEST_SLOT and not alloca.operands else None
-
-
-def is_bulk(instruction: ir.Instruction) -> bool:
-    return (instruction.callee or "").startswith(_BULK)
-
-
-def size_of(access: ir.Instruction) -> int | None:
-    if access.is_call:
-        return access.arguments[2].as_int
-    assert access.element_type
-    return access.function.module.layout.store_size(access.element_type)
 
 
 def spread_from_shuffles(sites: dict[ir.Function, list[Site]]) -> dict[ir.Function, Spread]:

@@ -15,7 +15,8 @@ from instrument import Site, ir
 
 from .program import i32
 from .shuffles import Shuffle
-from .spread import Slot, Spread, is_bulk, size_of
+from .slots import Slot, is_bulk, size_of
+from .spread import Spread
 
 _CLEAN = i32(0)
 _RESULT = 31  # the bit for what a function returns; those below it are for its arguments
@@ -72,8 +73,8 @@ class Taints:
                 merge.add_incoming(self._of(value), source)
 
     def _start(self, builder: ir.Builder) -> None:
-        for slot in sorted(self._spread.slots, key=lambda each: each.accesses[0].text):
-            type = ir.ArrayType(-(-slot.size // slot.granule), ir.I32)
+        for slot in self._spread.slots:
+            type = ir.ArrayType(3 * slot.size // slot.granule, ir.I32)
             self._shadows[slot] = builder.alloca(type)
             size = ir.Value.integer(ir.I64, 4 * type.count)
             zero, no = ir.Value.integer(ir.I8, 0), ir.Value.integer(ir.I1, 0)
@@ -160,16 +161,17 @@ class Taints:
     def _access(self, builder: ir.Builder, access: ir.Instruction) -> None:
         operands, size = access.operands, size_of(access) or 0
         target = None if access.opcode == "load" else operands[access.opcode == "store"]
+        matters = [self._of(target)] if target else []
         if access.opcode == "store" or "memset" in (access.callee or ""):
-            written = operands[access.is_call]
-            data, used = [self._of(written)], [each for each in operands if each is not written]
+            data = [self._of(operands[access.is_call])]
         else:
-            data = self._load(builder, self._cells(builder, operands[access.is_call], size))
-            used = list(operands)
-        matters = [self._of(each) for each in used]
+            data, indices = self._read(builder, operands[access.is_call], size)
+            matters += indices
+        if access.is_call:
+            matters.append(self._of(operands[2]))
         if not target:
             self._taints[access.value] = self._union(builder, data)
-        elif cells := self._cells(builder, target, size):
+        elif cells := self._cells(builder, target, size, writes=True):
             choices = self._load(builder, self._under[access.block])
             for index, cell in enumerate(cells):
                 first, last = index * len(data) // len(cells), (index + 1) * len(data) // len(cells)
@@ -181,26 +183,41 @@ class Taints:
         if use := self._spread.use_at(access):
             self._use(builder, use, matters)
 
+    def _read(
+        self, builder: ir.Builder, pointer: ir.Value, size: int
+    ) -> tuple[list[ir.Value], list[ir.Value]]:
+        """The taints of the data, and of the address. A choice of pointers is one of data."""
+        data = self._load(builder, self._cells(builder, pointer, size))
+        address = ir.decompose(self._function, pointer)
+        base = self._function.definition(address.base)
+        if not base or base.opcode not in ("phi", "select"):
+            return data or [_CLEAN], [self._of(pointer)]
+        data = [self._union(builder, [each, self._of(address.base)]) for each in data or [_CLEAN]]
+        return data, [self._of(index) for index, _ in address.terms]
+
     def _printed(self, builder: ir.Builder, call: ir.Instruction) -> list[ir.Value]:
         slot = self._spread.slot_at(call.arguments[1]) if call.callee == "vprintf" else None
-        return (
-            self._load(builder, self._cells(builder, call.arguments[1], slot.size)) if slot else []
-        )
+        size = len(slot.extents.get(call.arguments[1], ())) if slot else 0
+        return self._load(builder, self._cells(builder, call.arguments[1], size)) if size else []
 
-    def _cells(self, builder: ir.Builder, pointer: ir.Value, size: int) -> list[ir.Value]:
-        """Where the taints of some bytes of a local variable are. An overrun stays inside."""
+    def _cells(
+        self, builder: ir.Builder, pointer: ir.Value, size: int, *, writes: bool = False
+    ) -> list[ir.Value]:
+        """Where the taints of some bytes of a local variable are.
+
+        A shadow has two spare parts, for the reads and the writes that miss all its variables.
+        """
         slot = self._spread.slot_at(pointer)
         if not slot or slot not in self._shadows:
             return []
         address, size = ir.decompose(self._function, pointer), min(size, slot.size)
-        offset = ir.Value.integer(ir.I64, address.constant)
-        for index, stride in address.terms:
-            step = builder.binary(
-                "mul", builder.cast("sext", _frozen(builder, index), ir.I64), stride
-            )
-            offset = builder.binary("add", offset, step)
-        limit = ir.Value.integer(ir.I64, slot.size - size)
-        offset = builder.call("llvm.umin.i64", [offset, limit], ir.I64)
+        offset = _i64(slot.size * (1 + writes))
+        for variable, extent in slot.extents.items():
+            if len(extent) < size or (address.base in slot.extents and address.base != variable):
+                continue
+            inside = _distance(builder, pointer, address, variable)
+            fits = builder.compare("ule", inside, len(extent) - size)
+            offset = builder.select(fits, builder.binary("add", inside, extent.start), offset)
         start = builder.binary("mul", builder.binary("udiv", offset, slot.granule), 4)
         first = builder.offset(self._shadows[slot], start)
         return [builder.offset(first, 4 * index) for index in range(size // slot.granule)]
@@ -234,6 +251,26 @@ class Taints:
 
     def _take(self, builder: ir.Builder, bit: int) -> ir.Value:
         return builder.call("synccheck_take", [self._posts, i32(bit)], ir.I32)
+
+
+def _distance(
+    builder: ir.Builder, pointer: ir.Value, address: ir.Address, variable: ir.Value
+) -> ir.Value:
+    """Where it can, it leaves the variable's address alone, which would keep that in memory."""
+    if address.base != variable:
+        ends = (
+            builder.convert(builder.convert(each, ir.PTR), ir.I64) for each in (pointer, variable)
+        )
+        return _frozen(builder, builder.binary("sub", next(ends), next(ends)))
+    distance = _i64(address.constant)
+    for index, stride in address.terms:
+        wide = builder.cast("sext", _frozen(builder, index), ir.I64)
+        distance = builder.binary("add", distance, builder.binary("mul", wide, stride))
+    return distance
+
+
+def _i64(number: int) -> ir.Value:
+    return ir.Value.integer(ir.I64, number)
 
 
 def _frozen(builder: ir.Builder, value: ir.Value) -> ir.Value:

@@ -40,6 +40,14 @@ __global__ void in_array(int first, int count, double2* out) {
   out[1 + threadIdx.x].x = values[count - 1].x;
   if (threadIdx.x == 0) *out = values[count - 1];
 }
+__device__ const float& larger(const float& one, const float& other) { return one < other ? other : one; }
+__global__ void by_reference(int first, float* out) {
+  if (threadIdx.x >= 16) return;
+  float values[2] = {1, 2};
+  for (float& value : values)
+    for (int step = first; step; step /= 2) value = larger(value, __shfl_down_sync(kHalf, value, step));  // BUG by_reference warp-mask
+  if (threadIdx.x == 0) *out = values[1];
+}
 __device__ __noinline__ int add_next(int value, int step) {
   return value + __shfl_down_sync(kHalf, value, step);  // BUG through_calls warp-mask
 }
@@ -107,6 +115,7 @@ int main(int argc, char** argv) {
   CASE(sum) sum<<<1, 32>>>(first, out);
   CASE(largest) largest<<<1, 32>>>(first, out);
   CASE(in_array) in_array<<<1, 32>>>(first, 3, reinterpret_cast<double2*>(out));
+  CASE(by_reference) by_reference<<<1, 32>>>(first, reinterpret_cast<float*>(out));
   CASE(through_calls) through_calls<<<1, 32>>>(first, out);
   CASE(assembly) assembly<<<1, 32>>>(first, out);
   CASE(second_hand) second_hand<<<1, 32>>>(bug, out);
