@@ -97,11 +97,8 @@ class Allocations {
 
 // The size of an allocation that uninstrumented code made, as far as the driver knows it.
 inline uint64_t foreign_size(uint64_t pointer) {
-  static auto* get_range = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuMemGetAddressRange", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(cuMemGetAddressRange)*>(function);
-  }();
+  static auto* get_range =
+      instrument::driver_function<decltype(cuMemGetAddressRange)>("cuMemGetAddressRange");
   CUdeviceptr start = 0;
   size_t size = 0;
   return get_range && !get_range(&start, &size, pointer) ? size + kPageBytes : 0;

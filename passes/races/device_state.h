@@ -76,25 +76,27 @@ class DeviceState {
     return {kGraphMask, words, capture->turn};
   }
 
-  // Makes sure of a shadow for each captured launch that may run at once, as far as memory allows.
-  Grant for_graph(cudaStream_t stream) {
-    if (!words_for_graphs_ || instrument::is_capturing(stream)) return {};
+  // Makes sure of a shadow for each of a graph's launches that may be open at once, as far as
+  // memory allows. So many are opened `ahead`, and the largest of those wants so many words.
+  Grant for_graph(cudaStream_t stream, bool has_captured, size_t ahead, uint64_t wanted) {
     instrument::OutsideCapture outside;
     unsigned long long id = 0;
     if (cudaStreamGetId(stream, &id)) return {};
+    size_t count = has_captured * widest_graph_ + ahead;
+    GraphLaunch& own = graph_launches_[id];
+    if (!own.done) succeeded(cudaEventCreateWithFlags(&own.done, cudaEventDisableTiming));
+    own.shadows = std::max(own.shadows, count);
     for (auto each = graph_launches_.begin(); each != graph_launches_.end();) {
-      bool is_over = each->first != id && is_done(each->second);
-      if (is_over) cudaEventDestroy(each->second);
+      bool is_over = each->first != id && is_done(each->second.done);
+      if (is_over) cudaEventDestroy(each->second.done);
+      if (!is_over && each->first != id) count += each->second.shadows;
       each = is_over ? graph_launches_.erase(each) : std::next(each);
     }
-    cudaEvent_t& done = graph_launches_[id];
-    if (!done) succeeded(cudaEventCreateWithFlags(&done, cudaEventDisableTiming));
-    size_t count = std::min<size_t>(graph_launches_.size() * widest_graph_, kGraphShadows);
-    for (unsigned index = kStreamShadows; index < kStreamShadows + count; ++index)
-      if (slots_[index].words < words_for_graphs_ &&
-          (index == kStreamShadows || words_for_graphs_ <= room_for(index)))
-        grow(index, words_for_graphs_);
-    return {kGraphMask, 0, done};
+    uint64_t words = std::max(wanted, has_captured * words_for_graphs_);
+    for (unsigned index = kStreamShadows; index < kShadows && count--; ++index)
+      if (slots_[index].words < words && (index == kStreamShadows || words <= room_for(index)))
+        grow(index, words);
+    return {kGraphMask, std::min(words, slots_[kStreamShadows].words), own.done};
   }
 
   // Frees all pools, and returns whether there were any.
@@ -124,6 +126,11 @@ class DeviceState {
     bool may_wait = false;
   };
 
+  struct GraphLaunch {
+    cudaEvent_t done = nullptr;
+    size_t shadows = 0;
+  };
+
   static bool is_done(cudaEvent_t event) {
     return !event || cudaEventQuery(event) != cudaErrorNotReady;
   }
@@ -131,7 +138,7 @@ class DeviceState {
   bool is_idle() const {
     return std::all_of(slots_, slots_ + kShadows, [](auto& each) { return is_done(each.done); }) &&
            std::all_of(graph_launches_.begin(), graph_launches_.end(),
-                       [](auto& each) { return is_done(each.second); });
+                       [](auto& each) { return is_done(each.second.done); });
   }
 
   // Kernels may be waiting for this thread, so it gives up in time; and at once, if it just has.
@@ -246,7 +253,7 @@ class DeviceState {
   bool has_given_up_ = false;
 
   std::deque<Capture> captures_;
-  std::map<unsigned long long, cudaEvent_t> graph_launches_;  // the latest in each busy stream
+  std::map<unsigned long long, GraphLaunch> graph_launches_;  // the latest in each busy stream
   uint64_t words_for_graphs_ = 0;                             // the most that a captured one needs
   size_t widest_graph_ = 1;
 };

@@ -114,7 +114,7 @@ inline std::string describe(Gap gap, const std::string& kernel) {
       return "racecheck could not tell apart two launches of " + kernel + " that ran side by side";
     case Gap::unseen_launch:
       return "racecheck did not check a launch of " + kernel +
-             " that it could not prepare, such as one from the device or a hand-made graph node";
+             " that it could not prepare, such as one from the device";
     case Gap::crowded:
       return "racecheck did not check a launch of " + kernel + ", for which no shadow came free";
     case Gap::shadow:

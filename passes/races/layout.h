@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string_view>
 
 #include "allocations.h"
 #include "protocol.h"
@@ -38,6 +39,23 @@ struct Usage {
 inline unsigned bits_for(uint64_t count) { return count > 1 ? 64 - __builtin_clzll(count - 1) : 0; }
 
 inline Stamp mask_of(unsigned shift, unsigned bits) { return ((Stamp(1) << bits) - 1) << shift; }
+
+// Where a root of the kernel points in this launch; zero for its variables.
+inline uint64_t root_pointer(const instrument::Event& launch, const Json& root) {
+  uint64_t pointer = 0;
+  if (int64_t argument = root.at(2).number; argument >= 0)
+    memcpy(&pointer, static_cast<char*>(launch.arguments[argument]) + root.at(3).number, 8);
+  return pointer;
+}
+
+// A hash of what a launch's layout depends on.
+inline size_t digest_of(const instrument::Event& launch, const Json& facts) {
+  std::vector<uint64_t> words{launch.module->first_device_site() + uint64_t(facts["entry"].number),
+                              launch.block.x * launch.block.y * launch.block.z,
+                              uint64_t(launch.grid.x) * launch.grid.y * launch.grid.z};
+  for (const Json& root : facts["roots"].items) words.push_back(root_pointer(launch, root));
+  return std::hash<std::string_view>()({reinterpret_cast<char*>(words.data()), 8 * words.size()});
+}
 
 class LaunchLayout {
  public:
@@ -103,6 +121,8 @@ class LaunchLayout {
     return true;
   }
 
+  const instrument::Event& launch() const { return launch_; }
+
   Plan plan{};
   Extents extents{};
 
@@ -137,12 +157,8 @@ class LaunchLayout {
     std::vector<Stretch> found;
     for (size_t number = 0; number < facts_["roots"].items.size(); ++number) {
       const Json& root = facts_["roots"].at(number);
-      uint64_t pointer = 0;
-      if (int64_t argument = root.at(2).number; argument >= 0) {
-        memcpy(&pointer, static_cast<char*>(launch_.arguments[argument]) + root.at(3).number, 8);
-      } else {
-        variables = Usage(root), variable_roots = 1 << number;
-      }
+      uint64_t pointer = root_pointer(launch_, root);
+      if (root.at(2).number < 0) variables = Usage(root), variable_roots = 1 << number;
       if (!pointer) continue;
       if (std::optional<Range> range = allocations.near(pointer)) {
         found.push_back({*range, Usage(root), 1u << number});

@@ -92,13 +92,13 @@ INSTRUMENT_DEVICE void leave_lease(Leases leases, unsigned index) {
 
 namespace races {
 
-using instrument::current_device;
+using instrument::current_context;
 
 // An upper bound on the blocks of one size that the current device runs at once.
 inline unsigned most_resident_blocks(unsigned threads, size_t shared_bytes = 0) {
   auto attribute = [](cudaDeviceAttr which) {
     int value = 0;
-    cudaDeviceGetAttribute(&value, which, current_device());
+    cudaDeviceGetAttribute(&value, which, instrument::current_device());
     return size_t(value);
   };
   size_t blocks = std::min(

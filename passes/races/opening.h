@@ -19,7 +19,13 @@ INSTRUMENT_DEVICE Launch find_request(Request request) {
   return {left ? __ffs(left) - 1 : kShadows};
 }
 
-// For the holder of the state's lock.
+// This and the next are for the holder of the state's lock.
+INSTRUMENT_DEVICE bool was_opened_ahead(Request request, unsigned kernel) {
+  if (request.timing != Request::kCaptured) return false;
+  unsigned found = find_claim(load_fresh(&state().open), unclaimed(kernel));
+  return found != kShadows && load_fresh(state().timings + found) == Request::kAhead;
+}
+
 INSTRUMENT_DEVICE Launch try_to_take(Request request, const Plan& wanted) {
   State& all = state();
   unsigned open = load_fresh(&all.open);
@@ -37,7 +43,7 @@ INSTRUMENT_DEVICE Launch try_to_take(Request request, const Plan& wanted) {
     uint64_t used = min(max(load_fresh(&shadow.pool.used), wanted.end), size);
     shadow.pool = {pool + kPoolHeaderWords, used, generation};
     all.claims[launch.number] = unclaimed(wanted.kernel);
-    all.serials[launch.number] = request.serial;
+    all.serials[launch.number] = request.serial, all.timings[launch.number] = request.timing;
     __threadfence();
     atomicOr(&all.open, 1u << launch.number);
     return launch;
@@ -52,14 +58,17 @@ INSTRUMENT_DEVICE Launch take_shadow(Request request, const Plan& wanted) {
   for (unsigned closings = 0;; __nanosleep(1000)) {
     if (atomicCAS(&all.lock, 0, 1)) continue;
     __threadfence();
-    Launch launch = try_to_take(request, wanted);
+    bool is_needed = !was_opened_ahead(request, wanted.kernel);
+    Launch launch = is_needed ? try_to_take(request, wanted) : Launch{kShadows};
     __threadfence();
     atomicExch(&all.lock, 0);
-    if (launch.number != kShadows) return launch;
+    if (launch.number != kShadows || !is_needed) return launch;
     if (unsigned now = load_fresh(&all.closings); !since || now != closings)
       closings = now, since = nanoseconds();
-    if (nanoseconds() - since > kPatienceSeconds * 1000000000ull) return launch;
+    if (nanoseconds() - since > kPatienceSeconds * 1000000000ull) break;
   }
+  send_gap(wanted.kernel, Gap::crowded);
+  return {kShadows};
 }
 
 INSTRUMENT_DEVICE void enter_pages(Launch launch, Extent extent) {
@@ -79,9 +88,7 @@ extern "C" __global__ void racecheck_open(Request request, Plan wanted, Extents 
   __shared__ unsigned taken;
   if (threadIdx.x == 0) {
     Launch launch = take_shadow(request, wanted);
-    if ((taken = launch.number) == kShadows) {
-      send_gap(wanted.kernel, Gap::crowded);
-    } else {
+    if ((taken = launch.number) != kShadows) {
       Shadow& shadow = launch.shadow();
       shadow.plan = wanted;
       shadow.generation = Stamp(shadow.pool.generation) << kGenerationShift;

@@ -160,6 +160,9 @@ constexpr unsigned kPatienceSeconds = 5;
 struct Request {
   unsigned shadows;  // a bit for each that it may have
   unsigned serial;
+  // A shadow that is opened ahead of a graph's launch, for a node that was made or changed by hand,
+  // takes the place of any that the graph itself would open for the kernel.
+  enum Timing : unsigned { kInStream, kCaptured, kAhead } timing;
 };
 
 // One for each device.
@@ -168,7 +171,7 @@ struct State {
   unsigned device;
   // For each of those, the kernel; and below it the grid, once that has started.
   unsigned long long claims[kShadows];
-  alignas(128) unsigned lock, closings, serials[kShadows];
+  alignas(128) unsigned lock, closings, serials[kShadows], timings[kShadows];
   instrument::Tally tallies[instrument::kTallies];
   Shadow shadows[kShadows];
 };

@@ -4,6 +4,7 @@
 #include <instrument/coverage.h>
 
 #include <memory>
+#include <unordered_set>
 
 #include "device_state.h"
 #include "findings.h"
@@ -18,7 +19,7 @@ using instrument::Kind;
 class Racecheck final : public instrument::Observer {
  public:
   void bind(instrument::Module& module) override {
-    int number = current_device();
+    int number = current_context();
     std::shared_ptr<DeviceState> own = device();
     if (!module.kernel("racecheck_open")) return;
     // CUDA loads a kernel at its first use, and may wait for the device to do so.
@@ -46,8 +47,9 @@ class Racecheck final : public instrument::Observer {
     std::shared_ptr<DeviceState> own = device();
     if (!own || !own->state()) return Verdict::proceed;
     std::unique_lock turn(launch_mutex_);
-    if (event.module ? open(event, *own) : !event.function && open_graph(event, *own))
-      turn.release();  // until `close`
+    if (event.module) open_kernel(event, *own);
+    if (event.nodes && !instrument::is_capturing(event.stream)) open_graph(event, *own);
+    if (opened_) turn.release();  // until `close`
     return Verdict::proceed;
   }
 
@@ -57,7 +59,7 @@ class Racecheck final : public instrument::Observer {
     if (event.kind == Kind::allocate && event.size)
       allocations_.add({{address, address + event.size},
                         instrument::with_callers(event.site),
-                        current_device()});
+                        current_context()});
     if (event.kind == Kind::free && !event.is_asynchronous) {
       instrument::receive_messages();  // while their memory still has a name
       allocations_.remove(address);
@@ -86,7 +88,7 @@ class Racecheck final : public instrument::Observer {
   }
 
   void collect(bool is_reset) override {
-    int number = current_device();
+    int number = current_context();
     std::shared_ptr<DeviceState> own = device();
     if (own && own->state()) findings_.collect(number, own->state()->tallies, is_reset);
     if (!is_reset) return;
@@ -97,15 +99,15 @@ class Racecheck final : public instrument::Observer {
   }
 
  private:
-  struct OpenLaunch {
-    Request request;
+  // What the launch call that this thread is in has to close.
+  struct Opened {
+    std::vector<std::pair<Request, instrument::Module*>> requests;
     cudaEvent_t done;
-    const void* closing_kernel;
   };
-  static inline thread_local OpenLaunch open_launch_;
+  static inline thread_local Opened* opened_;
 
   std::shared_ptr<DeviceState> device() {
-    int number = current_device();
+    int number = current_context();
     std::lock_guard lock(mutex_);
     auto found = devices_.find(number);
     return found == devices_.end() ? nullptr : found->second;
@@ -116,7 +118,7 @@ class Racecheck final : public instrument::Observer {
         arrays, [&](const instrument::Array& each) { allocations_.remove(each.start); },
         [&](const instrument::Array& each) {
           allocations_.add(
-              {{each.start, each.start + each.size}, instrument::kNoSite, current_device()});
+              {{each.start, each.start + each.size}, instrument::kNoSite, current_context()});
         });
   }
 
@@ -131,10 +133,14 @@ class Racecheck final : public instrument::Observer {
     return by_arch.at(std::find_if(archs.begin(), archs.end(), is_running) - archs.begin());
   }
 
-  static bool skip(const Event& launch, const std::string& reason) {
-    instrument::mark_unchecked(
-        launch, std::string("racecheck did not check ") + launch.kernel + ", which " + reason);
-    return false;
+  static const Json& facts_for(const Event& launch) {
+    return data_for(launch)["kernels"][launch.symbol];
+  }
+
+  static void skip(const Event& launch, const std::string& why) {
+    std::string reason = std::string("racecheck did not check ") + launch.kernel + ", which " + why;
+    launch.is_graph_node ? instrument::mark_incomplete(reason)
+                         : instrument::mark_unchecked(launch, reason);
   }
 
   static bool has_valid_shape(const Event& launch) {
@@ -143,60 +149,104 @@ class Racecheck final : public instrument::Observer {
            launch.shared_bytes < 1 << 20;
   }
 
-  bool open(const Event& launch, DeviceState& device) {
-    const Json& data = data_for(launch);
-    const Json& facts = data["kernels"][launch.symbol];
-    if (facts.keys.empty() || !has_valid_shape(launch)) return false;
-    if (!facts["unsupported"].text.empty()) return skip(launch, facts["unsupported"].text);
-    KernelSites sites{&data["common"], &facts["sites"], launch.module->first_device_site()};
+  // Nothing if the kernel has nothing to check, or cannot be checked.
+  std::optional<LaunchLayout> lay_out(const Event& launch) {
+    const Json& facts = facts_for(launch);
+    if (facts.keys.empty() || !has_valid_shape(launch)) return {};
+    if (!facts["unsupported"].text.empty())
+      return skip(launch, facts["unsupported"].text), std::nullopt;
+    KernelSites sites{&data_for(launch)["common"], &facts["sites"],
+                      launch.module->first_device_site()};
     LaunchLayout layout(launch, facts, allocations_);
-    if (!layout.divide_stamp(sites.size())) return skip(launch, "has too many threads");
+    if (!layout.divide_stamp(sites.size()))
+      return skip(launch, "has too many threads"), std::nullopt;
+    std::lock_guard lock(mutex_);
+    kernels_[layout.plan.kernel] = sites;
+    return layout;
+  }
+
+  void open(LaunchLayout& layout, cudaStream_t stream, Grant grant, Request::Timing timing) {
+    const Event& launch = layout.launch();
+    if (!layout.fit(grant.words)) return skip(launch, "needs more shadow memory than there is");
+    Request request{grant.shadows, ++serial_, timing};
+    void* arguments[] = {&request, &layout.plan, &layout.extents};
+    // If this fails, so will the program's own launch, and it will learn why.
+    const void* kernel = launch.module->kernel("racecheck_open");
+    if (cudaLaunchKernel(kernel, 1, helper_threads(), arguments, 0, stream)) return;
+    if (!opened_) opened_ = new Opened{{}, grant.done};
+    opened_->requests.emplace_back(request, launch.module);
+  }
+
+  void open_kernel(const Event& launch, DeviceState& device) {
+    std::optional<LaunchLayout> layout = lay_out(launch);
+    if (!layout) return;
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     unsigned long long capture = 0;
     if (launch.stream != cudaStreamLegacy)
       cudaStreamGetCaptureInfo(launch.stream, &status, &capture);
-    Grant grant = status == cudaStreamCaptureStatusNone
-                      ? device.for_stream(launch.stream, layout.wanted_words())
-                      : device.for_capture(launch.stream, capture, layout.wanted_words(),
-                                           facts["may_wait"].number);
-    if (!grant.shadows) return skip(launch, "runs beside more launches than there are shadows");
-    if (!layout.fit(grant.words)) return skip(launch, "needs more shadow memory than there is");
-    {
-      std::lock_guard lock(mutex_);
-      kernels_[layout.plan.kernel] = sites;
+    if (status != cudaStreamCaptureStatusNone) {
+      const Json& facts = facts_for(launch);
+      captured_.insert(digest_of(launch, facts));
+      Grant grant = device.for_capture(launch.stream, capture, layout->wanted_words(),
+                                       facts["may_wait"].number);
+      return open(*layout, launch.stream, grant, Request::kCaptured);
     }
-    Request request{grant.shadows, ++serial_};
-    void* arguments[] = {&request, &layout.plan, &layout.extents};
-    // If this fails, so will the program's own launch, and it will learn why.
-    if (cudaLaunchKernel(launch.module->kernel("racecheck_open"), 1, helper_threads(), arguments, 0,
-                         launch.stream))
-      return false;
-    open_launch_ = {request, grant.done, launch.module->kernel("racecheck_close")};
-    return true;
+    Grant grant = device.for_stream(launch.stream, layout->wanted_words());
+    if (!grant.shadows) return skip(launch, "runs beside more launches than there are shadows");
+    open(*layout, launch.stream, grant, Request::kInStream);
   }
 
-  static bool open_graph(const Event& launch, DeviceState& device) {
-    Grant grant = device.for_graph(launch.stream);
-    open_launch_ = {{grant.shadows, 0}, grant.done, nullptr};
-    return grant.shadows;
+  // A launch that was captured as it now stands opens its own shadow. Any other has one for as long
+  // as the graph runs, which its kernel can tell from the others only if it runs just once.
+  void open_graph(const Event& graph, DeviceState& device) {
+    std::map<std::pair<instrument::Module*, std::string_view>, unsigned> runs;
+    std::vector<const Event*> by_hand;
+    bool has_captured = false;
+    for (const Event& node : *graph.nodes) {
+      if (!node.module || facts_for(node).keys.empty()) continue;
+      ++runs[{node.module, node.symbol}];
+      if (captured_.count(digest_of(node, facts_for(node))))
+        has_captured = true;
+      else
+        by_hand.push_back(&node);
+    }
+    std::vector<LaunchLayout> layouts;
+    uint64_t wanted = 0;
+    for (const Event* node : by_hand) {
+      if (runs[{node->module, node->symbol}] > 1) {
+        skip(*node, "runs more than once in a graph whose nodes were made or changed by hand");
+      } else if (layouts.size() + has_captured == kGraphShadows) {
+        skip(*node, "is one of too many kernels that were put into a graph by hand");
+      } else if (std::optional<LaunchLayout> layout = lay_out(*node)) {
+        wanted = std::max(wanted, layouts.emplace_back(*layout).wanted_words());
+      }
+    }
+    if (!has_captured && layouts.empty()) return;
+    Grant grant = device.for_graph(graph.stream, has_captured, layouts.size(), wanted);
+    if (!grant.shadows) return;  // the stream is not valid
+    opened_ = new Opened{{}, grant.done};
+    for (LaunchLayout& each : layouts) open(each, graph.stream, grant, Request::kAhead);
   }
 
   void close(const Event& launch) {
-    OpenLaunch open = std::exchange(open_launch_, {});
-    if (!open.request.shadows) return;
+    std::unique_ptr<Opened> opened(std::exchange(opened_, nullptr));
+    if (!opened) return;
     std::lock_guard turn(launch_mutex_, std::adopt_lock);
     unsigned blocks = instrument::is_cpu_device() ? 1 : 128;
-    void* arguments[] = {&open.request};
-    if (open.closing_kernel)
-      cudaLaunchKernel(open.closing_kernel, blocks, helper_threads(), arguments, 0, launch.stream);
-    if (open.done) cudaEventRecord(open.done, launch.stream);
+    for (auto& [request, module] : opened->requests) {
+      void* arguments[] = {&request};
+      cudaLaunchKernel(module->kernel("racecheck_close"), blocks, helper_threads(), arguments, 0,
+                       launch.stream);
+    }
+    if (opened->done) cudaEventRecord(opened->done, launch.stream);
   }
 
   static unsigned helper_threads() { return instrument::is_cpu_device() ? 1 : 512; }
 
   std::mutex launch_mutex_;
   unsigned serial_ = 0;
-  std::mutex mutex_;  // never held while the device is waited for
+  std::unordered_set<size_t> captured_;  // the digests of launches
+  std::mutex mutex_;                     // never held while the device is waited for
   std::map<int, std::shared_ptr<DeviceState>> devices_;
   std::map<unsigned, KernelSites> kernels_;  // by entry site
   Allocations allocations_;

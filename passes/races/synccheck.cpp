@@ -60,7 +60,7 @@ instrument::Finding describe(unsigned site, const Fault& fault) {
 
 State allocate_state() {
   State state{};
-  state.device = current_device();
+  state.device = current_context();
   for (unsigned size_class = 0; size_class < kClasses; ++size_class) {
     unsigned most = kSmallestClass << size_class;
     // A class's smallest block has the most copies running. The spare ones keep searches short.
@@ -80,7 +80,7 @@ State allocate_state() {
 class Synccheck final : public instrument::Observer {
  public:
   void bind(instrument::Module& module) override {
-    auto [state, is_new] = states_.try_emplace(current_device());
+    auto [state, is_new] = states_.try_emplace(current_context());
     if (is_new) state->second = allocate_state();
     module.set("synccheck_state", &state->second, sizeof(State));
   }
@@ -92,7 +92,7 @@ class Synccheck final : public instrument::Observer {
   }
 
   void collect(bool is_reset) override {
-    auto state = states_.find(current_device());
+    auto state = states_.find(current_context());
     if (state == states_.end()) return;
     findings_.collect(state->first, state->second.tallies, is_reset);
     if (is_reset) states_.erase(state);

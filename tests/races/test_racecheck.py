@@ -103,6 +103,8 @@ def test_beside_the_other_checkers(cuda):
         ("many_launches", 1),
         ("threads", 1),
         ("captured", 100),
+        ("by_hand", 3),
+        ("changed_node", 2),
         ("failed_launch", 1),
         ("nothing_to_check", 1),
         ("reset", 3 + 4),
@@ -132,7 +134,7 @@ def test_time_outlasts_sixteen_bits(cuda):
 @pytest.mark.parametrize(
     ("tool", "case", "reason"),
     [
-        ("racecheck", "by_hand", "hand-made graph node"),
+        ("racecheck", "twice_by_hand", "more than once in a graph"),
         ("racecheck", "out_of_step", "met at different barriers"),
         ("racecheck", "meet_too_often", "too often to count"),
         ("racecheck:shadow_mb=1", "million", "no room for the shadow"),

@@ -56,6 +56,23 @@ void launch_graph(cudaGraph_t graph, int times) {
   while (times--) cudaGraphLaunch(executable, 0);
 }
 
+cudaGraph_t chain(std::vector<cudaKernelNodeParams> launches) {
+  cudaGraph_t graph;
+  cudaGraphNode_t last = nullptr, node;
+  cudaGraphCreate(&graph, 0);
+  for (const cudaKernelNodeParams& launch : launches) cudaGraphAddKernelNode(&node, graph, &last, last != nullptr, &launch), last = node;
+  return graph;
+}
+
+cudaGraphNode_t node_of(cudaGraph_t graph, void* kernel) {
+  cudaGraphNode_t nodes[8];
+  size_t count = 8;
+  cudaGraphGetNodes(graph, nodes, &count);
+  for (cudaKernelNodeParams launch; count--;)
+    if (!cudaGraphKernelNodeGetParams(nodes[count], &launch) && launch.func == kernel) return nodes[count];
+  return nullptr;
+}
+
 int main(int argc, char** argv) {
   constexpr int kLarge = 1 << 20;
   int *data = zeroed(kLarge), *turn = zeroed(1);
@@ -99,15 +116,23 @@ int main(int argc, char** argv) {
   CASE(nothing_to_check) only_atomics<<<20000, 32>>>(turn), collide<<<1, 2>>>(data, 0);
   CASE(same_value) collide<<<1, 2>>>(data, 1);
   CASE(same_then_different) collide<<<1, 2>>>(data, 1), collide<<<1, 2>>>(data, 0);
-  CASE(by_hand) {
+  int is_same = 0, size = 256, *far = data + 1024;
+  void *arguments[] = {&far, &is_same}, *to_rotate[] = {&data, &size, &turn}, *to_turn[] = {&turn};
+  cudaKernelNodeParams colliding{reinterpret_cast<void*>(collide), 1, 2, 0, arguments, nullptr};
+  CASE(by_hand)
+  launch_graph(chain({{reinterpret_cast<void*>(rotate), 4, 64, 0, to_rotate, nullptr}, {reinterpret_cast<void*>(next_turn), 1, 1, 0, to_turn, nullptr}, colliding}), 3);
+  CASE(twice_by_hand) launch_graph(chain({colliding, colliding}), 1);
+  CASE(changed_node) {
+    cudaStream_t stream = new_stream();
     cudaGraph_t graph;
-    cudaGraphNode_t node;
-    int is_same = 0;
-    void* arguments[] = {&data, &is_same};
-    cudaKernelNodeParams launch{reinterpret_cast<void*>(collide), 1, 2, 0, arguments, nullptr};
-    cudaGraphCreate(&graph, 0);
-    cudaGraphAddKernelNode(&node, graph, nullptr, 0, &launch);
-    launch_graph(graph, 1);
+    cudaGraphExec_t executable;
+    cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
+    collide<<<1, 1, 0, stream>>>(turn, 0);
+    cudaStreamEndCapture(stream, &graph);
+    cudaGraphInstantiate(&executable, graph);
+    cudaGraphLaunch(executable, stream);
+    cudaGraphExecKernelNodeSetParams(executable, node_of(graph, colliding.func), &colliding);
+    cudaGraphLaunch(executable, stream), cudaGraphLaunch(executable, stream);
   }
   CASE(out_of_step) out_of_step<<<1, 64>>>(data);
   CASE(meet_often) meet_often<<<1, 2>>>(70000, data);
