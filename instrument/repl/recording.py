@@ -53,6 +53,8 @@ class Recorder:
         self, recording: merging.Recording, plugins: Collection[Pass], reasons: Sequence[str]
     ) -> Report:
         recording.reasons = [*reasons, *filter(_is_news, recording.reasons)]
+        for journal in recording.journals:
+            journal.is_idle = False  # an input need not use the device
         return replace(make_report(recording, plugins), device=self._device, exit_code=0)
 
     def _excerpt(self, journal: Path) -> Path | None:

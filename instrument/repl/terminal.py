@@ -60,11 +60,12 @@ def _run_script(interpreter: Interpreter, source: str) -> int:
             if commands.is_command(entry):
                 verdicts.append(commands.obey(interpreter, entry))
             else:
-                _show(interpreter._run(entry, line))
+                verdicts.append(_show(interpreter._run(entry, line)).report.exit_status)
         except commands.Quit:
             break
         except Stopped as stopped:
             failures.append(stopped.status)
+            verdicts.append(stopped.step.report.exit_status)
             if stopped.is_exit:
                 break
             console.say(f"error: {stopped}")
@@ -72,7 +73,7 @@ def _run_script(interpreter: Interpreter, source: str) -> int:
             failures.append(console.USAGE_STATUS)
             has_skipped = True
             console.say(f"error: {error}")
-    interpreter.close()
+    verdicts.append(interpreter.close().report.exit_status)
     report = interpreter.report()
     if has_skipped:
         report = replace(report, reasons=[*report.reasons, "an input was refused"])

@@ -121,7 +121,8 @@ def make_report(recording: Recording, given: Iterable[Pass] = ()) -> Report:
     plugins = {plugin.name: plugin for plugin in given}
     journals, findings = recording.journals, recording.findings
     checkers = [name for name, each in recording.tools.items() if each["is_checker"]]
-    recording.reasons += coverage.idle_checkers(journals, checkers)
+    if not recording.reasons:  # any other is nearer to the cause
+        recording.reasons += coverage.idle_checkers(journals, checkers)
     tables: list[Table] = []
     pictures: list[Picture] = []
     rows: dict[tuple[object, ...], Measurement] = {}

@@ -53,10 +53,13 @@ std::string missing_tool(const LoadedModule* module) {
   return source + " was built without " + *lacking.begin() + ", and its kernels ran";
 }
 
-// A failure here must not become the program's last error, nor take the place of one.
+// The handle is the runtime's, or else the driver's.
 std::string name_of_foreign(const void* function) {
   const char* name = nullptr;
-  if (!cudaPeekAtLastError() && cudaFuncGetName(&name, function)) cudaGetLastError();
+  KeepLastError keep;
+  if (cudaFuncGetName(&name, function) == cudaErrorInvalidResourceHandle)
+    if (auto* ask = driver_function<int(const char**, const void*)>("cuFuncGetName"))
+      ask(&name, function);
   return name ? demangle(name) : "a kernel of unknown name";
 }
 
@@ -169,14 +172,20 @@ void note_launch(const void* function, cudaError_t status, bool is_captured) {
   std::string reason = std::exchange(reason_of_tool, "");
   const char* refusal = status ? cudaGetErrorString(status) : nullptr;
   if (!function) {
-    if (refusal) mark_incomplete(std::string("CUDA refused a launch: ") + refusal);
+    if (refusal && has_checkers())
+      mark_incomplete(std::string("CUDA refused a launch: ") + refusal);
     return;
   }
   update(function, [&](Row& row) {
+    std::vector<std::string> reasons;
     if (refusal) reason = "CUDA refused to launch " + row.kernel + ": " + refusal;
-    if (refusal || !is_captured) return add_launch(row, reason);
-    if (!reason.empty()) row.reason_in_graphs = reason;
-    return std::vector<std::string>();
+    if (refusal || !is_captured)
+      reasons = add_launch(row, reason);
+    else if (!reason.empty())
+      row.reason_in_graphs = reason;
+    // Other tools' figures are still those of all that ran.
+    if (refusal && row.module && tools_of(*row.module, true).empty()) reasons.clear();
+    return reasons;
   });
 }
 

@@ -51,7 +51,7 @@ bool launches_by_itself(const std::string& path) {
          strstr(provider.dli_fname, "libcudart");
 }
 
-void* driver_function(const char* name) {
+void* driver_symbol(const char* name) {
   void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
   return driver ? dlsym(driver, name) : nullptr;
 }
@@ -76,8 +76,8 @@ std::vector<UnseenBinary> unseen_binaries() {
 
 // The driver is asked, because CUDA's runtime has shut down by now.
 std::string why_no_gpu() {
-  auto* start = reinterpret_cast<int (*)(unsigned)>(driver_function("cuInit"));
-  auto* ask = reinterpret_cast<int (*)(int*)>(driver_function("cuDriverGetVersion"));
+  auto* start = reinterpret_cast<int (*)(unsigned)>(driver_symbol("cuInit"));
+  auto* ask = reinterpret_cast<int (*)(int*)>(driver_symbol("cuDriverGetVersion"));
   int version = 0;
   if (!start || !ask) return "NVIDIA's driver is not installed";
   if (!ask(&version) && version < kLeastDriver)

@@ -252,7 +252,9 @@ def test_a_notebook_shows_the_line_as_text():
     assert "&lt;script&gt;x&lt;/script&gt;" in page
     assert "&lt;b&gt;.cu:1: error: write of 4 bytes" in page
     assert "<script" not in page
-    assert str(module.results()).endswith("instrument: 1 error (on the CPU)\n")
+    assert str(module.results()).endswith(
+        "instrument: 1 error (on the CPU); 1 of 1 launch checked\n"
+    )
 
 
 def test_run_gives_a_script_its_tools(cuda_device, tmp_path):

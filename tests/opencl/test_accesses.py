@@ -113,10 +113,13 @@ def test_an_example_with_records(compile_opencl):
     ],
 )
 def test_what_cannot_be_described_makes_the_report_incomplete(compile_opencl, statement, reason):
+    cl = pytest.importorskip("pyopencl")
     source = f"kernel void k(global int* n, read_only image2d_t image) {{\n{statement}\n}}"
-    report = compile_opencl(source, ["count"], flags="-cl-std=CL3.0").results()
-    assert not report.complete
-    assert f"kernel.cl:2: {reason}" in report.reasons[0]
+    module = compile_opencl(source, ["count"], flags="-cl-std=CL3.0")
+    assert module.results().complete
+    image = cl.image_from_array(module.queue.context, np.ones((2, 2, 4), np.int32), 4)
+    module["k"].launch(1, 1, np.ones(16, np.int32), image)
+    assert f"kernel.cl:2: {reason}" in module.results().reasons[0]
 
 
 def test_the_manuals_example():

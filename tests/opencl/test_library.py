@@ -79,9 +79,9 @@ def test_another_device_gets_the_spirv(built):
 @pytest.mark.parametrize(
     ("words", "status", "reason"),
     [
-        (["svm"], 0, "a b.cl:2: memcheck cannot check a pointer"),
-        (["source", PROGRAMS / "library.cl"], 0, "not the instrumented ones"),
-        (["abandoned"], 0, "the program ended before add did"),
+        (["svm"], 67, "a b.cl:2: memcheck cannot check a pointer"),
+        (["source", PROGRAMS / "library.cl"], 67, "not the instrumented ones"),
+        (["abandoned"], 67, "the program ended before add did"),
         (["abort"], 134, "killed by signal 6"),
     ],
 )

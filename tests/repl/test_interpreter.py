@@ -154,7 +154,7 @@ def test_tools_come_and_go(session):
     assert (step.stderr, step.findings, step.report.complete) == ("", [], True)
     for threads in (33, 34):
         step = session.run(f"add<<<1, {threads}>>>(d, 0);")
-        assert errors(step) == [("out-of-bounds", "<input 1>", 2, 2 * (threads - 32))]
+        assert errors(step) == [("out-of-bounds", "<input 1>", 2, threads - 32)] * 2
         assert "<input 1>:2: error: " in step.stderr
         assert "128-byte device allocation" in step.stderr
         assert "allocated at <input 1>:3" in step.stderr

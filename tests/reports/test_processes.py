@@ -127,8 +127,8 @@ def test_each_rank_may_have_its_own_instrument_run(work):
             slow.communicate()[1],
         ]
     assert [each.splitlines()[-1] for each in said] == [
-        "instrument: 128 reads, 128 writes (on the CPU)",
-        "instrument: 64 reads, 64 writes (on the CPU)",
+        "instrument: 128 reads, 128 writes (on the CPU); 2 of 2 launches checked",
+        "instrument: 64 reads, 64 writes (on the CPU); 1 of 1 launch checked",
     ]
     assert (report("shared").complete, writes(report("shared"))) == (True, 192)
 
