@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <map>
 
-#include "memory.h"
+#include "pool.h"
 #include "streams.h"
 
 namespace instrument::cpu {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "graph.h"
-#include "memory.h"
+#include "pool.h"
 #include "streams.h"
 
 using namespace instrument::cpu;

@@ -11,12 +11,8 @@
 #include "device.h"
 #include "driver.h"
 #include "heap.h"
+#include "pool.h"
 #include "streams.h"
-
-// The default pool is the only one, and it keeps nothing back, so its thresholds have no effect.
-struct CUmemPoolHandle_st {
-  uint64_t release_threshold = 0;
-};
 
 namespace instrument::cpu {
 namespace {
@@ -37,8 +33,6 @@ struct Memory {
   std::map<const char*, Allocation> allocations;
   std::unique_ptr<Heap> heaps[3];
   size_t bytes_alone[3] = {};  // in mappings of their own, outside those heaps
-  std::map<const void*, std::weak_ptr<GraphMemory>> of_graphs;
-  CUmemPoolHandle_st pool;
 
   Heap& heap(MemoryKind kind) {
     auto& heap = heaps[static_cast<int>(kind)];
@@ -151,26 +145,11 @@ void* allocate(MemoryKind kind, size_t bytes, unsigned flags) {
   return allocate_in(current_context_handle(), kind, bytes, flags);
 }
 
-GraphMemory::~GraphMemory() {
-  std::lock_guard lock(memory().mutex);
-  memory().of_graphs.erase(address);
-  memory().erase(*memory().find(address));
+void* allocate_from_pool(size_t bytes) {
+  return allocate_in(nullptr, MemoryKind::kDevice, bytes, 0);
 }
 
-std::shared_ptr<GraphMemory> allocate_for_graph(size_t bytes) {
-  require(bytes);
-  std::shared_ptr<GraphMemory> made(
-      new GraphMemory{allocate_in(nullptr, MemoryKind::kDevice, bytes, 0), bytes, nullptr});
-  std::lock_guard lock(memory().mutex);
-  memory().of_graphs[made->address] = made;
-  return made;
-}
-
-std::shared_ptr<GraphMemory> graph_memory_at(const void* address) {
-  std::lock_guard lock(memory().mutex);
-  auto found = memory().of_graphs.find(address);
-  return found == memory().of_graphs.end() ? nullptr : found->second.lock();
-}
+void release_device_memory(void* address) { erase_allocation(address, is_device_allocation); }
 
 void* allocate_pitched(size_t& pitch, size_t width, size_t rows) {
   require(width <= total_memory() && (!rows || width <= total_memory() / rows),
@@ -284,46 +263,12 @@ cudaError_t cudaMalloc3D(cudaPitchedPtr* result, cudaExtent extent) {
   });
 }
 
-cudaError_t cudaMallocAsync(void** address, size_t bytes, cudaStream_t stream) {
-  return runtime_call([&] {
-    require(address);
-    if (!is_capturing(stream) || !bytes)
-      return void(*address = allocate_in(nullptr, MemoryKind::kDevice, bytes, 0));
-    std::shared_ptr<GraphMemory> made = allocate_for_graph(bytes);
-    enqueue(stream, MemoryChange{made, false});
-    *address = made->address;
-  });
-}
-
-cudaError_t cudaMallocFromPoolAsync(void** address, size_t bytes, cudaMemPool_t pool,
-                                    cudaStream_t stream) {
-  if (pool != &memory().pool) return remember_error(cudaErrorInvalidValue);
-  return cudaMallocAsync(address, bytes, stream);
-}
-
 cudaError_t cudaFree(void* address) {
   return runtime_call([&] { free_device_memory(address); });
 }
 
 cudaError_t cudaFreeHost(void* address) {
   return runtime_call([&] { free_pinned_memory(address); });
-}
-
-cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
-  return runtime_call([&] {
-    if (!address) return;
-    std::shared_ptr<GraphMemory> of_graph = graph_memory_at(address);
-    if (is_capturing(stream))
-      return require(bool(of_graph)), enqueue(stream, MemoryChange{of_graph, true});
-    if (of_graph) {
-      require(bool(std::exchange(of_graph->while_live, nullptr)));
-      return enqueue(stream, HostCall{[of_graph] {}});  // which keeps it until then
-    }
-    auto found = find_allocation(address);
-    require(found && found->start == address && is_device_allocation(*found));
-    require(found->kind != MemoryKind::kManaged, cudaErrorNotSupported);
-    enqueue(stream, HostCall{[address] { erase_allocation(address, is_device_allocation); }});
-  });
 }
 
 cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned flags) {
@@ -460,43 +405,7 @@ cudaError_t cudaStreamAttachMemAsync(cudaStream_t stream, void* address, size_t 
   });
 }
 
-cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t* pool, int device) {
-  return runtime_call([&] {
-    require_device(device);
-    out(pool) = &memory().pool;
-  });
-}
-
-cudaError_t cudaDeviceGetMemPool(cudaMemPool_t* pool, int device) {
-  return cudaDeviceGetDefaultMemPool(pool, device);
-}
-
-cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, size_t) {
-  return runtime_call([&] { require(pool == &memory().pool); });
-}
-
-cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, cudaMemPoolAttr attribute, void* value) {
-  return runtime_call([&] {
-    require(pool == &memory().pool);
-    if (attribute != cudaMemPoolAttrReleaseThreshold)
-      unsupported(format("cudaMemPoolSetAttribute with attribute %d", attribute));
-    pool->release_threshold = out(static_cast<uint64_t*>(value));
-  });
-}
-
-cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, cudaMemPoolAttr attribute, void* value) {
-  return runtime_call([&] {
-    require(pool == &memory().pool);
-    if (attribute != cudaMemPoolAttrReleaseThreshold)
-      unsupported(format("cudaMemPoolGetAttribute with attribute %d", attribute));
-    out(static_cast<uint64_t*>(value)) = pool->release_threshold;
-  });
-}
-
 }  // extern "C"
 
-PER_THREAD_VARIANT(cudaMallocAsync, _ptsz)
-PER_THREAD_VARIANT(cudaMallocFromPoolAsync, _ptsz)
-PER_THREAD_VARIANT(cudaFreeAsync, _ptsz)
 PER_THREAD_VARIANT(cudaMemPrefetchAsync, _ptsz)
 PER_THREAD_VARIANT(cudaStreamAttachMemAsync, _ptsz)

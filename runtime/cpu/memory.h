@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <optional>
 
 struct CUctx_st;
@@ -33,20 +32,11 @@ size_t total_memory();
 // These throw Error.
 void* allocate(MemoryKind kind, size_t bytes, unsigned flags = 0);
 void* allocate_pitched(size_t& pitch, size_t width, size_t rows);
+void* allocate_from_pool(size_t bytes);     // it outlives any context
+void release_device_memory(void* address);  // at once
 void free_device_memory(void* address);
 void free_pinned_memory(void* address);
 size_t free_memory();
-
-// What a graph's node allocates. Its address lasts while a graph names it, or it is live.
-struct GraphMemory {
-  void* address;
-  size_t size;
-  std::shared_ptr<GraphMemory> while_live;  // itself
-
-  ~GraphMemory();
-};
-std::shared_ptr<GraphMemory> allocate_for_graph(size_t bytes);
-std::shared_ptr<GraphMemory> graph_memory_at(const void* address);  // null if there is none
 
 void add_variable(void* address, size_t size);
 void remove_variable(void* address);
