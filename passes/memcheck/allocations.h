@@ -105,8 +105,7 @@ class Allocations {
   bool is_beyond_doubt(const Allocation& object, uint64_t address) {
     Doubt doubt = doubt_about(object);
     if (doubt != Doubt::anywhere) return doubt == Doubt::nowhere || address != object.base;
-    // Only where objects are packed is a neighbour's pointer likely to hit the very start.
-    bool is_packed = object.size <= 128 * 2 * kReach && object.padding <= 2 * kReach;
+    bool is_packed = object.size + object.padding <= kPacked;
     return address == object.base && (!is_packed || (object.is_freed && object.is_in_graph));
   }
 

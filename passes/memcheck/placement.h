@@ -8,6 +8,8 @@
 namespace memcheck {
 
 constexpr uint64_t kSmall = kGranule / 2;  // CUDA packs these into granules
+// Objects that take less than this lie so close that a stray pointer often hits the start of one.
+constexpr uint64_t kPacked = 64 << 10;
 
 // What one allocation was given. Its share of the budgets returns when the last copy dies.
 struct Placement {
@@ -37,7 +39,7 @@ class Placer {
     }
     if (!may_be_apart) {
       // Irregular, so that no whole number of sizes leads from one's start to another's.
-      uint64_t wide = 16 * size + 2 * kReach * (1 + padded_so_far_++ % 7);
+      uint64_t wide = std::max(16 * size, kPacked) + 2 * kReach * (1 + padded_so_far_++ % 7);
       bool is_wide = is_small && (placed.share = take(padding_, wide, kPaddingBudget));
       return allocate(is_wide ? wide : kReach);
     }
