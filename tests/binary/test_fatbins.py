@@ -30,6 +30,11 @@ def call(*command, cwd=None):
     return done
 
 
+def padded(cubin):
+    """As a fatbin holds it. Newer toolkits make cubins whose size is no multiple of eight."""
+    return cubin + bytes(-len(cubin) % 8)
+
+
 def cuda_tool(name, *words, cwd=None):
     path = Toolchain().cuda.program(name)
     return call(path if path.exists() else pytest.skip(f"needs {name}"), *words, cwd=cwd)
@@ -94,7 +99,7 @@ def test_inspect_lists_and_extracts(built):
         assert [(each["offset"], each["size"]) for each in kernel["parameters"]] == LAYOUT
         assert image["variables"] == [{"symbol": "table", "name": "table", "size": 16}]
     (cubin,) = Path("x").glob("scale.o.1.sm_*.cubin")
-    assert cubin.read_bytes() == (built / "scale.cubin").read_bytes()
+    assert padded(cubin.read_bytes()) == padded((built / "scale.cubin").read_bytes())
     cubin.with_suffix(".ptx").write_text("my edits")
     assert "exists, and differs" in refusal("inspect", "lib.a", "--extract", "x")
     assert "static library" in refusal("replace", "lib.a", cubin, "-o", "out")
@@ -107,12 +112,16 @@ def test_compressed_fatbins(built, mode, name):
     cuda_tool("fatbinary", "-64", *options, f"--image3=kind=elf,sm={sm},file={built}/scale.cubin")
     (part,) = open_parts(Path("a.fatbin"))
     (image,) = part.fatbins[0].fatbin.images
-    assert (image.compression, image.code()) == (name, (built / "scale.cubin").read_bytes())
+    assert image.compression == name
+    assert padded(image.code()) == padded((built / "scale.cubin").read_bytes())
     new = edited((built / "scale.ptx").read_text(), 0)
     cuda_tool("ptxas", f"-arch=sm_{sm}", new, "-o", "new.cubin")
     (part,) = open_parts(replace(Path("a.fatbin"), Path("new.cubin")))
     (image,) = part.fatbins[0].fatbin.images
-    assert (image.compression, image.code()) == (name, Path("new.cubin").read_bytes())
+    assert (image.compression, padded(image.code())) == (
+        name,
+        padded(Path("new.cubin").read_bytes()),
+    )
 
 
 @pytest.mark.parametrize("form", ["object", "-pie", "-no-pie", "-shared"])
