@@ -18,7 +18,7 @@ from .overflow import Overflows
 from .ranges import Ranges, only_needed
 
 PROVED, DECLARED_PROVED = "__memcheck_proved", "__memcheck_declared_proved"
-"""Placeholders: whether the launch proved all claims, or those about declared objects."""
+"""Placeholders: whether the launch proved all claims, or those about variables and overflow."""
 _KINDS = ("read", "write", "atomic")
 _NULL = ir.Value(ir.PTR, "null")
 _FALSE, _TRUE = ir.Value.integer(ir.I1, 0), ir.Value.integer(ir.I1, 1)
@@ -131,11 +131,11 @@ class FunctionChecks:
                 alignment = check.alignment if check.is_alignment_provable else 1
                 claim = *(each.index for each in found), alignment, check.is_expected_to_hold
                 claims.setdefault(claim, check.site.index)
-        accesses = [
+        accesses = (
             (term, check.site, check.is_provable and check.is_expected_to_hold)
             for check in checks
             for term in check.terms
-        ]
+        )
         self.proofs = prove(accesses, ranges)
         for proof in self.proofs.values():
             for triple in proof.claims:

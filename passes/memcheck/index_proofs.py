@@ -7,7 +7,7 @@ computed, not only where it is used, so the optimiser may rely on that too.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from instrument import Site
@@ -26,9 +26,11 @@ class Proof:
     """What must hold of the term itself. Those of its inputs are in their own proofs."""
     site: Site
     is_expected_to_hold: bool
+    """Arithmetic seldom comes near its limits, even where bounds cannot be proved. But that
+    `i - j` is not negative often rests on a guard which intervals cannot express."""
 
 
-def prove(accesses: Sequence[tuple[Term, Site, bool]], ranges: Ranges) -> dict[Term, Proof]:
+def prove(accesses: Iterable[tuple[Term, Site, bool]], ranges: Ranges) -> dict[Term, Proof]:
     """Each access is an address, a site, and whether its bounds are expected to be proved."""
     reached: dict[Term, tuple[Site, bool]] = {}
 
@@ -43,7 +45,8 @@ def prove(accesses: Sequence[tuple[Term, Site, bool]], ranges: Ranges) -> dict[T
     for term in (each for each in reached if each.is_inexact or each.role == Role.READING):
         needs = list(_needs(term, ranges))
         claims = [ranges.as_access(found, low, _END) for found, low in needs if found]
-        proofs[term] = Proof(claims, *reached[term])
+        site, is_expected = reached[term]
+        proofs[term] = Proof(claims, site, is_expected or term.is_inexact or term.is_signed)
         unprovable += [term] * (len(claims) < len(needs))
     for term in closure(unprovable, lambda term: term.users if term.is_inexact else ()):
         proofs.pop(term, None)

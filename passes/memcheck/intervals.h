@@ -184,7 +184,10 @@ inline Interval computed(Op op, int bits, Interval a, Interval b) {
       return is_shift ? product(a, powers_of_two(b)) : any;
     case Op::lshr_:
     case Op::ashr_:
-      return is_shift && a.low >= 0 ? divided(a, powers_of_two(b)) : any;
+      if (!is_shift) return any;
+      if (a.low >= 0) return divided(a, powers_of_two(b));
+      if (op == Op::lshr_) return b.low ? Interval::between(0, any.high >> (b.low - 1)) : any;
+      return Interval::between(a.low >> b.low, a.high >> (a.high < 0 ? b.high : b.low));
     case Op::and_:
     case Op::or_:
     case Op::xor_:

@@ -101,15 +101,15 @@ class Overflows:
         """The wanted value of an input, in each of the ways that its user is worked out."""
         if not given.is_inexact:
             ways = _widened(builder, given.value, user.sign_of(given))
-        elif (is_proved := self._proof_of(given)) and not self._proof_of(user):
+        elif (is_proved := self._proof_of(given)) and is_proved != self._proof_of(user):
             exact = builder.cast("sext", given.value, ir.I64)
             ways = [builder.select(is_proved, exact, each) for each in self._wanted[given]]
         else:
             ways = self._wanted[given]
-        return [ways[0], ways[-1]][: _ways(user)]
+        return ways if user.role == Role.READING else [ways[0], ways[-1]][: _ways(user)]
 
     def _test(self, builder: ir.Builder, reading: Term) -> Overflow:
-        ways, is_proved = self._wanted[reading.inputs[0]], self._proof_of(reading)
+        ways, is_proved = self._taken(builder, reading, reading.inputs[0]), self._proof_of(reading)
         misfits = []
         for wanted in ways:
             moved = builder.binary("add", wanted, 1 << 31) if reading.is_signed else wanted

@@ -3,7 +3,7 @@
 - The kernel itself looks its pointer arguments up on the device. It is right for any launch, also
   one from a graph or from code that we did not compile.
 - `_resolved` is handed each pointer's bounds as further arguments, and lacks the checks of shared
-  and other variables that the host has shown cannot fail in this launch.
+  and other variables, and for overflow, that the host has shown cannot fail in this launch.
 - `_proved` also lacks such checks of allocations.
 
 In each, the optimiser may assume that arithmetic does not overflow only where that was proved.
@@ -11,14 +11,13 @@ In each, the optimiser may assume that arithmetic does not overflow only where t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from instrument import ir
 
 from ..undefined import make_arithmetic_wrap
 from .checks import DECLARED_PROVED, PROVED
-from .index_proofs import Proof
 from .indices import Term
 from .origins import RESOLVED, SIZE, SLOTS, START, Argument, find
 from .passing import add_parameters
@@ -36,19 +35,16 @@ def make_variants(
     kernel: ir.Function,
     arguments: Sequence[Argument],
     suffixes: Sequence[str],
-    proofs: dict[Term, Proof],
+    proved: Collection[Term],
 ) -> None:
     for suffix in suffixes:
         clone, is_proved = _clone(kernel, f"{kernel.name}__memcheck{suffix}"), suffix == "_proved"
         added = add_parameters(clone, [ir.I64] * 2 * len(arguments))
         bounds = list(zip(added[::2], added[1::2], strict=True))
         _fill(clone, bounds, is_resolved=True, is_proved=is_proved)
-        exact = {
-            term.instruction.reference
-            for term, proof in proofs.items()
-            if term.instruction and term.can_wrap and (is_proved or proof.is_expected_to_hold)
-        }
-        make_arithmetic_wrap(clone, exact)
+        make_arithmetic_wrap(
+            clone, {t.instruction.reference for t in proved if t.instruction and t.can_wrap}
+        )
     builder = ir.Builder.at_start(kernel.blocks[0])
     looked_up = []
     for argument in arguments:

@@ -98,7 +98,7 @@ def test_random_indices(cuda, tmp_path, seed):
         skipped[kernel.name] += len(indices) - made
         hidden[kernel.name] += wrapped_inside
         if indices:
-            seen["wrapped inside" if wrapped_inside else made == len(indices), variant] += 1
+            seen[variant if made == len(indices) else "wraps" if wrapped_inside else "outside"] += 1
 
     reported, overflows = Counter(), Counter()
     for finding in run.findings:
@@ -107,5 +107,5 @@ def test_random_indices(cuda, tmp_path, seed):
         overflows[name] += finding.count * (finding.kind == "index-overflow")
     assert reported == skipped and overflows >= hidden
     # The sample holds all kinds, and proofs are not avoided.
-    assert seen["wrapped inside", "resolved"] >= 20 and seen[False, "resolved"] >= 200, seen
-    assert seen[True, "proved"] >= 2 * seen[True, "resolved"], seen
+    assert seen["wraps"] >= 20 and seen["outside"] >= 200, seen
+    assert seen["proved"] >= 2 * (seen["resolved"] + seen["general"]), seen
