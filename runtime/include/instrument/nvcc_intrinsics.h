@@ -134,3 +134,27 @@ __INSTRUMENT_UNSIGNED_ATOMIC(atomicMax_block, "atom.cta.max")
 __INSTRUMENT_UNSIGNED_ATOMIC(atomicMin_system, "atom.sys.min")
 __INSTRUMENT_UNSIGNED_ATOMIC(atomicMax_system, "atom.sys.max")
 #undef __INSTRUMENT_UNSIGNED_ATOMIC
+
+// From 13.4 on, CUDA's headers leave these to nvcc.
+#define __INSTRUMENT_DOT_PRODUCT(name, T, op)                                    \
+  extern "C" __device__ __forceinline__ T __nv_i##name##_impl(T a, T b, T sum) { \
+    asm(op " %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(sum));           \
+    return sum;                                                                  \
+  }
+__INSTRUMENT_DOT_PRODUCT(dp4a_s_s, int, "dp4a.s32.s32")
+__INSTRUMENT_DOT_PRODUCT(dp4a_u_u, unsigned, "dp4a.u32.u32")
+__INSTRUMENT_DOT_PRODUCT(dp2a_lo_s_s, int, "dp2a.lo.s32.s32")
+__INSTRUMENT_DOT_PRODUCT(dp2a_lo_u_u, unsigned, "dp2a.lo.u32.u32")
+__INSTRUMENT_DOT_PRODUCT(dp2a_hi_s_s, int, "dp2a.hi.s32.s32")
+__INSTRUMENT_DOT_PRODUCT(dp2a_hi_u_u, unsigned, "dp2a.hi.u32.u32")
+#undef __INSTRUMENT_DOT_PRODUCT
+extern "C" __device__ __forceinline__ size_t __nv_cvta_generic_to_param_impl(const void* address) {
+  size_t offset;
+  asm("cvta.to.param.u64 %0, %1;" : "=l"(offset) : "l"(address));
+  return offset;
+}
+extern "C" __device__ __forceinline__ void* __nv_cvta_param_to_generic_impl(size_t offset) {
+  void* address;
+  asm("cvta.param.u64 %0, %1;" : "=l"(address) : "l"(offset));
+  return address;
+}
