@@ -78,8 +78,7 @@ class Racecheck final : public instrument::Observer {
 
   void on_message(const instrument::Message& message) override {
     if (message.type == kGapMessage)
-      instrument::mark_incomplete(
-          describe(message.as<Gap>(), instrument::locate(message.site).kernel));
+      note(message.as<Gap>(), instrument::locate(message.site).kernel);
     if (message.type != kRaceMessage) return;
     Race race = message.as<Race>();
     std::lock_guard lock(mutex_);
@@ -137,10 +136,22 @@ class Racecheck final : public instrument::Observer {
     return data_for(launch)["kernels"][launch.symbol];
   }
 
-  static void skip(const Event& launch, const std::string& why) {
+  void skip(const Event& launch, const std::string& why) {
     std::string reason = std::string("racecheck did not check ") + launch.kernel + ", which " + why;
-    launch.is_graph_node ? instrument::mark_incomplete(reason)
-                         : instrument::mark_unchecked(launch, reason);
+    if (launch.is_graph_node)
+      instrument::mark_incomplete(reason);
+    else
+      instrument::mark_unchecked(launch, reason);
+    if (instrument::is_capturing(launch.stream)) return;
+    std::lock_guard lock(mutex_);
+    skipped_.insert(launch.kernel);
+  }
+
+  // A launch that was skipped says again that it has no shadow, but cannot say why.
+  void note(Gap gap, const std::string& kernel) {
+    std::lock_guard lock(mutex_);
+    if (gap != Gap::unseen_launch || !skipped_.count(kernel))
+      instrument::mark_incomplete(describe(gap, kernel));
   }
 
   static bool has_valid_shape(const Event& launch) {
@@ -204,7 +215,7 @@ class Racecheck final : public instrument::Observer {
     bool has_captured = false;
     for (const Event& node : *graph.nodes) {
       if (!node.module || facts_for(node).keys.empty()) continue;
-      ++runs[{node.module, node.symbol}];
+      runs[{node.module, node.symbol}] += 1 + node.is_conditional;
       if (captured_.count(digest_of(node, facts_for(node))))
         has_captured = true;
       else
@@ -249,6 +260,7 @@ class Racecheck final : public instrument::Observer {
   std::mutex mutex_;                     // never held while the device is waited for
   std::map<int, std::shared_ptr<DeviceState>> devices_;
   std::map<unsigned, KernelSites> kernels_;  // by entry site
+  std::set<std::string> skipped_;
   Allocations allocations_;
   instrument::LatestArrays arrays_;  // Python makes one launch at a time
   instrument::TalliedFindings findings_;

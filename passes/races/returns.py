@@ -16,9 +16,11 @@ def early_returns(kernel: ir.Function, sites: Sequence[Site]) -> Iterator[ir.Blo
         site.instruction.block for site in sites if site.kind in _WORK and site.space != "local"
     }
     meeting = {site.instruction.block for site in sites if site.kind in ("barrier", "warp")}
+    # Another tool may have put in branches of its own.
+    branches = {site.instruction for site in sites if site.kind == "branch"}
     for block in flow.order:
         sources = flow.predecessors(block)
-        if len(sources) != 1 or len(set(sources[0].successors)) < 2:
+        if len(sources) != 1 or sources[0].terminator not in branches:
             continue
         if flow.post_dominator(sources[0]) is block or _ends_loop(flow, sources[0], block):
             continue

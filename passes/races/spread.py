@@ -32,6 +32,7 @@ class Spread:
         for site in sites:
             if site.kind not in ("block", "entry", "branch"):
                 self.sites_at[site.instruction].append(site)
+        self._branches = {site.instruction for site in sites if site.kind == "branch"}
         self.values: set[ir.Value] = set()
         self.slots: list[Slot] = []
         self.regions: dict[ir.Instruction, Region] = {}
@@ -124,12 +125,14 @@ class Spread:
             if (block := pending.pop()) is not join and block not in blocks:
                 blocks.add(block)
                 pending += block.successors
-        certain: list[ir.Block] = []
-        for way in branch.successors:
-            onward: ir.Block | None = way
-            while onward and onward is not join:
-                certain.append(onward)
-                onward = self._joins.get(onward)
+        certain = branch.successors
+        for block in certain:
+            # A guard that another tool put in decides nothing.
+            is_choice = block.terminator in self._branches
+            onward = [self._joins.get(block)] if is_choice else block.successors
+            if block is not join:
+                certain += [each for each in onward if each and each not in certain]
+        certain = [block for block in certain if block is not join]
         effects = (self.effect_at(each) for block in certain for each in block.instructions)
         return Region(blocks, join, next(filter(None, effects), None))
 

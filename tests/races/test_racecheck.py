@@ -142,7 +142,7 @@ def test_time_outlasts_sixteen_bits(cuda):
 )
 def test_what_was_not_checked_is_said(cuda, tool, case, reason):
     run = build(cuda, "launches.cu", tools=[tool]).run(case)
-    assert any(reason in each for each in run.report.reasons), run
+    assert [reason in each for each in run.report.reasons] == [True], run
     assert not run.report.complete
 
 

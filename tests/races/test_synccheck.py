@@ -30,7 +30,8 @@ def test_faults_and_their_twins(cuda, level):
 
 def test_a_value_from_an_absent_lane_is_reported_only_if_it_is_used(cuda):
     source = SOURCE.with_name("sources.cu")
-    program = cuda.build(source, tools=["synccheck"], flags=["-O3"])
+    # memcheck puts branches of its own around the uses.
+    program = cuda.build(source, tools=["memcheck:leaks=false", "synccheck"], flags=["-O3"])
     (finding,) = check_cases(program, source, has_twins=True)["sum"].findings
     assert "thread (0,0,0) of block (0,0,0) used a value that this shuffle read" in finding.message
     assert [(each.role, each.line) for each in finding.related] == [
