@@ -316,6 +316,17 @@ __device__ __noinline__ inline void check_by_clocks(Thread& self, Stamp mark, co
       });
 }
 
+__device__ __noinline__ inline void forget_accesses(ShadowNumber number, const void* pointer,
+                                                    uint64_t size) {
+  for_each_granule(Launch{number}, 0, 0, pointer, size, Detail{kUnknownRoot}, 0, 0,
+                   [](Cells cells, uint64_t, Stamp) {
+                     *cells.write = 0;
+                     if (cells.reads) cells.reads[0] = cells.reads[1] = 0;
+                     if (cells.atomics) cells.atomics[0] = cells.atomics[1] = 0;
+                   });
+  __threadfence();
+}
+
 __device__ __noinline__ inline void finish_write(ShadowNumber number, Stamp mine, Stamp* reads,
                                                  Stamp* atomics, Stamp last, uint64_t address,
                                                  unsigned bits) {

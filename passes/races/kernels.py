@@ -40,6 +40,11 @@ def is_warp_barrier(site: Site) -> bool:
     return site.kind == "warp" and site.operation.startswith("bar.warp")
 
 
+def allocates(site: Site) -> bool:
+    """Whether it takes memory from the device's heap. Its first argument is the size."""
+    return site.kind == "call" and site.operation in ("malloc", "__nv_aligned_device_malloc")
+
+
 def uses_clusters(sites: Iterable[Site]) -> bool:
     return any(site.scope == "cluster" or site.in_cluster for site in sites)
 
@@ -58,10 +63,11 @@ class Code:
 
     @property
     def matters(self) -> bool:
-        """Whether it touches memory that threads share, or synchronises."""
+        """Whether it touches or allocates memory that threads share, or synchronises."""
         return bool(self.accesses) or any(
             site.kind in ("barrier", "fence")
             or is_warp_barrier(site)
+            or allocates(site)
             or (site.kind == "exit" and site.operation != "ret")
             for site in self.sites
         )
@@ -125,7 +131,7 @@ def plan_kernel(kernel: Code, callees: Sequence[Code]) -> dict[str, Any]:
             for each in module.variables
             if each.address_space <= 1 and not each.is_constant and not each.section
         ),
-        "uses_heap": any(site.kind == "call" and "malloc" in site.operation for site in sites),
+        "uses_heap": any(map(allocates, sites)),
     }
 
 

@@ -212,6 +212,12 @@ INLINED void racecheck_access(Thread& self, unsigned bits, Stamp mark, const voi
                                                         high);
 }
 
+// After `malloc`, which may give out what another thread has freed.
+INLINED void racecheck_allocate(Thread& self, const void* address, uint64_t size) {
+  if (address && self.checked_roots >> kUnknownRoot & 1)
+    forget_accesses(self.launch, address, size);
+}
+
 // Before an atomic or volatile write, which passes on whatever a fence has covered.
 OUT_OF_LINE void racecheck_write_flag(Thread& self, const void* address, unsigned bits,
                                       uint64_t value) {

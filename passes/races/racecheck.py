@@ -170,6 +170,9 @@ class _Calls:
             elif kernels.is_warp_barrier(site) and site.value:
                 with site.when_active() as builder:
                     self._call(builder, "sync_lanes", site.value(builder))
+            elif kernels.allocates(site):
+                call = site.instruction
+                self._call(site.after(), "allocate", call.value, call.arguments[0])
             elif self._tracks_releases:
                 self._order_by(site)
 

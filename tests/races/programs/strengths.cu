@@ -199,6 +199,12 @@ __global__ void wrong_barrier(int bug, int* data, int* turn) {
   }
   if (warp == 1) asm volatile("red.relaxed.gpu.global.add.s32 [%0], 1;" ::"l"(turn) : "memory");
 }
+// Blocks are given memory that earlier blocks have freed.
+__global__ void reused_heap(int* total) {
+  int* own = new int(blockIdx.x);
+  atomicAdd(total, *own);
+  delete own;
+}
 // The optimiser may not widen the product, whose overflow brings all threads to one word.
 __global__ void overflow(int factor, int* out) {
   out[int(threadIdx.x) * factor * factor] = threadIdx.x;  // BUG overflow data-race
@@ -272,6 +278,7 @@ int main(int argc, char** argv) {
   CASE(relaxed_wait) mbarrier<<<1, 2>>>(bug ? kRelaxedWait : kFenced, data);
   CASE(after_arrival) after_arrival<<<1, 64>>>(bug, data);
   CASE(wrong_barrier) wrong_barrier<<<1, 128>>>(bug, data, flags);
+  CASE(reused_heap) reused_heap<<<2000, 1>>>(out);
   CASE(overflow) overflow<<<1, 64>>>(bug ? 65536 : 1, out);
   CASE(sizes) sizes<<<1, 64>>>(bug, words);
   CASE(sizes_in_shared) sizes_in_shared<<<1, 64>>>(bug);
