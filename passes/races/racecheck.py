@@ -55,7 +55,6 @@ class Racecheck(Tool):
         functions = [
             code for code in codes.values() if not code.function.is_kernel and code.matters
         ]
-        _identify_barriers(list(codes.values()))
         if kernels.uses_clusters(context.sites):
             for code in functions:
                 code.needs |= Needs.CLUSTERS
@@ -125,6 +124,7 @@ def _describe(access: Access) -> list[object]:
 
 
 def _insert(context: Context, functions: list[Code], instrumented: list[Code]) -> None:
+    _identify_barriers([*functions, *instrumented])  # now, since guards replace the values of loads
     count = 0
     for code in functions:
         start = ir.Builder.at_start(code.function.blocks[0])
