@@ -28,9 +28,13 @@ def _is_in(file: str, folders: tuple[str, ...]) -> bool:
     return any(f"/{folder}/" in file for folder in folders)
 
 
+def is_libdevice(stack: Sequence[ir.Frame]) -> bool:
+    """It has no lines of its own, and takes those of the headers that call it."""
+    return bool(stack) and "/__clang_cuda_" in stack[0].file
+
+
 def is_library_code(stack: Sequence[ir.Frame]) -> bool:
-    """Whether it is CCCL's, or libdevice's, which takes the lines of the headers that call it."""
-    return bool(stack) and (_is_in(stack[0].file, _CCCL) or "/__clang_cuda_" in stack[0].file)
+    return bool(stack) and (_is_in(stack[0].file, _CCCL) or is_libdevice(stack))
 
 
 def is_under_tiled_algorithm(stack: Sequence[ir.Frame]) -> bool:

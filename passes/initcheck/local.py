@@ -260,6 +260,8 @@ class _Function:
                 made = self._function.definition(taint)
                 assert made and made.next
                 self._uses.append((made.next, taint, _Use.CALL))
+        elif each in self._taints.choices:
+            return
         elif "branch" in kinds or "exit" in kinds:
             used, use = operands[:1], _Use.BRANCH if "branch" in kinds else _Use.RETURN
         elif kinds & {"write", "atomic"} or (each.callee or "").startswith(BULK):

@@ -64,7 +64,7 @@ class Slots:
         self, function: ir.Function, is_hook: Callable[[ir.Instruction], bool] = lambda _: False
     ) -> None:
         """`is_hook` tells the calls that tools added, which keep no address."""
-        self._function, self._is_hook = function, is_hook
+        self._function, self.is_hook = function, is_hook
         self._loops = Loops(function)
         self._sweeps: dict[Access, Sweep | None] = {}
         self.of_pointer: defaultdict[str, list[Slot]] = defaultdict(list)
@@ -117,7 +117,7 @@ class Slots:
             )
         elif callee.startswith("llvm.lifetime."):
             slot.lifetime.append(user)
-        elif self._is_hook(user):
+        elif self.is_hook(user):
             slot.is_foreign = True
         elif user.opcode == "ptrtoint":
             slot.escapes += [user] * self._leaves_as_integer(user)
@@ -132,7 +132,7 @@ class Slots:
                 if user.opcode in _KEEPS_ADDRESS:
                     pending.append(user)
                 elif user.opcode in ("inttoptr", "store", "ret", "insertvalue") or (
-                    user.is_call and not self._is_hook(user)
+                    user.is_call and not self.is_hook(user)
                 ):
                     return True
         return False

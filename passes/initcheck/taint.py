@@ -51,6 +51,8 @@ class Taints:
         self._tainted: set[ir.Instruction] = set()
         self._taints: dict[str, ir.Value] = {}
         self._shadows: dict[str, ir.Value] = {}
+        self.choices: dict[ir.Instruction, ir.Block] = {}
+        """The tainted branches that only choose values, as a `select` does, and where they meet."""
 
     def of(self, value: ir.Value) -> ir.Value | None:
         return self._taints.get(value.text)
@@ -65,13 +67,14 @@ class Taints:
         origin: Callable[[ir.Instruction], int],
     ) -> None:
         """`seeds` are the sources that need no tainted operand. An origin of zero is no source."""
+        self._flow = ir.ControlFlow(function)
         self._spread(function, [*seeds], [s for s in self._unwritten if s not in self._exposed])
         if not self._tainted and not self._shadowed:
             return
         slots = [slot for slot in self._slots.all if slot in self._shadowed]
         derived = {each for slot in slots for each in slot.derived}
         writes = {each.instruction for slot in slots for each in slot.accesses if each.is_write}
-        ordered = [i for block in ir.ControlFlow(function).order for i in block.instructions]
+        ordered = [i for block in self._flow.order for i in block.instructions]
         for slot in slots:
             self._add_shadow(slot)
         phis: list[tuple[ir.Instruction, ir.Instruction, dict[str, ir.Value]]] = []
@@ -94,8 +97,19 @@ class Taints:
                 self._taints[each.value.text] = self._compute(each, origin)
         for original, phi, made in phis:
             nothing = ir.Value(phi.type, "zeroinitializer")
-            for value, block in original.incoming:
-                phi.add_incoming(made.get(value.text, nothing), block)
+            incoming = {block: made.get(value.text, nothing) for value, block in original.incoming}
+            for branch, join in self.choices.items() if phi.type == ir.I32 else ():
+                for block in incoming if join is original.block else ():
+                    if (
+                        branch.block
+                        and block in self._flow.graph
+                        and self._flow.dominates(branch.block, block)
+                    ):
+                        builder = ir.Builder.before(block.terminator)
+                        condition = self._computed(builder, branch.operands[:1])
+                        incoming[block] = _worse(builder, incoming[block], condition)
+            for _, block in original.incoming:
+                phi.add_incoming(incoming[block], block)
 
     def _spread(
         self, function: ir.Function, values: list[ir.Instruction], slots: list[Slot]
@@ -116,8 +130,36 @@ class Taints:
                 for user in function.users(value.value):
                     if user.opcode == "store" and user.operands[0] == value.value:
                         slots += self._slots.at(user.operands[1])
+                    elif user.opcode == "br" and (join := self._end_of_choice(user)):
+                        self.choices[user] = join
+                        values += join.phis
                     elif user.reference and self._passes_on(user):
                         values.append(user)
+
+    def _end_of_choice(self, branch: ir.Instruction) -> ir.Block | None:
+        """Where a branch's ways meet, if they do nothing but compute: as in `x > 0 ? x : 0`."""
+        assert branch.block
+        join = self._flow.post_dominator(branch.block)
+        if not join or libraries.is_under_tiled_algorithm(branch.stack):
+            return None
+        if libraries.is_libdevice(branch.stack):
+            return join
+        ways = [each for each in branch.successors if each is not join]
+        for block in ways:
+            is_in_loop = self._flow.loop_of(block) is not self._flow.loop_of(branch.block)
+            if (
+                block is branch.block
+                or is_in_loop
+                or not all(map(self._is_pure, block.instructions))
+            ):
+                return None
+            ways += {*block.successors} - {join, *ways}
+        return join
+
+    def _is_pure(self, each: ir.Instruction) -> bool:
+        if each.is_call:
+            return self._computes(each) or self._slots.is_hook(each)
+        return each.opcode not in ("store", "atomicrmw", "cmpxchg", "fence")
 
     def _passes_on(self, user: ir.Instruction) -> bool:
         if user.opcode not in ("phi", *_CASTS) and libraries.is_under_warp_algorithm(user.stack):

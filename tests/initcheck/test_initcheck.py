@@ -100,6 +100,7 @@ LOCALS = {
     "either": ("either", 1, "is stored"),
     "copied": ("copied", 1, "is stored"),
     "computed": ("computed", 1, "is stored"),
+    "chosen": ("chosen", 1, "is stored"),
     "record": ("record", 1, "is stored"),
     "whole": ("whole", 1, "is stored"),
     "field": ("field", 1, "is stored"),

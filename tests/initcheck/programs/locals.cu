@@ -81,6 +81,12 @@ KERNEL(computed) {
   for (int& item : items) item *= 2;  // computed
   for (int i = 0; i < (2 + !Ok) * one; ++i) *out = items[i];
 }
+KERNEL(chosen) {
+  float items[4];
+  for (int i = 0; i < 2 * one; ++i) items[i] = 1;
+  for (float& item : items) item = tanhf(item) > 0 && item < 3 ? one + 1 : one;  // chosen
+  for (int i = 0; i < (2 + !Ok) * one; ++i) *out = items[i];
+}
 __device__ Record make_record(int one) {
   Record record;
   record.tag = 1, record.spare[one] = 2;
@@ -167,6 +173,7 @@ void run_case(const char* name, bool ok) {
   CASE(either) LAUNCH(either, 1);
   CASE(copied) LAUNCH(copied, 1);
   CASE(computed) LAUNCH(computed, 1);
+  CASE(chosen) LAUNCH(chosen, 1);
   CASE(record) LAUNCH(record, 1);
   CASE(whole) LAUNCH(whole, 1);
   CASE(field) LAUNCH(field, 1);
