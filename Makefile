@@ -1,4 +1,4 @@
-# Needs Python 3.11 or later and g++. Everything else goes into .venv, or into the build cache.
+# Needs Python 3.11 and g++ 11, or later ones. Everything else goes into .venv, or into the build cache.
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE = $(shell find runtime passes examples benchmarks tests -name '*.cu' -o -name '*.hip' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
@@ -18,7 +18,8 @@ test: .venv/installed-dev
 # The tests that lean most on CUDA's headers and programs, with the newest wheels that we take.
 NEWEST := .venv/newest-cuda
 WHEELS = $(shell grep -o 'cuda-toolkit\[[^"]*' pyproject.toml)
-NEWEST_TESTS ?= tests/conformance tests/binary tests/test_setup.py
+NEWEST_TESTS ?= tests/conformance tests/binary tests/initcheck \
+	-k 'arithmetic or runtime.cu-default or fatbins or cub_may or tile_of_sums'
 test-newest-cuda: .venv/installed-dev
 	rm -rf $(NEWEST)
 	$(BIN)/pip install --quiet --no-warn-conflicts --target $(NEWEST) '$(WHEELS)'

@@ -16,7 +16,7 @@ from instrument.toolchain.clang import Clang, ask_version, find_clang
 from instrument.toolchain.cuda import Cuda, find_cuda
 
 RUNTIME = Path(importlib.import_module("instrument.runtime").__path__[0]).resolve()
-OLDEST_GCC = 9
+OLDEST_GCC = 11  # the first whose std::from_chars reads a double
 
 
 def find_host_compiler() -> Path:
