@@ -29,7 +29,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 _children: weakref.WeakSet[Child] = weakref.WeakSet()
 _children_lock = threading.RLock()
-_program_is_running = threading.Event()
+_program_is_starting, _program_is_running = threading.Event(), threading.Event()
+_signal_is_held = threading.Event()
 _is_stopping = threading.Event()
 
 
@@ -64,6 +65,9 @@ def stop_on_signals(*numbers: signal.Signals) -> None:
 
 
 def _stop() -> None:
+    if _program_is_starting.is_set():  # it may be running already, with no way to reach it yet
+        _signal_is_held.set()
+        return
     if not _program_is_running.is_set() and not _is_stopping.is_set():
         _is_stopping.set()
         with _children_lock:
@@ -133,7 +137,11 @@ def run_program(
     child = None
     try:
         _program_is_running.set()
+        _program_is_starting.set()
         child = _start(command, stdin, pipe, pipe, env={**os.environ, **(environment or {})})
+        _program_is_starting.clear()
+        if _signal_is_held.is_set():
+            raise KeyboardInterrupt
         stdout, stderr = child.communicate(timeout=timeout)
         return Finished(child.returncode, _decode(stdout), _decode(stderr))
     except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
@@ -147,7 +155,8 @@ def run_program(
             child.returncode, _decode(stdout), _decode(stderr), not interrupted, interrupted
         )
     finally:
-        _program_is_running.clear()
+        for flag in (_program_is_starting, _program_is_running, _signal_is_held):
+            flag.clear()
 
 
 def _end(child: Child, others: set[int]) -> None:
