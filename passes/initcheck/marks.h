@@ -162,20 +162,25 @@ struct Place {
   unsigned offset;
 };
 
+// It counts, since divisions would take registers from every kernel. A cluster has few blocks.
 INSTRUMENT_DEVICE Place place_of(const void* address) {
+  unsigned block = instrument::block_in_grid();  // a key has only its low bits
 #if __CUDA_ARCH__ >= 900 && !INSTRUMENT_CPU
   if (instrument::is_in_other_block(address)) {
     unsigned rank, wide = __nvvm_read_ptx_sreg_cluster_nctaid_x();
-    unsigned high = __nvvm_read_ptx_sreg_cluster_nctaid_y();
-    unsigned deep = __nvvm_read_ptx_sreg_cluster_nctaid_z();
+    unsigned layer = wide * __nvvm_read_ptx_sreg_cluster_nctaid_y();
     asm volatile("getctarank.u64 %0, %1;" : "=r"(rank) : "l"(address));
-    unsigned x = blockIdx.x / wide * wide + rank % wide;
-    unsigned y = blockIdx.y / high * high + rank / wide % high;
-    unsigned z = blockIdx.z / deep * deep + rank / wide / high;
-    return {block_key(x + gridDim.x * (y + uint64_t(gridDim.y) * z)), shared_offset(address)};
+    block -= __nvvm_read_ptx_sreg_cluster_ctaid_x() +
+             gridDim.x * (__nvvm_read_ptx_sreg_cluster_ctaid_y() +
+                          gridDim.y * __nvvm_read_ptx_sreg_cluster_ctaid_z());
+#pragma nounroll
+    for (; rank >= wide; rank -= rank >= layer ? layer : wide) {
+      block += gridDim.x * (rank >= layer ? gridDim.y : 1);
+    }
+    block += rank;
   }
 #endif
-  return {block_key(), shared_offset(address)};
+  return {block_key(block), shared_offset(address)};
 }
 
 constexpr unsigned kThreadCountBits = 11;
