@@ -24,7 +24,7 @@ class Frees {
     const Allocation was = *known;
     lock.unlock();
     std::shared_ptr<Territory> territory = was.placement.territory;
-    bool is_held = !territory && !was.is_in_graph && was.memory != Memory::registered &&
+    bool is_held = !was.is_in_graph && was.memory != Memory::registered &&
                    Quarantine::takes(was.size, was.is_stream_ordered);
     cudaError_t status = cudaSuccess;
     if (!is_held) {

@@ -1,4 +1,4 @@
-// Holds freed memory back from reuse, where its addresses alone cannot be.
+// Holds freed memory back from reuse. What lies apart keeps its addresses after that too.
 #pragma once
 
 #include <deque>
@@ -97,11 +97,13 @@ class Quarantine {
     queue.bytes -= oldest.bytes, queue.weight -= oldest.weight;
     Allocation* known = allocations_.starting_at(oldest.base);
     if (!known || !known->is_held) return;
-    releases.push_back([oldest, stream, memory = known->memory] {
+    releases.push_back([oldest, stream, was = *known] {
       instrument::OutsideCapture outside;
       void* address = reinterpret_cast<void*>(oldest.base);
       if (oldest.done) cudaEventSynchronize(oldest.done), cudaEventDestroy(oldest.done);
-      if (!stream || cudaFreeAsync(address, stream)) free_now(address, memory);
+      if (stream && !cudaFreeAsync(address, stream)) return;
+      if (!free_now(address, was.memory) && was.placement.territory && !was.is_stream_ordered)
+        was.placement.territory->retire(was.base, was.size);
     });
     known->is_held = false;
     allocations_.touch(*known);

@@ -171,7 +171,8 @@ void note_cuda_call(bool has_succeeded) {
 void note_launch(const void* function, cudaError_t status, bool is_captured) {
   std::string reason = std::exchange(reason_of_tool, "");
   const char* refusal = status ? cudaGetErrorString(status) : nullptr;
-  if (!function) {
+  // The driver would crash if it were asked to name what is no kernel.
+  if (!function || (refusal && !find_kernel(function))) {
     if (refusal && has_checkers())
       mark_incomplete(std::string("CUDA refused a launch: ") + refusal);
     return;
