@@ -17,6 +17,11 @@ SLOW = {
     "test_flags_and_locks[cpu--O0]",
     "test_beside_memcheck[cpu-bytes]",
     "test_beside_memcheck[cpu-runtime]",
+    "test_beside_memcheck[cpu-locals]",
+    "test_beside_the_other_checkers[cpu]",
+    "test_other_schedules[cpu-libraries.cu]",
+    "test_each_tool_runs_in_16_gb[cpu-count profile trace]",
+    "test_a_tensor_map_stays_among_the_parameters[debug]",
     "test_hooks_in_hard_places[cpu--O3 -g]",
     "test_cmake_with_make_the_toolkit_and_a_link_by_another_compiler[cpu]",
 }

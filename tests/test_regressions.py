@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from support import PROGRAMS, cli, line_of
+from support import PROGRAMS, WORKLOADS, cli, line_of
 
 from instrument.toolchain.cuda import find_cuda
 
@@ -67,19 +67,30 @@ def test_a_full_block_still_launches(cuda):
     assert run.stdout == "0 1 1023\n"
 
 
+def registers(ptx, kernel, folder):
+    (folder / "in.ptx").write_text(ptx)
+    command = [find_cuda().program("ptxas"), "-v", "-arch=sm_90", "in.ptx", "-o", "out"]
+    said = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    return int(re.search(rf"{kernel}.*?Used (\d+) registers", said.stderr, re.DOTALL)[1])
+
+
+def test_initcheck_leaves_a_small_kernel_its_full_occupancy(tmp_path):
+    options = ["--tool=initcheck", "--arch=sm_90", "--keep", tmp_path]
+    cli("build", *options, "-O3", WORKLOADS / "triad.cu", "-o", tmp_path / "program")
+    ptx = (tmp_path / "triad.sm_90.ptx").read_text()
+    assert registers(ptx, "_Z5triad", tmp_path) <= 65536 // 2048
+
+
 def test_what_ptxas_is_given(tmp_path):
     """Needs no GPU: ptxas itself says how many registers and how much stack a kernel takes."""
     options = ["--hooks", HEAVY, "--tool=count", "--arch=sm_90", "--keep", tmp_path]
     cli("build", *options, "-O3", SOURCE, "-o", tmp_path / "program")
     ptx = (tmp_path / "regressions.sm_90.ptx").read_text()
 
-    def registers(text):
-        (tmp_path / "in.ptx").write_text(text)
-        command = [find_cuda().program("ptxas"), "-v", "-arch=sm_90", "in.ptx", "-o", "out"]
-        said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-        return int(re.search(r"full_block.*?Used (\d+) registers", said.stderr, re.DOTALL)[1])
-
-    assert registers(ptx) <= 65536 // 1024 < registers(re.sub(r"\.maxnreg \d+", "", ptx))
+    capped, free = (
+        registers(text, "full_block", tmp_path) for text in (ptx, re.sub(r"\.maxnreg \d+", "", ptx))
+    )
+    assert capped <= 65536 // 1024 < free
     assert "by_value" in ptx
     assert "__local_depot" not in ptx
 

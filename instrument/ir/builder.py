@@ -82,7 +82,11 @@ class Builder:
         return Value(type, reference or "none")
 
     def _insert(self, text: str) -> Instruction:
-        return self.block.insert(text + self._attachment, self._before)
+        made, before = self.block.insert(text + self._attachment, self._before), self._before
+        # Debug records end the earlier line, so code of the next one must come after them.
+        if before and before.debug_records and made.opcode not in ("phi", "alloca"):
+            made.debug_records, before.debug_records = before.debug_records, ()
+        return made
 
     def call(self, name: str, arguments: Sequence[Value] = (), result: Type = VOID) -> Value:
         """Call a function, declaring it first if the module has none of this name."""

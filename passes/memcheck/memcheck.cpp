@@ -337,7 +337,8 @@ class Memcheck final : public instrument::Observer {
       array =
           arrays_.find(fault.address - fault.offset, fault.size, instrument::locate(site).kernel);
     if (array) known = &*array;
-    return explain(fault, site, module->data("memcheck")["objects"], known);
+    return explain(fault, site, module->data("memcheck")["objects"], known,
+                   tracker_.pools.holding(fault.address));
   }
 
   static void note_gap(const Fault& fault, unsigned site) {

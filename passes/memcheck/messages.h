@@ -108,7 +108,8 @@ inline instrument::Finding explain_overflow(int64_t wanted, unsigned site,
 
 // `known` is the allocation that the device measured the access against, if there is one.
 inline instrument::Finding explain(const Fault& fault, unsigned site,
-                                   const instrument::Json& objects, const Allocation* known) {
+                                   const instrument::Json& objects, const Allocation* known,
+                                   bool is_in_pool) {
   constexpr const char* kKinds[] = {"read", "write", "atomic"};
   std::string access =
       kKinds[fault.description & kKindBits] + (" of " + bytes(fault.length)) + by_thread(fault);
@@ -161,6 +162,8 @@ inline instrument::Finding explain(const Fault& fault, unsigned site,
                          ", which malloc on the device did not return",
                      allocated_at);
     case Problem::stray:
+      if (!known && is_in_pool)
+        return finding("out-of-bounds", site, at + " is in a pool, but in none of its pieces");
       if (!known && is_host_memory(fault.address))
         return finding("host-pointer", site, at + " is in ordinary host memory");
       if (!known) return finding("out-of-bounds", site, at + " is outside every live allocation");
