@@ -157,6 +157,7 @@ INLINED void racecheck_enter(Thread& self, unsigned site, unsigned bits) {
                   (needs.clusters() ? block_by_cluster() : block) << plan.block_shift;
   if (__builtin_expect(!rank && (!block || needs.calls()), false))
     start_grid(ShadowNumber(is_own ? number : kShadows), kernel);
+  if (!INSTRUMENT_CPU) __syncwarp();  // or the kernel might start with its warp split
   if (!self.checked_roots) return;  // such a thread would never give its lease back
   if (needs.lease()) self.lease = start_block(launch, needs.clocks());
   if (needs.clusters()) sync_cluster();  // so that its blocks hold different leases
