@@ -70,15 +70,18 @@ INSTRUMENT_DEVICE unsigned union_of(unsigned members, unsigned value) {
 #endif
 }
 
-// For one thread of a grid, or of each block if functions will look for the claim.
+// For the first warp of a grid, or of each block if functions will look for the claim. All its
+// lanes do the same, since one that went ahead alone would not rejoin them, even at a `__syncwarp`.
 __device__ __noinline__ void start_grid(ShadowNumber number, unsigned kernel) {
   Launch launch{number};
-  if (number != kShadows) claim(launch, kernel);
+  if (number != kShadows && load_fresh(state().claims + number) == unclaimed(kernel))
+    claim(launch, kernel);
   if (instrument::block_in_grid()) return;
-  if (number == kShadows)
-    send_gap(kernel, Gap::unseen_launch);
-  else if (atomicAdd(&launch.shadow().starts, 1))
+  if (number == kShadows) {
+    if (!instrument::thread_in_block()) send_gap(kernel, Gap::unseen_launch);
+  } else if (atomicAdd(&launch.shadow().starts, 1) >= min(block_size(), instrument::warp_size())) {
     report_gap(launch, Gap::overlap);
+  }
 }
 
 __device__ __noinline__ unsigned start_block(ShadowNumber number, bool has_clocks) {
@@ -155,9 +158,8 @@ INLINED void racecheck_enter(Thread& self, unsigned site, unsigned bits) {
   self.checked_roots = plan.checked_roots & -is_own;
   self.identity = launch.generation() | Stamp(rank) << plan.thread_shift |
                   (needs.clusters() ? block_by_cluster() : block) << plan.block_shift;
-  if (__builtin_expect(!rank && (!block || needs.calls()), false))
+  if (__builtin_expect(rank < instrument::warp_size() && (!block || needs.calls()), false))
     start_grid(ShadowNumber(is_own ? number : kShadows), kernel);
-  if (!INSTRUMENT_CPU) __syncwarp();  // or the kernel might start with its warp split
   if (!self.checked_roots) return;  // such a thread would never give its lease back
   if (needs.lease()) self.lease = start_block(launch, needs.clocks());
   if (needs.clusters()) sync_cluster();  // so that its blocks hold different leases
