@@ -25,9 +25,9 @@ class SharedMemory:
                 self._kernels.setdefault(function, []).append(kernel)
 
         # A copy to many blocks at once marks only one of them.
-        remote = {site.function for site in context.sites if site.in_cluster}
+        multicasts = [site for site in context.sites if "multicast" in site.operation]
         self._has_unseen_writes = self._connected(
-            [*remote, *(site.function for site in context.undecoded)]
+            site.function for site in (*multicasts, *context.undecoded)
         )
         self._leased = self._connected(
             [

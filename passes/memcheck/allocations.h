@@ -105,7 +105,8 @@ class Allocations {
   bool is_beyond_doubt(const Allocation& object, uint64_t address) {
     Doubt doubt = doubt_about(object);
     if (doubt != Doubt::anywhere) return doubt == Doubt::nowhere || address != object.base;
-    bool is_packed = object.size + object.padding <= kPacked;
+    // Unseen code's, and our own, lie among the program's with no padding.
+    bool is_packed = object.size + object.padding <= kPacked || object.owner == Owner::foreign;
     return address == object.base && (!is_packed || (object.is_freed && object.is_in_graph));
   }
 

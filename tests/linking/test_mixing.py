@@ -45,7 +45,8 @@ def test_an_object_from_nvcc_and_cublas(cuda, tmp_path):
     report = check(built, 2 * 31 * 3 + 1)
     assert len(report.reasons) == 1
     assert "unknown" not in report.reasons[0]
-    assert [each.kernel[:6] for each in report.coverage if each.is_library] == ["cublas"]
+    calls = [each.kernel for each in report.coverage if each.is_library]
+    assert calls == ["cublasScopy_v2", "cublasSscal_v2"]
 
 
 @pytest.mark.gpu
