@@ -195,3 +195,15 @@ def test_a_child_that_ends_with_exit_is_checked(build):
     program = build()
     assert rows(program.run("child", 32).assert_clean()) == {FILL: (1, 1)}
     assert alone(program, "child", "33").returncode == 66
+
+
+def test_results_from_before_launches_were_counted_still_open(build, tmp_path):
+    build().run("clean", results=tmp_path / "results")
+    (journal,) = (tmp_path / "results").iterdir()
+    header, *rest = map(json.loads, journal.read_text().splitlines())
+    modules = [entry for entry in rest if "module" in entry]
+    for table in (entry["module"] for entry in modules):
+        del table["coverage"], table["variants"], table["tools"][0]["is_checker"]
+    for ending, status in (([{"end": 0}], 0), ([], 67)):
+        journal.write_text("".join(f"{json.dumps(each)}\n" for each in [header, *modules, *ending]))
+        assert "launches" not in cli("report", journal, status=status).stderr

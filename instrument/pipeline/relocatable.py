@@ -154,7 +154,14 @@ def check_alike(inputs: Inputs, device: str, tools: list[dict[str, Any]]) -> Non
         return f"for the {device.upper()} with {names or 'no tool'}"
 
     for part in inputs.parts:
-        if (part.device, part.tools) != (device, tools):
+        # A record that does not say is from before the checkers' two sides changed together.
+        stored = [{"is_checker": False} | each for each in part.tools]
+        if any(each["is_checker"] for each in tools) and stored != part.tools:
+            raise InstrumentError(
+                f"{part.source} holds an earlier release's host code of a checker",
+                "compile it again",
+            )
+        if (part.device, stored) != (device, tools):
             built, wanted = describe(part.device, part.tools), describe(device, tools)
             raise InstrumentError(
                 f"{part.source} was compiled {built}, but is being linked "

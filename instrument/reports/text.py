@@ -121,6 +121,8 @@ def coverage_table(report: Report) -> Table:
 
 def coverage_summary(report: Report) -> str:
     """Such as `3 of 4 launches checked`; other tools mention only a shortfall."""
+    if not report.counts_launches:
+        return ""
     own = [each for each in report.coverage if not each.is_library]
     libraries = [each for each in report.coverage if each.is_library]
     parts = []

@@ -55,6 +55,7 @@ class Journal:
     suppressed: set[str] = field(default_factory=set)
     launches: list[tuple[Coverage, list[str]]] = field(default_factory=list)
     """Each count comes with the tools that saw any of the kernel."""
+    counts_launches: bool = True
     is_idle: bool = False
     """Whether it ended without having used a device."""
     reasons: list[str] = field(default_factory=list)
@@ -234,6 +235,7 @@ class Reader:
         self._modules.append(module)
         journal.sites.update(module.by_number)
         journal.device = str(table["device"])
+        journal.counts_launches &= "coverage" in table and journal.device not in ("amd", "sycl")
         journal.tools.update({tool["name"]: _tool(tool) for tool in table["tools"]})
         journal.reasons += map(str, table["incomplete"])
         source, directory = (must_be(str, table.get(key, "")) for key in ("source", "directory"))

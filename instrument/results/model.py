@@ -170,6 +170,8 @@ class Report:
     """What relative source paths start from."""
     comparison: Comparison | None = None
     coverage: Sequence[Coverage] = ()
+    counts_launches: bool = True
+    """False for a target, or for stored results, whose launches were not counted."""
     suppressed: int = 0
     """The number of findings that suppressions left out."""
     has_checker: bool = False

@@ -165,6 +165,7 @@ def make_report(recording: Recording, given: Iterable[Pass] = ()) -> Report:
         [journal.process for journal in journals],
         recording.directory,
         coverage=coverage.by_kernel(journals),
+        counts_launches=all(each.counts_launches for each in journals),
         suppressed=len({key for journal in journals for key in journal.suppressed}),
         has_checker=bool(checkers) or any(each.is_checker for each in plugins.values()),
     )

@@ -1,5 +1,6 @@
 """Relocatable device code: tools see all of it at once, at the device link."""
 
+import contextlib
 import dataclasses
 import subprocess
 from pathlib import Path
@@ -13,7 +14,7 @@ from instrument.errors import InstrumentError
 from instrument.flags import Flags
 from instrument.pipeline import relocatable
 from instrument.pipeline.build import Request, build, compile_object, device_link
-from instrument.plugin.loading import load_all
+from instrument.plugin.loading import describe, load_all
 from instrument.testing import Program
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -115,3 +116,13 @@ def test_a_newer_format_is_refused(monkeypatch):
     monkeypatch.undo()
     with pytest.raises(InstrumentError, match="format 2"):
         list(relocatable.decode(record, "x.o"))
+
+
+def test_a_record_that_does_not_name_checkers_links_unless_it_has_one():
+    for name, is_refused in (("count", False), ("memcheck", True)):
+        (tool,) = map(describe, load_all([name]))
+        stored = {key: value for key, value in tool.items() if key != "is_checker"}
+        part = relocatable.Part("a_cu_1", "a.cu", "cpu", [stored], {}, {"sm_90": "; IR"})
+        refusal = pytest.raises(InstrumentError, match="compile it again")
+        with refusal if is_refused else contextlib.nullcontext():
+            relocatable.check_alike(relocatable.Inputs([part], []), "cpu", [tool])
