@@ -58,8 +58,9 @@ def test_device_code_from_nvcc_and_ours_call_each_other(cuda, tmp_path):
 @pytest.mark.parametrize(("tool", "flags"), [("count", []), ("count", ["-DGRAPH"]), ("none", [])])
 def test_a_kernel_from_nvcc_leaves_a_tool_incomplete(cuda, tmp_path, tool, flags):
     run = cuda.build(MIXED, tools=[tool], flags=[by_nvcc(tmp_path, *flags)]).run()
-    is_launched = cuda.device == "gpu" or not flags  # the CPU device refuses the node
-    assert has_unseen_launch(run) == (tool != "none" and is_launched), run
+    # The CPU device refuses the kernel, which is a gap with any tool or none.
+    assert has_unseen_launch(run) == (tool != "none" and cuda.device == "gpu"), run
+    assert run.report.complete == (tool == "none" and cuda.device == "gpu"), run
     assert ("kernels that were compiled for a GPU" in run.stderr) == (cuda.device == "cpu"), run
 
 
