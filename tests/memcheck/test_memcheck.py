@@ -94,6 +94,7 @@ def test_allocations_frees_and_copies(cuda, tmp_path):
 
 def test_proofs_hide_no_fault(cuda):
     run = cuda.run(PROGRAMS / "shapes.cu", tools=["memcheck:show_variants=true"])
+    assert run.exit_code == 0 and run.report.complete, run.report.reasons
     expected = {name: int(count) for name, count in map(str.split, run.stdout.splitlines())}
     found = {
         name: sum(each.count for each in run.findings if f"<{name}>" in each.kernel)
