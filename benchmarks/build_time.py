@@ -17,16 +17,17 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from instrument import ir, llvm
-from instrument.flags import sort_flags
-from instrument.frontends import cuda
-from instrument.job import Job
-from instrument.pipeline import host
+from instrument import ir
+from instrument.ir import llvm
 from instrument.pipeline.device import DeviceBuild
+from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.table import Table
+from instrument.platforms.cuda import frontend as cuda
+from instrument.platforms.cuda import host
 from instrument.plugin.loading import load_all
 from instrument.toolchain import Toolchain
+from instrument.toolchain.flags import sort_flags
 
 WORKLOADS = Path(__file__).resolve().parent / "workloads"
 ARCH = "sm_90"

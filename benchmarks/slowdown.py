@@ -21,8 +21,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from instrument import InstrumentError
-from instrument.toolchain.cuda import find_cuda
-from instrument.toolchain.gpu import find_gpu
+from instrument.platforms.cuda.gpu import find_gpu
+from instrument.platforms.cuda.sdk import find_cuda
 
 HERE = Path(__file__).resolve().parent
 BASELINE = "nvcc"

@@ -6,11 +6,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from instrument import ir, sites
-    from instrument.errors import InstrumentError
     from instrument.jit.module import Module, compile
     from instrument.jit.tenant import KernelError
     from instrument.jit.triton_kernels import TritonKernels
-    from instrument.names import demangle
     from instrument.plugin.context import Context
     from instrument.plugin.hooks import guard, hook
     from instrument.plugin.state import Counters, Records
@@ -22,6 +20,8 @@ if TYPE_CHECKING:
     from instrument.results.model import Finding, Measurement, Report, SiteInfo
     from instrument.results.raw import ProcessResults, Results
     from instrument.sites import Site
+    from instrument.support.errors import InstrumentError
+    from instrument.support.names import demangle
 
 __all__ = [
     "Context",
@@ -55,11 +55,11 @@ __all__ = [
 
 # Loaded on first use, since a compiler is started once for each file of a project.
 _HOMES = {
-    "errors": ("InstrumentError",),
+    "support.errors": ("InstrumentError",),
     "jit.module": ("Module", "compile"),
     "jit.tenant": ("KernelError",),
     "jit.triton_kernels": ("TritonKernels",),
-    "names": ("demangle",),
+    "support.names": ("demangle",),
     "plugin.context": ("Context",),
     "plugin.hooks": ("guard", "hook"),
     "plugin.state": ("Counters", "Records"),

@@ -49,7 +49,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu"):
-        from instrument.toolchain.gpu import NoGpu, find_gpu
+        from instrument.platforms.cuda.gpu import NoGpu, find_gpu
 
         try:
             find_gpu()

@@ -10,8 +10,8 @@ from functools import cached_property, partial, reduce
 from typing import Literal, Protocol, get_args
 
 from instrument import ir
-from instrument.errors import InstrumentError
-from instrument.names import plain_name
+from instrument.support.errors import InstrumentError
+from instrument.support.names import plain_name
 
 # The order of each of these is that of its enum in runtime/include/instrument/common.h.
 Kind = Literal[

@@ -7,23 +7,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from instrument import cache, ir, running
-from instrument.errors import InstrumentError
-from instrument.files import write_atomically
-from instrument.flags import sort_flags
-from instrument.frontends import cuda
-from instrument.job import Job
-from instrument.pipeline import bitcode
-from instrument.pipeline.build import Request, build
+from instrument import ir
 from instrument.pipeline.device import DeviceBuild
+from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.table import Table
+from instrument.platforms.cuda import bitcode
+from instrument.platforms.cuda import frontend as cuda
+from instrument.platforms.cuda.build import Request, build
+from instrument.platforms.cuda.lowering import DEFAULT_ARCH
 from instrument.plugin.loading import ToolSpec, load_all
 from instrument.plugin.tool import Pass
 from instrument.reports import text
 from instrument.results.model import Finding, Report
-from instrument.targets.nvidia import DEFAULT_ARCH
+from instrument.run import running
+from instrument.support import cache
+from instrument.support.errors import InstrumentError
+from instrument.support.files import write_atomically
 from instrument.toolchain import Toolchain
+from instrument.toolchain.flags import sort_flags
 
 __all__ = ["IR", "Harness", "Program", "Run"]
 

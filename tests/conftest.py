@@ -2,8 +2,8 @@
 
 import pytest
 
+from instrument.platforms.sycl.sdk import find_dpcpp
 from instrument.toolchain import find_clang
-from instrument.toolchain.dpcpp import find_dpcpp
 
 # Each has a quicker sibling that always runs, and runs itself on a GPU or with --slow.
 SLOW = {

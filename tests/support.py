@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from instrument.pipeline.build import choose_archs
+from instrument.platforms.cuda.build import choose_archs
 from instrument.toolchain import Toolchain
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -5,10 +5,10 @@ import shlex
 import pytest
 from support import ROOT, cli
 
-from instrument import cache
-from instrument.pipeline import units
-from instrument.pipeline.build import Request, compile_object
+from instrument.platforms.cuda import units
+from instrument.platforms.cuda.build import Request, compile_object
 from instrument.plugin.loading import load_all
+from instrument.support import cache
 from instrument.toolchain import find_clang
 
 TOOL = """from instrument import Pass, ir

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from support import PROGRAMS, cli, program, refusal
 
-from instrument.toolchain.gpu import present_gpu
+from instrument.platforms.cuda.gpu import present_gpu
 
 SOURCE = PROGRAMS / "endings.cu"
 

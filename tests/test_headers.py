@@ -2,10 +2,10 @@
 
 import pytest
 
-from instrument.flags import sort_flags
-from instrument.frontends import cuda
-from instrument.job import Job
+from instrument.pipeline.job import Job
+from instrument.platforms.cuda import frontend as cuda
 from instrument.toolchain import Toolchain
+from instrument.toolchain.flags import sort_flags
 
 FILES = {
     "main.c": """#include <sys/types.h>

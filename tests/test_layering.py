@@ -52,10 +52,10 @@ def test_the_runtime_depends_on_nothing_else():
 
 
 def test_one_module_talks_to_llvm_and_one_starts_programs():
-    assert importers("llvmlite.binding", "instrument", "passes") == {"instrument/llvm_worker.py"}
-    assert importers("subprocess", "instrument", "passes") == {"instrument/process.py"}
+    assert importers("llvmlite.binding", "instrument", "passes") == {"instrument/ir/llvm_worker.py"}
+    assert importers("subprocess", "instrument", "passes") == {"instrument/support/process.py"}
 
 
 def test_the_ir_model_stands_alone():
     ours = {name for _, name in imports("instrument/ir") if name.startswith("instrument.")}
-    assert {name.split(".")[1] for name in ours} == {"ir", "errors"}
+    assert {name.split(".")[1] for name in ours} == {"ir", "support"}

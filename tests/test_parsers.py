@@ -9,14 +9,15 @@ from typing import Literal
 import pytest
 from support import PROGRAMS, ROOT, program, seeded
 
-from instrument import InstrumentError, Pass, ir, llvm
+from instrument import InstrumentError, Pass, ir
 from instrument.dialects import ptx_syntax as ptx
 from instrument.dialects.discovery import discover
-from instrument.flags import sort_flags
+from instrument.ir import llvm
 from instrument.plugin import loading
 from instrument.reports import text
 from instrument.results import merging
 from instrument.results.raw import make_report
+from instrument.toolchain.flags import sort_flags
 
 hypothesis = pytest.importorskip("hypothesis")
 given, st = hypothesis.given, hypothesis.strategies

@@ -8,12 +8,12 @@ import sys
 import pytest
 from support import ROOT
 
-from instrument.flags import Flags
-from instrument.frontends import cuda as cuda_frontend
-from instrument.job import Job
+from instrument.pipeline.job import Job
+from instrument.platforms.cuda import frontend as cuda_frontend
+from instrument.platforms.cuda.gpu import present_gpu
 from instrument.testing import IR
 from instrument.toolchain import Toolchain
-from instrument.toolchain.gpu import present_gpu
+from instrument.toolchain.flags import Flags
 
 TESTS = """import pytest
 

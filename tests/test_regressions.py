@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from support import PROGRAMS, WORKLOADS, cli, line_of
 
-from instrument.toolchain.cuda import find_cuda
+from instrument.platforms.cuda.sdk import find_cuda
 
 SOURCE, PROBING, HEAVY = (
     PROGRAMS / f"{name}.cu" for name in ("regressions", "probing_hooks", "heavy_hooks")

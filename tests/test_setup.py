@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 from support import COMMAND, PROGRAMS, ROOT, cli, program, refusal
 
-from instrument import cache
-from instrument.errors import InstrumentError
+from instrument.platforms.cuda.gpu import present_gpu
+from instrument.support import cache
+from instrument.support.errors import InstrumentError
 from instrument.toolchain import OLDEST_GCC, find_clang, find_cuda
-from instrument.toolchain.gpu import present_gpu
 
 BUILD = "build", PROGRAMS / "endings.cu", "-o", "out"
 

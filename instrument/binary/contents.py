@@ -14,10 +14,10 @@ from instrument.binary import elf as elves
 from instrument.binary.elf import Damaged, Elf, Section
 from instrument.binary.fatbin import Fatbin, Image
 from instrument.binary.interface import Interface
-from instrument.errors import InstrumentError
-from instrument.files import read_bytes
 from instrument.results.journal import DAMAGE, must_be, sites_of
 from instrument.results.model import SiteInfo
+from instrument.support.errors import InstrumentError
+from instrument.support.files import read_bytes
 
 RELOCATABLE_FATBINS = "__nv_relfatbin"
 _ARCHIVE, _THIN_ARCHIVE = b"!<arch>\n", b"!<thin>\n"

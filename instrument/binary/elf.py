@@ -14,7 +14,7 @@ from elftools.construct import ConstructError
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
-from instrument.errors import InstrumentError
+from instrument.support.errors import InstrumentError
 
 MAGIC = b"\x7fELF"
 MAX_NAME_BYTES = 1 << 16

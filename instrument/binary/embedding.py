@@ -10,7 +10,7 @@ from elftools.elf.constants import P_FLAGS
 from instrument.binary import fatbin, sections
 from instrument.binary.elf import Damaged, Elf, Record, Section, round_up
 from instrument.binary.fatbin import Fatbin, Image
-from instrument.errors import InstrumentError
+from instrument.support.errors import InstrumentError
 
 _WRAPPERS = ".nvFatBinSegment"  # what a program hands to CUDA: a magic number, then a pointer
 _WRAPPER_MAGIC = struct.pack("<I", 0x466243B1)

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from instrument import process
 from instrument.binary import elf as elves
 from instrument.binary import embedding, fatbin, interface
 from instrument.binary.contents import RELOCATABLE_FATBINS, Embedded, Part, interface_of
 from instrument.binary.elf import Elf, reading
 from instrument.binary.fatbin import Image
 from instrument.binary.interface import Interface, Parameters
-from instrument.errors import InstrumentError
-from instrument.files import read_bytes
-from instrument.names import demangle
-from instrument.targets.nvidia import arch_number
+from instrument.platforms.cuda.lowering import arch_number
+from instrument.support import process
+from instrument.support.errors import InstrumentError
+from instrument.support.files import read_bytes
+from instrument.support.names import demangle
 from instrument.toolchain import Toolchain
 
 # The options come from the binary, so only those that shape code are passed on.

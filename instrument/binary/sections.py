@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from instrument.binary.elf import Elf, Section, Symbol, round_up
-from instrument.errors import InstrumentError
+from instrument.support.errors import InstrumentError
 
 Extent = tuple[int, int]
 """An offset in a section, and a size."""

@@ -13,9 +13,9 @@ from instrument.binary.contents import Part, Unit, interface_of, units_of
 from instrument.binary.elf import Elf
 from instrument.binary.fatbin import Image
 from instrument.binary.interface import Interface
-from instrument.names import demangle
 from instrument.plugin.tool import DEVICE_NAMES
 from instrument.reports.text import printable, table
+from instrument.support.names import demangle
 
 SCHEMA = 1
 Json = dict[str, Any]

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 
-from instrument import cache, console, process
+from instrument.support import cache, console, process
 
 
 def main() -> int:

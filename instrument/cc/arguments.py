@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from instrument.errors import InstrumentError
-from instrument.flags import Flags, host_options, sort_options
-from instrument.options import Option, read_options
+from instrument.support.errors import InstrumentError
+from instrument.toolchain.flags import Flags, host_options, sort_options
+from instrument.toolchain.options import Option, read_options
 
 # Of several, the first here is taken: CMake gives -dlink with -shared, and Make -M with -c.
 PHASES = ("-M", "-MM", "-E", "-fsyntax-only", "-ptx", "-cubin", "-fatbin", "-c", "-dlink", "-lib")

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from instrument.cc.arguments import Command
-from instrument.job import Job
+from instrument.pipeline.job import Job
 
 
 def make_rule(command: Command, job: Job, files: Iterable[Path], target: Path) -> str:

@@ -8,11 +8,11 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from instrument import cache
-from instrument.files import write_atomically
-from instrument.flags import Flags
+from instrument.platforms.cuda.sdk import Cuda
+from instrument.support import cache
+from instrument.support.files import write_atomically
 from instrument.toolchain import Toolchain
-from instrument.toolchain.cuda import Cuda
+from instrument.toolchain.flags import Flags
 
 PROBES = ("CMakeCUDACompilerId.cu", "CMakeCUDACompilerABI.cu")
 """CMake reads these programs' output, so no tool may add to it."""

@@ -7,10 +7,10 @@ import threading
 
 from instrument.cc import disguise, settings
 from instrument.cc.arguments import Command
-from instrument.errors import InstrumentError
-from instrument.frontends import cuda
-from instrument.job import Job
-from instrument.targets import nvidia
+from instrument.pipeline.job import Job
+from instrument.platforms.cuda import frontend as cuda
+from instrument.platforms.cuda import lowering as nvidia
+from instrument.support.errors import InstrumentError
 from instrument.toolchain import Toolchain
 
 

@@ -9,22 +9,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-from instrument import console, process
 from instrument.cc import disguise, settings
 from instrument.cc.arguments import QUERIES, Command
 from instrument.cc.dependencies import make_rule
-from instrument.errors import InstrumentError
-from instrument.files import check_output, make_folder, write_atomically
-from instrument.frontends import cuda
-from instrument.job import Job
-from instrument.options import split_words
-from instrument.pipeline import build
 from instrument.pipeline.device import DeviceBuild
+from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.table import Table
+from instrument.platforms.cuda import build
+from instrument.platforms.cuda import frontend as cuda
+from instrument.platforms.cuda import lowering as nvidia
 from instrument.plugin import loading
-from instrument.targets import nvidia
+from instrument.support import console, process
+from instrument.support.errors import InstrumentError
+from instrument.support.files import check_output, make_folder, write_atomically
 from instrument.toolchain import Toolchain
+from instrument.toolchain.options import split_words
 
 _HELP = """\
 usage: instrument-cc [nvcc's, clang++'s or icpx's options] FILE...

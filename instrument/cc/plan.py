@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from instrument.errors import InstrumentError
+from instrument.support.errors import InstrumentError
 
 # The driver quotes every word, and puts a backslash before `"`, `\` and `$`.
 _WORD = r'"(?:[^"\\]|\\.)*"'

@@ -8,11 +8,11 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from instrument import console
-from instrument.errors import InstrumentError
-from instrument.options import split_words
-from instrument.targets import nvidia
-from instrument.toolchain.gpu import present_gpu
+from instrument.platforms.cuda import lowering as nvidia
+from instrument.platforms.cuda.gpu import present_gpu
+from instrument.support import console
+from instrument.support.errors import InstrumentError
+from instrument.toolchain.options import split_words
 
 _DEVICES = ("auto", "gpu", "cpu", "sycl")
 _LINKS_CXX = {"gcc": "g++", "cc": "c++", "clang": "clang++"}

@@ -8,18 +8,18 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from instrument import console, process
 from instrument.cc import plan, settings
 from instrument.cc.arguments import asks_for_sycl
 from instrument.cc.plan import Step
-from instrument.errors import InstrumentError
-from instrument.files import check_output, make_folder, write_atomically
-from instrument.options import read_options
-from instrument.pipeline.sycl import SyclLink
-from instrument.pipeline.sycl_backend import AS_WRITTEN
+from instrument.platforms.sycl.build import SyclLink
+from instrument.platforms.sycl.platform import AS_WRITTEN
+from instrument.platforms.sycl.sdk import Dpcpp, find_dpcpp
 from instrument.plugin import loading
 from instrument.plugin.tool import Pass
-from instrument.toolchain.dpcpp import Dpcpp, find_dpcpp
+from instrument.support import console, process
+from instrument.support.errors import InstrumentError
+from instrument.support.files import check_output, make_folder, write_atomically
+from instrument.toolchain.options import read_options
 
 _NOT_LINKED_HERE = "device code is instrumented where the whole program or library is linked"
 _REFUSED = {

@@ -6,8 +6,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from instrument import console, process
 from instrument.cli.arguments import parse
+from instrument.support import console, process
 
 
 def main(argv: Sequence[str] | None = None) -> int:

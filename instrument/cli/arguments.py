@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from instrument.cli import commands, doctor, interpreters
-from instrument.errors import InstrumentError
+from instrument.support.errors import InstrumentError
 
 
 def parse(words: list[str]) -> argparse.Namespace:

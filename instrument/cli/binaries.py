@@ -8,12 +8,12 @@ import re
 from argparse import Namespace
 from pathlib import Path
 
-from instrument import console
 from instrument.binary import replacing, sections, survey
 from instrument.binary.contents import Part, open_parts
 from instrument.binary.elf import Elf, reading
-from instrument.errors import InstrumentError
-from instrument.files import check_output, make_folder, read_bytes, write_atomically
+from instrument.support import console
+from instrument.support.errors import InstrumentError
+from instrument.support.files import check_output, make_folder, read_bytes, write_atomically
 
 
 def inspect(arguments: Namespace) -> int:

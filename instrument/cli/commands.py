@@ -13,23 +13,24 @@ from argparse import Namespace
 from collections import Counter
 from pathlib import Path
 
-from instrument import console, running
 from instrument.cli import interpreters
 from instrument.cli.outputs import Outputs
-from instrument.errors import InstrumentError
-from instrument.files import check_output, make_folder, read_bytes
-from instrument.flags import SOURCE_SUFFIXES, sort_flags
-from instrument.job import Job
-from instrument.pipeline import bitcode
-from instrument.pipeline import build as building
+from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
+from instrument.platforms.cuda import bitcode
+from instrument.platforms.cuda import build as building
+from instrument.platforms.cuda.gpu import find_gpu, present_gpu
 from instrument.plugin import loading
 from instrument.plugin.tool import Tool, option_fields
 from instrument.results import export, folder, merging
 from instrument.results.raw import make_report, require_tools
+from instrument.run import running
 from instrument.sites import ACCESS_KINDS
+from instrument.support import console
+from instrument.support.errors import InstrumentError
+from instrument.support.files import check_output, make_folder, read_bytes
 from instrument.toolchain import Toolchain
-from instrument.toolchain.gpu import find_gpu, present_gpu
+from instrument.toolchain.flags import SOURCE_SUFFIXES, sort_flags
 
 
 def run(arguments: Namespace) -> int:
@@ -82,7 +83,7 @@ def _is_opencl(sources: list[Path]) -> bool:
 
 
 def _run_opencl(sources: list[Path], arguments: Namespace, outputs: Outputs) -> int:
-    from instrument.pipeline import opencl
+    from instrument.platforms.opencl import build as opencl
 
     host = next((source for source in sources if source.suffix != ".cl"), None)
     if not host:
@@ -183,13 +184,13 @@ def _request(arguments: Namespace) -> building.Request:
 def build(arguments: Namespace) -> int:
     request = dataclasses.replace(_request(arguments), is_shared=arguments.shared)
     if _is_for_amd(list(request.sources), arguments):
-        from instrument.pipeline import amd
+        from instrument.platforms.amd import build as amd
 
         if arguments.opencl_device:
             raise InstrumentError("--opencl-device has no effect on code for AMD GPUs")
         built, target = amd.build(request, arguments.output), "AMD GPUs"
     elif _is_opencl(list(request.sources)):
-        from instrument.pipeline import opencl
+        from instrument.platforms.opencl import build as opencl
 
         built, device = opencl.build(request, arguments.output, arguments.opencl_device)
         target = str(device or "OpenCL")

@@ -10,15 +10,17 @@ from argparse import Namespace
 from collections.abc import Callable
 from importlib.metadata import version
 
-from instrument import cache, llvm
-from instrument.errors import InstrumentError
-from instrument.toolchain import find_host_compiler, gcc_version, rocm
+from instrument.ir import llvm
+from instrument.platforms.amd import sdk as rocm
+from instrument.platforms.cuda.gpu import NoGpu, UnusableDriver, find_gpu
+from instrument.platforms.cuda.sdk import find_cuda
+from instrument.platforms.opencl.sdk import find_device
+from instrument.platforms.sycl.sdk import find_dpcpp
+from instrument.support import cache
+from instrument.support.errors import InstrumentError
+from instrument.toolchain import find_host_compiler, gcc_version
 from instrument.toolchain.clang import find_clang
 from instrument.toolchain.conda import WillBeFetched
-from instrument.toolchain.cuda import find_cuda
-from instrument.toolchain.dpcpp import find_dpcpp
-from instrument.toolchain.gpu import NoGpu, UnusableDriver, find_gpu
-from instrument.toolchain.opencl import find_device
 
 
 def _system() -> str:

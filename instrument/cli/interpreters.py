@@ -6,9 +6,9 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from instrument.errors import InstrumentError
 from instrument.jit.script import environment
-from instrument.toolchain.gpu import find_gpu
+from instrument.platforms.cuda.gpu import find_gpu
+from instrument.support.errors import InstrumentError
 
 
 def repl(arguments: Namespace) -> int:

@@ -8,15 +8,15 @@ from argparse import Namespace
 from collections.abc import Collection
 from pathlib import Path
 
-from instrument import console
-from instrument.errors import InstrumentError
-from instrument.files import check_output, write_atomically
 from instrument.plugin import loading
 from instrument.reports import sarif, text
 from instrument.reports.sources import Sources
 from instrument.results import comparison, folder, merging
 from instrument.results.model import ALLOW_INCOMPLETE, Finding, Report
 from instrument.results.raw import make_report
+from instrument.support import console
+from instrument.support.errors import InstrumentError
+from instrument.support.files import check_output, write_atomically
 
 
 class Outputs:

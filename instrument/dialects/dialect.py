@@ -21,8 +21,8 @@ from instrument.dialects import (
 )
 from instrument.dialects.generic_pointers import GenericPointers
 from instrument.dialects.spaces import Spaces
-from instrument.names import demangle
 from instrument.sites import Site, Space
+from instrument.support.names import demangle
 
 Sites = Iterator[tuple[Site, ir.Value | None]]
 """Each with the pointer whose space it has. Decoding raises `core.Undecodable` if it fails."""

@@ -9,8 +9,8 @@ from instrument import ir
 from instrument.dialects import core, device_runtime
 from instrument.dialects.dialect import Dialect, dialect_of
 from instrument.dialects.stack import slot_uses
-from instrument.names import demangle
 from instrument.sites import Side, Site
+from instrument.support.names import demangle
 
 OURS = ("__instrument_", "instrument_on_")
 _CUDA_GLUE = ("__cuda_register_globals", "__cuda_module_ctor", "__cuda_module_dtor")

@@ -8,7 +8,7 @@ import struct
 from dataclasses import dataclass, field
 
 from instrument import ir
-from instrument.errors import InstrumentError
+from instrument.support.errors import InstrumentError
 
 MAX_NESTING = 64
 

@@ -9,7 +9,7 @@ from instrument.dialects import core, mangling, opencl, spirv
 from instrument.dialects.dialect import Sites, SpirDialect
 from instrument.dialects.generic_pointers import CAPTURES
 from instrument.dialects.stack import slot_uses
-from instrument.names import demangle, plain_name
+from instrument.support.names import demangle, plain_name
 
 # A later step of DPC++ defines these, and they touch none of the program's data.
 _HARMLESS = ("__sycl_getScalar2020SpecConstantValue", "__sycl_getComposite2020SpecConstantValue")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import re
 
-from instrument.errors import InstrumentError
 from instrument.ir.types import (
     FLOAT_BITS,
     PTR,
@@ -21,6 +20,7 @@ from instrument.ir.types import (
     VectorType,
 )
 from instrument.ir.values import Value
+from instrument.support.errors import InstrumentError
 
 NAME = r'(?:[-a-zA-Z$._0-9]+|"[^"]*")'
 _TOKEN = re.compile(rf'[%@$]{NAME}|[c!]?"[^"]*"|[!#]?[-+a-zA-Z$._0-9\\]+|;.*|\S')

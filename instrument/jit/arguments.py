@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from instrument.errors import InstrumentError
 from instrument.jit import arrays
 from instrument.jit.types import Pointer, Record, Row, Scalar, Signature, Type, leaves
+from instrument.support.errors import InstrumentError
 
 _FLOATS = {2: struct.Struct("e"), 4: struct.Struct("f"), 8: struct.Struct("d")}
 _ADDRESS = struct.Struct("Q")

@@ -10,29 +10,32 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from instrument import cache, ir, llvm
-from instrument.errors import InstrumentError
-from instrument.flags import Flags
-from instrument.frontends import cuda
-from instrument.ir import used_lists
+from instrument import ir
+from instrument.ir import llvm, used_lists
 from instrument.jit import entries, signatures
 from instrument.jit.engine import TOOLCHAIN, Engine
 from instrument.jit.sources import Source
 from instrument.jit.types import Signature, Type
-from instrument.job import Job
-from instrument.names import demangle
-from instrument.pipeline import hooks_file, linking, registration
-from instrument.pipeline.cuda_backend import CudaBackend
+from instrument.pipeline import hooks_file, linking
 from instrument.pipeline.device import DeviceBuild
+from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.table import Table
-from instrument.pipeline.units import together
+from instrument.pipeline.target import DeviceCode
+from instrument.platforms import target_for
+from instrument.platforms.cuda import frontend as cuda
+from instrument.platforms.cuda import lowering as nvidia
+from instrument.platforms.cuda import registration
+from instrument.platforms.cuda.platform import CudaBackend
+from instrument.platforms.cuda.units import together
 from instrument.plugin import loading
 from instrument.plugin.hooks import Hook
 from instrument.plugin.tool import Pass, members
-from instrument.targets import nvidia, target_for
-from instrument.targets.base import DeviceCode
+from instrument.support import cache
+from instrument.support.errors import InstrumentError
+from instrument.support.names import demangle
 from instrument.toolchain import RUNTIME, native
+from instrument.toolchain.flags import Flags
 
 IMAGE = "__instrument_image"
 """In a library for the CPU device, it holds the address of the descriptor."""

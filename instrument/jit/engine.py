@@ -10,11 +10,11 @@ from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
-from instrument import cache
-from instrument.errors import InstrumentError
 from instrument.jit import libraries
 from instrument.plugin import codegen
 from instrument.plugin.tool import Pass
+from instrument.support import cache
+from instrument.support.errors import InstrumentError
 from instrument.toolchain import Toolchain, native
 
 TOOLCHAIN = Toolchain()

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from instrument import ir
-from instrument.errors import InstrumentError
 from instrument.jit import signatures, sources
 from instrument.jit.types import Signature
 from instrument.pipeline.table import Table
+from instrument.support.errors import InstrumentError
 
 RESULT = "__instrument_result"
 CPP_NAME = re.compile(r"(::)?[^\W\d]\w*(::\w+)*(<[\w\s:,<>*&+\-.\[\]()]*>(::\w+)*)?")

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from instrument import cache, process
-from instrument.files import write_atomically
-from instrument.pipeline import components
-from instrument.targets import target_for
+from instrument.platforms import target_for
+from instrument.platforms.cuda import components
+from instrument.support import cache, process
+from instrument.support.files import write_atomically
 from instrument.toolchain import RUNTIME, Toolchain, native
 
 

@@ -6,9 +6,9 @@ import difflib
 import re
 from collections.abc import Sequence
 
-from instrument.errors import InstrumentError
 from instrument.jit.types import Signature
-from instrument.names import plain_name
+from instrument.support.errors import InstrumentError
+from instrument.support.names import plain_name
 
 _MOST_LISTED = 40
 

@@ -6,11 +6,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from instrument.errors import InstrumentError
 from instrument.jit import arguments, entries
 from instrument.jit.arguments import ArgumentError
 from instrument.jit.tenant import Lease, Unit
 from instrument.jit.types import Signature, Type
+from instrument.support.errors import InstrumentError
 
 Extent = int | Sequence[int]
 _ONE_THREAD = (1,) * 6

@@ -10,20 +10,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from instrument import cache, process, running
-from instrument.errors import InstrumentError
-from instrument.files import make_folder, read_bytes
-from instrument.flags import Flags, sort_flags
 from instrument.jit import building, entries, lookup, members, script, sources
 from instrument.jit.engine import engine_for
 from instrument.jit.tenant import Lease, Tenant, Unit
 from instrument.jit.types import Signature
-from instrument.names import demangle, plain_name
-from instrument.pipeline.build import choose_archs
+from instrument.platforms.cuda.build import choose_archs
+from instrument.platforms.cuda.gpu import find_gpu, present_gpu
 from instrument.plugin import loading
 from instrument.plugin.tool import Pass
 from instrument.results.model import Report
-from instrument.toolchain.gpu import find_gpu, present_gpu
+from instrument.run import running
+from instrument.support import cache, process
+from instrument.support.errors import InstrumentError
+from instrument.support.files import make_folder, read_bytes
+from instrument.support.names import demangle, plain_name
+from instrument.toolchain.flags import Flags, sort_flags
 
 Tools = loading.ToolSpec | Iterable[loading.ToolSpec]
 

@@ -20,9 +20,6 @@ from typing import Any
 import numpy as np
 
 from instrument import ir
-from instrument.errors import InstrumentError
-from instrument.files import make_folder
-from instrument.flags import Flags
 from instrument.jit import members, sources
 from instrument.jit.arguments import ArgumentError
 from instrument.jit.lookup import UnknownName
@@ -30,14 +27,17 @@ from instrument.jit.module import Module
 from instrument.jit.opencl_arguments import Bound, Parameters
 from instrument.jit.opencl_runtime import Launch, Runtime
 from instrument.jit.tenant import KernelError
-from instrument.pipeline.build import Request
-from instrument.pipeline.opencl import Kernels
+from instrument.platforms.cuda.build import Request
+from instrument.platforms.opencl import sdk as opencl
+from instrument.platforms.opencl.build import Kernels
+from instrument.platforms.opencl.worker import BUILD_OPTIONS
 from instrument.plugin.tool import Pass
 from instrument.results.merging import read_live
 from instrument.results.model import Report
 from instrument.results.raw import make_report
-from instrument.toolchain import opencl
-from instrument.toolchain.opencl_worker import BUILD_OPTIONS
+from instrument.support.errors import InstrumentError
+from instrument.support.files import make_folder
+from instrument.toolchain.flags import Flags
 
 _VENDORS = "OCL_ICD_VENDORS"
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from instrument import ir
-from instrument.frontends.opencl import Argument, arguments_of
 from instrument.jit.arguments import ArgumentError, Packed, encoder_for, to_bytes
 from instrument.jit.types import Kind, Opaque, Pointer, Row, Scalar, Type
+from instrument.platforms.opencl.frontend import Argument, arguments_of
 
 _LOCAL, _CONSTANT = ir.PointerType(3), ir.PointerType(2)
 _INTEGERS = {"char": 1, "short": 2, "int": 4, "long": 8}

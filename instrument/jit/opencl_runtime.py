@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from instrument import cache
-from instrument.errors import InstrumentError
 from instrument.jit.engine import open_library
-from instrument.pipeline import portable
+from instrument.platforms.portable import build as portable
 from instrument.plugin.tool import Pass
+from instrument.support import cache
+from instrument.support.errors import InstrumentError
 from instrument.toolchain import Toolchain
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from instrument import ir
 from instrument.jit.types import Field, Kind, Opaque, Pointer, Record, Row, Scalar, Signature, Type
-from instrument.names import demangle
+from instrument.support.names import demangle
 
 _ALIGNMENT = 16
 _KINDS: dict[str, Kind] = {

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from instrument import cache, ir
-from instrument.errors import InstrumentError
-from instrument.files import read_bytes, write_atomically
-from instrument.flags import Flags
-from instrument.job import Job
-from instrument.pipeline import bitcode
-from instrument.targets import nvidia
+from instrument import ir
+from instrument.pipeline.job import Job
+from instrument.platforms.cuda import bitcode
+from instrument.platforms.cuda import lowering as nvidia
+from instrument.support import cache
+from instrument.support.errors import InstrumentError
+from instrument.support.files import read_bytes, write_atomically
 from instrument.toolchain import Toolchain
+from instrument.toolchain.flags import Flags
 
 Language = Literal["cuda", "llvm", "opencl"]
 MAX_BYTES = 1 << 26

@@ -16,18 +16,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from instrument import cache
-from instrument.errors import InstrumentError
-from instrument.files import make_folder
 from instrument.jit import arrays, building
 from instrument.jit.arguments import ArgumentError, Packed
 from instrument.jit.engine import Engine, open_library
 from instrument.jit.types import Signature
+from instrument.platforms.cuda.gpu import present_gpu
 from instrument.plugin.tool import Pass
 from instrument.results.merging import read_live
 from instrument.results.model import Report
 from instrument.results.raw import make_report
-from instrument.toolchain.gpu import present_gpu
+from instrument.support import cache
+from instrument.support.errors import InstrumentError
+from instrument.support.files import make_folder
 
 # `Request` and `Passed`, of runtime/jit/launch.cpp.
 _REQUEST = struct.Struct("6I2Q4I")

@@ -13,14 +13,14 @@ import threading
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from instrument import running
-from instrument.errors import InstrumentError
-from instrument.flags import Flags
 from instrument.jit import building, module
 from instrument.jit.tenant import Lease, Tenant
 from instrument.jit.triton_driver import CpuDriver
 from instrument.jit.triton_launcher import Launcher
 from instrument.results.model import Report
+from instrument.run import running
+from instrument.support.errors import InstrumentError
+from instrument.toolchain.flags import Flags
 
 _INDUCTOR = "torch._inductor.runtime.triton_heuristics"
 

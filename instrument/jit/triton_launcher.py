@@ -9,15 +9,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from instrument import ir, llvm
-from instrument.errors import InstrumentError
-from instrument.flags import Flags
+from instrument import ir
+from instrument.ir import llvm
 from instrument.ir.newer import as_llvm_22
 from instrument.ir.values import quote
 from instrument.jit import arguments, arrays, building, lanes, sources
 from instrument.jit.tenant import Tenant
 from instrument.jit.types import Field, Kind, Pointer, Scalar, Type
-from instrument.targets import nvidia
+from instrument.platforms.cuda import lowering as nvidia
+from instrument.support.errors import InstrumentError
+from instrument.toolchain.flags import Flags
 
 _POINTER = Pointer("pointer", None)
 _KINDS: dict[str, Kind] = {"i": "integer", "u": "integer", "fp": "float", "bf": "bfloat"}

@@ -5,12 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 
-from instrument import ir, llvm
+from instrument import ir
 from instrument.dialects import group_copies
 from instrument.dialects.dialect import Dialect, dialect_of
-from instrument.frontends.cuda import Translation
-from instrument.job import Job
+from instrument.ir import llvm
 from instrument.pipeline import linking
+from instrument.pipeline.job import Job
+from instrument.platforms.cuda.frontend import Translation
 
 
 class Backend(ABC):

@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from instrument import ir
+from instrument.analysis.calls import Calls
 from instrument.ir import used_lists
-from instrument.job import Job
-from instrument.names import demangle
-from instrument.pipeline import counters, debugging, hooks_file, linking, tensor_maps
+from instrument.pipeline import counters, debugging, hooks_file, linking
 from instrument.pipeline.instrumenter import Instrumenter, refuse_if_instrumented
+from instrument.pipeline.job import Job
 from instrument.pipeline.normalise import normalise_device
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.table import Table
+from instrument.pipeline.target import DeviceCode
+from instrument.platforms.cuda import nvlink, tensor_maps
 from instrument.plugin.loading import blaming
 from instrument.plugin.tool import Pass, Placement
-from instrument.targets import nvlink
-from instrument.targets.base import DeviceCode
-from instrument.targets.calls import Calls
+from instrument.support.names import demangle
 
 _SENDERS = ("__instrument_send", "__instrument_begin_message")
 _CLEAN_UP = ["always_inliner", "sroa", "global_dead_code_eliminate"]

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from instrument import ir, sites
-from instrument.errors import InstrumentError
-from instrument.names import demangle, plain_name
 from instrument.plugin.hooks import hook
 from instrument.plugin.tool import Pass, Tool
 from instrument.sites import Selector, Side
+from instrument.support.errors import InstrumentError
+from instrument.support.names import demangle, plain_name
 
 IMPORTS = "__instrument_imports"
 _ACCESS = ir.FunctionType(ir.VOID, (ir.PTR, ir.I64, ir.I32))

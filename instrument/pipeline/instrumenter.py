@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from instrument import ir, llvm
+from instrument import ir
+from instrument.analysis.calls import Calls
 from instrument.dialects import address_spaces
 from instrument.dialects.dialect import Dialect, dialect_of
 from instrument.dialects.discovery import Discovery, discover
-from instrument.errors import InstrumentError
-from instrument.job import Job
-from instrument.names import demangle
+from instrument.ir import llvm
+from instrument.pipeline.job import Job
 from instrument.pipeline.reconvergence import reconverge
 from instrument.pipeline.table import Table
 from instrument.plugin import codegen, hooks
@@ -23,7 +23,8 @@ from instrument.plugin.hooks import Hook
 from instrument.plugin.loading import blaming
 from instrument.plugin.tool import Pass, Tool
 from instrument.sites import ACCESS_KINDS, RUNTIME_KINDS, Side, Site, skip_unless
-from instrument.targets.calls import Calls
+from instrument.support.errors import InstrumentError
+from instrument.support.names import demangle
 
 MARK = "!instrument.tools"
 UNIT = "__instrument_unit"

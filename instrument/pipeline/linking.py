@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
 
-from instrument import ir, llvm
-from instrument.errors import InstrumentError
-from instrument.ir import used_lists
-from instrument.job import Job
-from instrument.names import demangle
-from instrument.targets import nvlink
+from instrument import ir
+from instrument.ir import llvm, used_lists
+from instrument.pipeline.job import Job
+from instrument.platforms.cuda import nvlink
+from instrument.support.errors import InstrumentError
+from instrument.support.names import demangle
 
 _REFLECT = ("__nvvm_reflect", "llvm.nvvm.reflect")
 _FLAGS = "!llvm.module.flags"

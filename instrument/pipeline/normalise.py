@@ -12,9 +12,10 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from itertools import count
 
-from instrument import ir, llvm
+from instrument import ir
 from instrument.dialects import address_spaces
 from instrument.dialects.stack import PIN, SlotAccess, SlotUses, slot_uses
+from instrument.ir import llvm
 
 _MAX_ROUNDS = 10
 _MAX_INLINED_INSTRUCTIONS = 20_000

@@ -6,16 +6,17 @@ import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from instrument import cache, ir
-from instrument.errors import InstrumentError
-from instrument.job import Job
+from instrument import ir
 from instrument.pipeline import linking
 from instrument.pipeline.backend import Backend
-from instrument.pipeline.cuda_backend import CudaBackend
+from instrument.pipeline.job import Job
+from instrument.platforms.cuda.platform import CudaBackend
 from instrument.plugin import codegen
 from instrument.plugin.state import Records, record_type
 from instrument.plugin.tool import Pass, Placement, members, sides_of
 from instrument.sites import Side
+from instrument.support import cache
+from instrument.support.errors import InstrumentError
 from instrument.toolchain import RUNTIME
 
 

@@ -9,9 +9,9 @@ from collections.abc import Collection
 from typing import Any
 
 from instrument import ir
-from instrument.job import Job
-from instrument.names import demangle
+from instrument.pipeline.job import Job
 from instrument.sites import Side, Site
+from instrument.support.names import demangle
 
 FORMAT = 1
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from instrument.errors import InstrumentError
 from instrument.plugin.hooks import Hook
 from instrument.plugin.loading import source_file
 from instrument.plugin.state import FIELD_TYPES, Counters, Records, State, record_type
 from instrument.plugin.tool import Pass, members, options
 from instrument.sites import Side
+from instrument.support.errors import InstrumentError
 
 _SIGNATURE = (
     "unsigned instrument_site, unsigned instrument_description, const void* instrument_address, "

@@ -9,8 +9,8 @@ from typing import Literal, get_args
 
 from instrument import ir
 from instrument.dialects import address_spaces
-from instrument.errors import InstrumentError
 from instrument.sites import RUNTIME_KINDS, Kind, Ordering, Scope, Selector, Site, Space
+from instrument.support.errors import InstrumentError
 
 When = Literal["before", "after"]
 _RUNTIME_SPACES: tuple[Space, ...] = ("global", "shared", "local", "constant")

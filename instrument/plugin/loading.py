@@ -18,10 +18,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
-from instrument import cache
-from instrument.errors import InstrumentError
-from instrument.files import read_bytes
 from instrument.plugin.tool import Pass, option_fields, options
+from instrument.support import cache
+from instrument.support.errors import InstrumentError
+from instrument.support.files import read_bytes
 
 ENTRY_POINT_GROUP = "instrument.tools"
 _BOOLEANS = {

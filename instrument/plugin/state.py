@@ -6,7 +6,7 @@ import keyword
 import struct
 import zlib
 
-from instrument.errors import InstrumentError
+from instrument.support.errors import InstrumentError
 
 # For each field type: its C++ name, and its code for `struct`.
 FIELD_TYPES = {

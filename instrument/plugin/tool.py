@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, dataclass_transform
 
 from instrument import ir, sites
-from instrument.errors import InstrumentError
 from instrument.plugin.context import Context
 from instrument.plugin.hooks import Hook
 from instrument.plugin.state import State
 from instrument.sites import Side, Site
+from instrument.support.errors import InstrumentError
 
 if TYPE_CHECKING:
     from instrument.results.exhibits import Picture, Table

@@ -8,19 +8,19 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from instrument import cache, process
-from instrument.files import write_atomically
-from instrument.frontends import cuda
-from instrument.job import Job
-from instrument.pipeline import components, host, registration, units
 from instrument.pipeline.device import DeviceBuild
+from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.table import Table
+from instrument.platforms import target_for
+from instrument.platforms.cuda import components, host, registration, units
+from instrument.platforms.cuda import frontend as cuda
 from instrument.plugin import loading
 from instrument.repl import device_side
 from instrument.repl.host_side import ENTRY
 from instrument.repl.storage import EXPORT_PREFIX
-from instrument.targets import target_for
+from instrument.support import cache, process
+from instrument.support.files import write_atomically
 from instrument.toolchain import RUNTIME, Toolchain, native
 
 _WRAPPED_BY_DRIVER = (

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from instrument import console
-from instrument.errors import InstrumentError
 from instrument.repl.interpreter import Interpreter
 from instrument.reports import text
+from instrument.support import console
+from instrument.support.errors import InstrumentError
 
 HELP = """\
 Type CUDA C++: definitions, statements, or an expression with no semicolon to see its value.

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from instrument import ir
-from instrument.errors import InstrumentError
-from instrument.names import demangle
 from instrument.pipeline import hooks_file
 from instrument.repl import pruning
 from instrument.repl.host_side import HostSide
 from instrument.repl.storage import Home, keys_of
+from instrument.support.errors import InstrumentError
+from instrument.support.names import demangle
 
 _CONSTANT = 4
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from instrument import ir
-from instrument.errors import InstrumentError
 from instrument.repl import listing, pruning
 from instrument.repl.redefinition import Draft
 from instrument.repl.storage import EXPORT_PREFIX, LOCAL_PREFIXES, Home, Storage, keys_of
+from instrument.support.errors import InstrumentError
 
 ENTRY = "__instrument_repl_run"
 _CONSTRUCTORS, _REGISTER, _LOAD = (

@@ -10,12 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, Self
 
-from instrument import running
-from instrument.errors import InstrumentError
-from instrument.flags import sort_flags
-from instrument.job import Job
-from instrument.pipeline.build import choose_archs
+from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
+from instrument.platforms.cuda.build import choose_archs
+from instrument.platforms.cuda.gpu import find_gpu
 from instrument.plugin import loading
 from instrument.plugin.tool import Pass
 from instrument.repl import pieces, translating
@@ -30,8 +28,10 @@ from instrument.repl.storage import Storage
 from instrument.repl.tokens import Malformed
 from instrument.reports import text
 from instrument.results.model import FINDINGS_EXIT_STATUS, Report
+from instrument.run import running
+from instrument.support.errors import InstrumentError
 from instrument.toolchain import Toolchain
-from instrument.toolchain.gpu import find_gpu
+from instrument.toolchain.flags import sort_flags
 
 MAX_INPUT_CHARACTERS = 1 << 20
 _ALL_IS_LOST = "all variables, memory and definitions are gone, and the session starts anew"

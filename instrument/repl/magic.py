@@ -6,9 +6,9 @@ import argparse
 import shlex
 from typing import Any, NoReturn
 
-from instrument.errors import InstrumentError
 from instrument.repl import commands
 from instrument.repl.interpreter import Interpreter
+from instrument.support.errors import InstrumentError
 
 
 class CellFailed(Exception):

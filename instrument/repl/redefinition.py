@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from instrument.names import plain_name
 from instrument.repl import tokens
 from instrument.repl.grammar import CLASS_KEYS, SPACES, Grammar
 from instrument.repl.listing import Diagnostic, Listing, Place
 from instrument.repl.pieces import Piece, PieceKind
 from instrument.repl.repeats import without_repeats
 from instrument.repl.tokens import Token
+from instrument.support.names import plain_name
 
 SHADOW_MARK = "__before"
 """With the number of the input that took its name, it ends the new name of what is shadowed."""

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from instrument.errors import InstrumentError
-from instrument.job import Job
-from instrument.names import demangle
+from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.repl import building, device_side
 from instrument.repl.host_side import HostSide
 from instrument.repl.session import Session
 from instrument.repl.step import Output
 from instrument.repl.storage import Home
+from instrument.support.errors import InstrumentError
+from instrument.support.names import demangle
 
 _GRAPH_MAKERS = ("cudaStreamBeginCapture", "cudaGraphAdd")
 _A_GRAPH = ""  # among the libraries whose kernels were launched

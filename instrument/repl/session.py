@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from instrument import process
+from instrument.support import process
 
 Stream = Literal["stdout", "stderr"]
 Writer = Callable[[Stream, str], None]

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from instrument.errors import InstrumentError
 from instrument.repl.session import Stream
 from instrument.results.model import Finding, Report
+from instrument.support.errors import InstrumentError
 
 MAX_KEPT_CHARACTERS = 1 << 24
 

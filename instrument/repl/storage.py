@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from instrument import cache, ir
-from instrument.errors import InstrumentError
-from instrument.names import demangle, plain_name
+from instrument import ir
 from instrument.repl.redefinition import SHADOW_MARK, Draft
+from instrument.support import cache
+from instrument.support.errors import InstrumentError
+from instrument.support.names import demangle, plain_name
 
 EXPORT_PREFIX = "__instrument_repl_variable_"
 LOCAL_PREFIXES = ("_ZZ", "_ZGVZ")  # a function's static variable, and its guard

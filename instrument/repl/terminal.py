@@ -7,12 +7,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from instrument import console
-from instrument.errors import InstrumentError
 from instrument.repl import commands, history, script
 from instrument.repl.interpreter import Interpreter
 from instrument.repl.step import Step, Stopped
 from instrument.reports import text
+from instrument.support import console
+from instrument.support.errors import InstrumentError
 
 PROMPT, CONTINUATION = "cuda> ", " ...> "
 MAX_SCRIPT_BYTES = 1 << 20

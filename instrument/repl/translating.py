@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from instrument import cache, process
-from instrument.errors import InstrumentError
-from instrument.files import write_atomically
-from instrument.flags import Flags
-from instrument.frontends import cuda
-from instrument.job import Job
+from instrument.pipeline.job import Job
+from instrument.platforms.cuda import frontend as cuda
 from instrument.repl.host_side import HostSide
 from instrument.repl.listing import Diagnostic
 from instrument.repl.redefinition import Draft
 from instrument.repl.step import Output
 from instrument.repl.storage import Storage
+from instrument.support import cache, process
+from instrument.support.errors import InstrumentError
+from instrument.support.files import write_atomically
+from instrument.toolchain.flags import Flags
 
 _FLAGS = (
     *("-ferror-limit=0", "-Wno-macro-redefined", "-Wno-unused-value", "-Wno-unused-result"),

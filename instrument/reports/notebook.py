@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
-from instrument.names import short_kernel_name
 from instrument.reports import text
 from instrument.reports.sources import Sources
 from instrument.results.model import Finding, Report
+from instrument.support.names import short_kernel_name
 
 _MOST_ROWS = 25
 _COLOURS = {"error": "#d1242f", "warning": "#bf8700", "note": "#0969da"}

@@ -13,12 +13,12 @@ from typing import Any
 
 import jinja2
 
-from instrument.names import short_kernel_name
 from instrument.reports import text
 from instrument.reports.listing import Listing
 from instrument.reports.sources import Sources
 from instrument.results.exhibits import Picture
 from instrument.results.model import SEVERITIES, Finding, Report, SiteInfo
+from instrument.support.names import short_kernel_name
 
 _SCRIPTS = ("elements.js", "tables.js", "pictures.js", "source.js", "main.js")
 _LARGEST_EXACT_NUMBER = 1 << 53  # in JavaScript

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 
-from instrument.names import short_kernel_name
 from instrument.results.exhibits import Table
 from instrument.results.model import Finding, Measurement, Process, Report, SiteInfo
+from instrument.support.names import short_kernel_name
 
 _MAX_ROWS_FOR_KERNEL = 25
 _MAX_ROWS_FOR_TABLE = 15

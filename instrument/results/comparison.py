@@ -12,12 +12,12 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from instrument.errors import InstrumentError
-from instrument.files import read_bytes
-from instrument.names import plain_name, short_kernel_name
 from instrument.results.exhibits import Table, figure
 from instrument.results.journal import DAMAGE, must_be
 from instrument.results.model import SCHEMA, STANDARD_FIGURES, Finding, Measurement, Report
+from instrument.support.errors import InstrumentError
+from instrument.support.files import read_bytes
+from instrument.support.names import plain_name, short_kernel_name
 
 TOOL = "baseline"
 FINDINGS = "findings"

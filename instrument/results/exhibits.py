@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from instrument.errors import InstrumentError
 from instrument.results.model import SiteInfo
+from instrument.support.errors import InstrumentError
 
 MAX_PICTURE_CELLS = 1 << 16
 MAX_TABLE_ROWS = 100_000

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from instrument.errors import InstrumentError
 from instrument.plugin import loading
 from instrument.plugin.tool import Pass
 from instrument.results.merging import Recording
 from instrument.results.raw import Results
+from instrument.support.errors import InstrumentError
 
 
 def write_parquet(recording: Recording, given: Iterable[Pass], folder: Path) -> None:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from instrument.errors import InstrumentError
+from instrument.support.errors import InstrumentError
 
 SUFFIX = ".instrument.jsonl"
 _MAX_HEADER_BYTES = 1 << 16

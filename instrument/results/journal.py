@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from instrument.errors import InstrumentError
 from instrument.ir import Frame
 from instrument.results import folder
 from instrument.results.model import SEVERITIES, Coverage, Finding, Process, Related, SiteInfo
+from instrument.support.errors import InstrumentError
 
 FORMAT = 1
 MAX_LINE_BYTES = 1 << 28

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
-from instrument.errors import InstrumentError
 from instrument.plugin import loading
 from instrument.plugin.state import Counters, Records, record_type
 from instrument.plugin.tool import Pass
@@ -17,6 +16,7 @@ from instrument.results.exhibits import Picture, Table, figure
 from instrument.results.journal import Journal
 from instrument.results.merging import Recording
 from instrument.results.model import Finding, Measurement, Report, SiteInfo
+from instrument.support.errors import InstrumentError
 
 
 class Results:

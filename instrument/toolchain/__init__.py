@@ -10,10 +10,10 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from instrument import cache
-from instrument.errors import InstrumentError
+from instrument.platforms.cuda.sdk import Cuda, find_cuda
+from instrument.support import cache
+from instrument.support.errors import InstrumentError
 from instrument.toolchain.clang import Clang, ask_version, find_clang
-from instrument.toolchain.cuda import Cuda, find_cuda
 
 RUNTIME = Path(importlib.import_module("instrument.runtime").__path__[0]).resolve()
 OLDEST_GCC = 11  # the first whose std::from_chars reads a double

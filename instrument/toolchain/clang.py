@@ -8,9 +8,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from instrument import cache, process
-from instrument.errors import InstrumentError
-from instrument.llvm import MAJOR_VERSION
+from instrument.ir.llvm import MAJOR_VERSION
+from instrument.support import cache, process
+from instrument.support.errors import InstrumentError
 from instrument.toolchain import conda
 
 _NAME = f"clang-{MAJOR_VERSION}"

@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from instrument import cache, console
-from instrument.errors import InstrumentError
+from instrument.support import cache, console
+from instrument.support.errors import InstrumentError
 
 
 class WillBeFetched(InstrumentError):

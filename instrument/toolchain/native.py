@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from instrument import cache, process
-from instrument.files import write_atomically
+from instrument.support import cache, process
+from instrument.support.files import write_atomically
 from instrument.toolchain import RUNTIME, Toolchain
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from support import ROOT, cli
 
-from instrument.llvm import MAJOR_VERSION
+from instrument.ir.llvm import MAJOR_VERSION
 from instrument.toolchain import conda, find_host_compiler
 
 ARCHS = {"gfx90a": 64, "gfx942": 64, "gfx1100": 32}

@@ -14,7 +14,8 @@ from instrument import InstrumentError
 from instrument.binary import bundle, survey
 from instrument.binary.contents import open_parts
 from instrument.binary.elf import Elf, reading
-from instrument.toolchain import Toolchain, rocm
+from instrument.platforms.amd import sdk as rocm
+from instrument.toolchain import Toolchain
 
 SOURCE = b"""
 kernel void first(global int* p, char c) { *p = c; }

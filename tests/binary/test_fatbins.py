@@ -10,8 +10,8 @@ import pytest
 from support import ROOT, cli, program, refusal, seeded
 
 from instrument import InstrumentError
+from instrument.platforms.cuda.gpu import present_gpu
 from instrument.toolchain import Toolchain
-from instrument.toolchain.gpu import present_gpu
 
 pytest.importorskip("elftools")
 pytest.importorskip("cramjam")

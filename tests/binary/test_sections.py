@@ -10,7 +10,7 @@ import pytest
 from support import ROOT, cli, program, refusal, seeded
 
 from instrument import InstrumentError
-from instrument.toolchain.dpcpp import find_dpcpp
+from instrument.platforms.sycl.sdk import find_dpcpp
 
 pytest.importorskip("elftools")
 pytest.importorskip("cramjam")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from instrument.errors import InstrumentError
+from instrument.support.errors import InstrumentError
 from instrument.testing import Harness
 
 pytestmark = pytest.mark.devices("cpu")

@@ -6,9 +6,10 @@ import re
 
 import pytest
 
-from instrument import ir, llvm
-from instrument.targets.cpu import abi
-from instrument.targets.cpu.retarget import make_native
+from instrument import ir
+from instrument.ir import llvm
+from instrument.platforms.cpu import abi
+from instrument.platforms.cpu.retarget import make_native
 from instrument.toolchain import RUNTIME, Toolchain
 
 HEADER = 'target datalayout = "e-i64:64-i128:128"\ntarget triple = "nvptx64-nvidia-cuda"\n'

@@ -4,12 +4,13 @@ import llvmlite.binding as binding
 import pytest
 from support import PROGRAMS, WORKLOADS
 
-from instrument import ir, llvm
-from instrument.flags import sort_flags
-from instrument.frontends import cuda
-from instrument.job import Job
-from instrument.targets import nvidia
+from instrument import ir
+from instrument.ir import llvm
+from instrument.pipeline.job import Job
+from instrument.platforms.cuda import frontend as cuda
+from instrument.platforms.cuda import lowering as nvidia
 from instrument.toolchain import Toolchain
+from instrument.toolchain.flags import sort_flags
 
 SOURCES = [*sorted(WORKLOADS.glob("*.cu")), PROGRAMS / "accesses.cu", PROGRAMS / "assembly.cu"]
 

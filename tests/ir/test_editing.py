@@ -2,7 +2,8 @@
 
 import pytest
 
-from instrument import ir, llvm
+from instrument import ir
+from instrument.ir import llvm
 
 TEXT = llvm.read("""
 target triple = "nvptx64-nvidia-cuda"

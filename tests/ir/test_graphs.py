@@ -5,7 +5,8 @@ import random
 import networkx
 import pytest
 
-from instrument import ir, llvm
+from instrument import ir
+from instrument.ir import llvm
 
 
 def function_with(edges):

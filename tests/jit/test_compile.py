@@ -293,9 +293,9 @@ def test_bad_input(arguments, message):
 
 def test_a_gpu_image_is_made_for_each_kind_of_unit():
     """Where there is no GPU, ptxas is still the judge of what would be loaded."""
-    from instrument.flags import Flags
     from instrument.jit import building, engine, entries, sources
     from instrument.plugin.loading import load_all
+    from instrument.toolchain.flags import Flags
 
     source = sources.take(KERNELS)
     settings = building.Settings(engine.engine_for("gpu"), load_all(["count"]), "sm_90", Flags())
@@ -307,8 +307,8 @@ def test_a_gpu_image_is_made_for_each_kind_of_unit():
 
 
 def test_a_compiler_abort_is_an_exception():
-    from instrument.flags import Flags
     from instrument.jit import building, engine, sources
+    from instrument.toolchain.flags import Flags
 
     source = sources.take("""
         declare i32 @llvm.nvvm.redux.sync.add(i32, i32)

@@ -14,8 +14,9 @@ import pytest
 from support import ROOT, cli, reported_counts
 
 import instrument
-from instrument import InstrumentError, running
+from instrument import InstrumentError
 from instrument.passes.trace.reader import open_trace
+from instrument.run import running
 
 COPY = """__global__ void copy(const int* from, int* to, int stride) {
   to[threadIdx.x] = from[threadIdx.x * stride];

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from support import ROOT, cli, line_of, reported_counts, seeded
 
 import instrument
-from instrument import ir, llvm
+from instrument import ir
+from instrument.ir import llvm
 from instrument.ir.newer import as_llvm_22
 from instrument.jit import lanes
 
@@ -184,9 +185,9 @@ def test_the_rewriting_for_a_named_gpu(kernels, tmp_path):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from instrument.flags import Flags
     from instrument.jit import building, engine, triton_launcher
     from instrument.plugin.loading import load_all
+    from instrument.toolchain.flags import Flags
 
     signature = {"x": "*fp32", "y": "*fp32", "out": "*fp32", "n": "i32", "BLOCK": "constexpr"}
     source = triton.compiler.ASTSource(kernels.add, signature, {"BLOCK": 128})

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import line_of, program, refusal, seeded
 
-from instrument.errors import InstrumentError
-from instrument.flags import Flags
-from instrument.pipeline import relocatable
-from instrument.pipeline.build import Request, build, compile_object, device_link
+from instrument.platforms.cuda import relocatable
+from instrument.platforms.cuda.build import Request, build, compile_object, device_link
 from instrument.plugin.loading import describe, load_all
+from instrument.support.errors import InstrumentError
 from instrument.testing import Program
+from instrument.toolchain.flags import Flags
 
 PROGRAMS = Path(__file__).parent / "programs"
 MAIN, OTHER = PROGRAMS / "across_main.cu", PROGRAMS / "across_other.cu"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import cli, line_of, program
 
-from instrument.pipeline.build import Request, compile_object
+from instrument.platforms.cuda.build import Request, compile_object
 from instrument.plugin.loading import load_all
 from instrument.testing import Program
 from instrument.toolchain import Toolchain

@@ -10,7 +10,7 @@ import pytest
 from support import ROOT, reported_counts
 
 import instrument
-from instrument import running
+from instrument.run import running
 
 # All have their accesses on the same lines.
 CUDA = """extern "C" __global__ void thin(const int* in, int* out, int n) {

@@ -14,8 +14,8 @@ from support import seeded
 from instrument import InstrumentError
 from instrument.cc import disguise, settings
 from instrument.cc.arguments import parse
-from instrument.options import Option, read_options
-from instrument.toolchain.cuda import find_cuda
+from instrument.platforms.cuda.sdk import find_cuda
+from instrument.toolchain.options import Option, read_options
 
 COMPILER = Path(sysconfig.get_path("scripts"), "instrument-cc")
 SAME = [

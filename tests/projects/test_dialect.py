@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support import line_of, seeded
 
 from instrument import InstrumentError
-from instrument.frontends.repairs import repair_text
-from instrument.toolchain.cuda import find_cuda
+from instrument.platforms.cuda.frontend.repairs import repair_text
+from instrument.platforms.cuda.sdk import find_cuda
 
 PROGRAMS = Path(__file__).parent / "programs"
 DIALECT = """\

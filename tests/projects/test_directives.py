@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from support import cli, program, refusal
 
-from instrument.targets.nvidia import arch_number
+from instrument.platforms.cuda.gpu import find_gpu
+from instrument.platforms.cuda.lowering import arch_number
 from instrument.toolchain import Toolchain
-from instrument.toolchain.gpu import find_gpu
 
 PROGRAMS = Path(__file__).parent / "programs"
 DIRECTIVES, CLUSTERS, MAPS = (

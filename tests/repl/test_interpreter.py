@@ -9,8 +9,8 @@ import pytest
 from support import ROOT
 
 from instrument import InstrumentError, Interpreter, Stopped
+from instrument.platforms.cuda.gpu import present_gpu
 from instrument.repl.runner import Runner
-from instrument.toolchain.gpu import present_gpu
 
 
 @pytest.fixture

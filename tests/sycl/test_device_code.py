@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import seeded
 
-from instrument import ir, llvm
+from instrument import ir
 from instrument.dialects.generic_pointers import GenericPointers
+from instrument.ir import llvm
 from instrument.ir.downgrade import for_llvm_21
 from instrument.ir.values import quote
-from instrument.names import demangle
+from instrument.support.names import demangle
 from instrument.toolchain import Toolchain
 
 # OpenCL C 2.0 has the same generic pointers. Unoptimised, each goes through memory.

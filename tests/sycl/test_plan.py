@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import seeded
 
 from instrument.cc import plan
-from instrument.errors import InstrumentError
+from instrument.support.errors import InstrumentError
 from instrument.toolchain import Toolchain
 
 BANNER = (

@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import ROOT, program
 
-from instrument.toolchain.dpcpp import find_dpcpp
+from instrument.platforms.sycl.sdk import find_dpcpp
 
 pytestmark = pytest.mark.dpcpp
 

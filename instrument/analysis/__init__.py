@@ -1,0 +1,1 @@
+"""Analyses of IR that tools and the pipeline share."""

@@ -1,1 +1,0 @@
-"""A front end turns source into IR."""

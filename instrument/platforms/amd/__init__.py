@@ -1,0 +1,1 @@
+"""HIP and OpenCL C on AMD's GPUs. See docs/amd.md."""

@@ -1,0 +1,78 @@
+"""`DeviceBuild`'s steps for AMD GPUs.
+
+ROCm's libraries are linked only when the code is lowered. Until then a builtin is still a call,
+which the dialect decodes as it does on other targets.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from instrument import ir
+from instrument.dialects.amdgcn_intrinsics import LIBRARIES
+from instrument.ir import llvm
+from instrument.ir.values import quote
+from instrument.pipeline import linking
+from instrument.pipeline.backend import Backend
+from instrument.pipeline.job import Job
+from instrument.platforms.amd import frontend as amd
+from instrument.platforms.amd import lowering as amdgpu
+from instrument.platforms.cuda.frontend import Translation
+from instrument.platforms.opencl import frontend as opencl
+from instrument.platforms.portable import state_buffer
+
+_OPENCL_BUILTINS = ("_Z", "__", "printf")
+_FOR_HOST = "protected addrspace(4) externally_initialized constant"
+_STATE = f"@{state_buffer.VARIABLE} = {_FOR_HOST} ptr addrspace(1) null, align 8"
+
+
+def describe_to_host(module: ir.Module, table: bytes, recipe: bytes) -> None:
+    """Adds the variables that runtime/amd/launcher.cpp looks for."""
+    module.add_variable(_STATE)
+    for name, text, place in (("table", table, ', section ".instrument"'), ("recipe", recipe, "")):
+        content = f"[{len(text) + 1} x i8] c{quote(text + bytes(1))}"
+        module.add_variable(f"@__instrument_{name} = {_FOR_HOST} {content}{place}")
+
+
+class AmdBackend(Backend):
+    def machine(self, arch: str) -> llvm.Machine:
+        return amdgpu.machine(arch)
+
+    def hook_options(self, job: Job, arch: str) -> list[str]:
+        return amd.hip_options(arch)
+
+    def hook_ir(
+        self, job: Job, source: str, arch: str, options: Sequence[str], what: str
+    ) -> Translation:
+        return opencl.hook_ir(job.toolchain, source, options, what, f"--offload-arch={arch}")
+
+    def before_tools(self, module: ir.Module, job: Job, *, has_tools: bool) -> None:
+        super().before_tools(module, job, has_tools=has_tools)
+        if failure := module.function("__assert_fail"):
+            # HIP's header defines it, but its accesses are no more the program's than CUDA's are.
+            unhooked = module.clone(failure, "__instrument_assert_fail")
+            module.replace_symbols({failure.name: unhooked.value.text})
+            module.erase(failure)
+
+    def bind_state(self, module: ir.Module, job: Job, arch: str) -> ir.Module:
+        """In constant memory, so that one scalar load serves a whole kernel."""
+        module.add_variable(_STATE)
+        module.add_function(
+            f"define internal ptr addrspace(1) @{state_buffer.ACCESSOR}() alwaysinline {{\n"
+            f"  %state = load ptr addrspace(1), ptr addrspace(4) @{state_buffer.VARIABLE}\n"
+            "  ret ptr addrspace(1) %state\n}"
+        )
+        return module
+
+    def check_defined(self, module: ir.Module, job: Job, elsewhere: Container[str]) -> None:
+        known = ("llvm.", *LIBRARIES, *(() if job.language == amd.HIP_SUFFIX else _OPENCL_BUILTINS))
+        missing = {f.name for f in module.functions if f.is_declaration}
+        missing = {name for name in missing if not name.startswith(known)}
+        missing |= {
+            variable.name
+            for variable in module.variables
+            if variable.is_declaration
+            and variable.linkage == "external"
+            and variable.address_space != 3  # shared memory whose size the launch gives
+        }
+        linking.refuse_uses(module, job, missing, "a code object is built from one whole source")

@@ -1,0 +1,367 @@
+"""Lowers the statements of inline PTX: registers, operands, predicates and labels.
+
+What each instruction computes is in the `ptx_*` modules, which register it with `@instruction`.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from instrument import ir
+from instrument.dialects import ptx_syntax as ptx
+from instrument.platforms.cpu import abi
+from instrument.platforms.cpu.emitter import Emitter, Unsupported, Word, join
+from instrument.platforms.cpu.special_registers import read_special_register
+
+
+@dataclass(frozen=True)
+class PtxType:
+    element: str
+    """Its name without the `x2` of a packed type."""
+    element_bits: int
+    count: int = 1
+
+    @property
+    def bits(self) -> int:
+        return self.element_bits * self.count
+
+    @property
+    def signed(self) -> bool:
+        return self.element[0] == "s"
+
+    @property
+    def is_real(self) -> bool:
+        return self.element in abi.FORMATS
+
+
+_ELEMENT_BITS = {
+    **{f"{kind}{bits}": bits for kind in "bus" for bits in (8, 16, 32, 64)},
+    "pred": 1,
+    "b128": 128,
+    "f16": 16,
+    "bf16": 16,
+    "f32": 32,
+    "tf32": 32,
+    "f64": 64,
+}
+TYPES = {name: PtxType(name, bits) for name, bits in _ELEMENT_BITS.items()}
+TYPES |= {f"{name}x2": PtxType(name, 16, 2) for name in ("f16", "bf16", "s16", "u16")}
+TYPES |= {f"{name}x2": PtxType(name, 8, 2) for name in ("e4m3", "e5m2")}
+PRED, U32, U64 = TYPES["pred"], TYPES["u32"], TYPES["u64"]
+
+_ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "sdiv", "<<": "shl", ">>": "ashr"}
+_ARITHMETIC |= {"&": "and", "|": "or", "^": "xor"}
+_CARRY = "carry flag"
+
+Semantics = Callable[["Step"], None]
+_SEMANTICS: dict[tuple[str, bool], Semantics] = {}
+_Function = TypeVar("_Function", bound=Semantics)
+
+
+def instruction(*opcodes: str, real: bool = False) -> Callable[[_Function], _Function]:
+    """Register what opcodes do; with `real`, only where their type is a floating-point one."""
+
+    def register(semantics: _Function) -> _Function:
+        _SEMANTICS.update({(opcode, real): semantics for opcode in opcodes})
+        return semantics
+
+    return register
+
+
+class Registers:
+    """A function's named registers. One asm statement may declare what a later one uses."""
+
+    def __init__(self, programs: Iterable[Sequence[ptx.Statement]]) -> None:
+        self.widths = {_CARRY: 64}
+        self.predicates: set[str] = set()
+        self._slots: dict[tuple[str, int], ir.Value] = {}
+        for statement in (statement for program in programs for statement in program):
+            if isinstance(statement, ptx.Declaration) and statement.modifiers[:1] == ("reg",):
+                width = 128 if "b128" in statement.modifiers else 64
+                self.predicates.update(statement.names if "pred" in statement.modifiers else ())
+                for name in statement.names:
+                    self.widths[name] = max(width, self.widths.get(name, 0))
+
+    def slot(self, builder: ir.Builder, name: str, depth: int) -> ir.Value:
+        if (name, depth) not in self._slots:
+            self._slots[name, depth] = builder.alloca(ir.IntType(self.widths[name]))
+        return self._slots[name, depth]
+
+
+class Program:
+    """The PTX of one call, being lowered just before that call."""
+
+    def __init__(
+        self,
+        call: ir.Instruction,
+        statements: Sequence[ptx.Statement],
+        bindings: Sequence[ptx.Binding],
+        registers: Registers,
+        is_volatile: bool = False,
+    ) -> None:
+        self.code = Emitter.before(call)
+        self.is_volatile = is_volatile
+        self._call = call
+        self._statements = statements
+        self._bindings = bindings
+        self._registers = registers
+        self._scopes: list[set[str]] = []
+        self._labels: dict[str, ir.Block] = {}
+        result = call.function.module.layout.resolve(call.type)
+        single = () if result == ir.VOID else (result,)
+        self._result_types = result.fields if isinstance(result, ir.StructType) else single
+        # Results stay in SSA form unless control flow may skip a write.
+        self._results: dict[int, Word] = {}
+        self._result_slots: dict[int, ir.Value] = {}
+
+    def lower(self) -> ir.Value | None:
+        """Returns the value that replaces the call's."""
+        if any(isinstance(s, ptx.Label) or getattr(s, "predicate", None) for s in self._statements):
+            for index, type in enumerate(self._result_types):
+                bits = self.code.module.layout.bits(type)
+                self._result_slots[index] = self.code.builder.alloca(ir.IntType(bits))
+        for index, binding in enumerate(self._bindings):
+            if binding.result is not None and binding.argument is not None:
+                self.write(ptx.Placeholder(index), self._argument(binding.argument))
+        segments = iter(self._split_at_labels())
+        self.code.builder = next(segments)
+        for position, statement in enumerate(self._statements):
+            if isinstance(statement, ptx.Label):
+                self.code.builder = next(segments)
+            elif isinstance(statement, ptx.Operation):
+                self._lower_operation(statement)
+            else:
+                self._declare(statement, self._statements[position + 1 :])
+        return self._collect_results()
+
+    def _split_at_labels(self) -> list[ir.Builder]:
+        ends = []
+        for label in (s for s in self._statements if isinstance(s, ptx.Label)):
+            head = self._call.block
+            assert head
+            if label.name in self._labels:
+                raise Unsupported(f"inline PTX with two labels named {label.name}")
+            self._labels[label.name] = head.split(self._call)
+            builder = ir.Builder(head, None, self._call.metadata.get("dbg"))
+            ends.append(builder.branch(self._labels[label.name]))
+        return [ir.Builder.before(end) for end in (*ends, self._call)]
+
+    def _declare(
+        self, statement: ptx.Scope | ptx.Declaration, following: Sequence[ptx.Statement]
+    ) -> None:
+        if isinstance(statement, ptx.Scope):
+            braces = [1 if s.opens else -1 for s in following if isinstance(s, ptx.Scope)]
+            if statement.opens and sum(braces) < 0:  # one left open reaches into later statements
+                self._scopes.append(set())
+            elif not statement.opens and self._scopes:
+                self._scopes.pop()
+        elif statement.modifiers[:1] == ("reg",) and not {"v2", "v4"} & {*statement.modifiers}:
+            if self._scopes:
+                self._scopes[-1].update(statement.names)
+        elif statement.modifiers[:1] != ("pragma",):
+            raise Unsupported(f"the PTX declaration .{' .'.join(statement.modifiers)}")
+
+    def _lower_operation(self, operation: ptx.Operation) -> None:
+        condition = self.read(operation.predicate, PRED) if operation.predicate else None
+        if operation.opcode == "bra":
+            self._branch(operation, condition or self.code.integer(1, 1))
+        elif condition:
+            with self.code.when(condition):
+                Step(self, operation).lower()
+        else:
+            Step(self, operation).lower()
+
+    def _branch(self, operation: ptx.Operation, condition: Word) -> None:
+        match operation.operands:
+            case [ptx.Name(label)] if label in self._labels:
+                with self.code.when(condition):
+                    self.code.builder.block.terminator.set_operand(0, self._labels[label].label)
+            case _:
+                raise Unsupported("a PTX branch out of its asm statement")
+
+    def _collect_results(self) -> ir.Value | None:
+        values = []
+        for index, type in enumerate(self._result_types):
+            word = self._result(index)
+            is_offset = type == abi.SHARED_POINTER
+            values.append((self.code.shared_pointer(word) if is_offset else word).reinterpret(type))
+        if self._result_types == (self._call.type,):
+            return values[0].value
+        whole = ir.Value(self._call.type, "poison")
+        for index, word in enumerate(values):
+            text = f"insertvalue {whole}, {word.value}, {index}"
+            whole = self.code.builder.emit(text, whole.type)
+        return whole if values else None
+
+    def _result(self, index: int) -> Word:
+        bits = self.code.module.layout.bits(self._result_types[index])
+        if slot := self._result_slots.get(index):
+            return self.code.word(self.code.builder.load(ir.IntType(bits), slot))
+        return self._results.get(index) or self.code.integer(0, bits)
+
+    def _argument(self, index: int) -> Word:
+        word = self.code.word(self._call.arguments[index])
+        is_offset = word.type == abi.SHARED_POINTER
+        return self.code.shared_offset(word) if is_offset else word.as_integer()
+
+    def _binding(self, placeholder: ptx.Placeholder) -> ptx.Binding:
+        if placeholder.index >= len(self._bindings):
+            raise Unsupported(f"inline PTX with no operand {placeholder.index}")
+        return self._bindings[placeholder.index]
+
+    def _slot(self, name: str) -> ir.Value:
+        depths = [depth for depth, names in enumerate(self._scopes, 1) if name in names]
+        return self._registers.slot(self.code.builder, name, max(depths, default=0))
+
+    def is_predicate(self, operand: ptx.Operand) -> bool:
+        return isinstance(operand, ptx.Name) and operand.text in self._registers.predicates
+
+    def pointer_argument(self, operand: ptx.Operand) -> Word | None:
+        """The operand as the pointer that was passed, if it is one."""
+        if isinstance(operand, ptx.Placeholder) and self._binding(operand).result is None:
+            value = self._call.arguments[self._binding(operand).argument or 0]
+            if isinstance(value.type, ir.PointerType):
+                return self.code.word(value)
+        return None
+
+    def read(self, operand: ptx.Operand, type: PtxType) -> Word:
+        """An operand's bits, as an integer as wide as `type`."""
+        match operand:
+            case ptx.Placeholder():
+                binding = self._binding(operand)
+                if binding.result is not None:
+                    return self._result(binding.result).resize(type.bits)
+                word = self._argument(binding.argument or 0)
+                return word.resize(type.bits, signed=binding.constraint in ("n", "i"))
+            case ptx.Number(number):
+                if isinstance(number, float) or type.is_real:
+                    packed = struct.pack({16: "<e", 32: "<f", 64: "<d"}[type.bits], number)
+                    number = int.from_bytes(packed, "little")
+                return self.code.integer(number, type.bits)
+            case ptx.Name(name) if name in self._registers.widths:
+                width = ir.IntType(self._registers.widths[name])
+                stored = self.code.builder.load(width, self._slot(name))
+                return self.code.word(stored).resize(type.bits)
+            case ptx.Name(name) if variable := self.code.module.variable(name):
+                return self.code.word(variable.value).as_integer().resize(type.bits)
+            case ptx.Name(name):
+                return read_special_register(self.code, name).resize(type.bits)
+            case ptx.Negated(inner):
+                return ~self.read(inner, PRED)
+            case ptx.Group(_, items):
+                piece = PtxType("b", type.bits // len(items))
+                return join([self.read(item, piece) for item in items])
+            case ptx.Arithmetic(operator, left, right):
+                return self.read(left, type).apply(_ARITHMETIC[operator], self.read(right, type))
+        raise Unsupported("a PTX address where a value belongs")
+
+    def write(self, operand: ptx.Operand, word: Word, signed: bool = False) -> None:
+        word = word.as_integer()
+        match operand:
+            case ptx.Placeholder() if (index := self._binding(operand).result) is not None:
+                word = word.resize(self.code.module.layout.bits(self._result_types[index]), signed)
+                if slot := self._result_slots.get(index):
+                    self.code.builder.store(word.value, slot)
+                else:
+                    self._results[index] = word
+            case ptx.Name("_"):
+                pass
+            case ptx.Name(name) if name in self._registers.widths:
+                stored = word.resize(self._registers.widths[name], signed)
+                self.code.builder.store(stored.value, self._slot(name))
+            case ptx.Group("{", items):
+                for item, piece in zip(items, word.pieces(len(items)), strict=True):
+                    self.write(item, piece, signed)
+            case _:
+                raise Unsupported("a PTX instruction that writes to an input of its asm statement")
+
+
+class Step:
+    """One instruction. Each modifier must be asked about, or it counts as unsupported."""
+
+    def __init__(self, program: Program, operation: ptx.Operation) -> None:
+        self.program = program
+        self.code = program.code
+        self.opcode = operation.opcode
+        self.operands = operation.operands
+        self.types = [TYPES[name] for name in operation.modifiers if name in TYPES]
+        self._modifiers = operation.modifiers
+        self._unread = {name for name in operation.modifiers if name not in TYPES}
+        self.unsupported = Unsupported(f"the PTX instruction {operation.mnemonic}")
+
+    def lower(self) -> None:
+        is_real = bool(self.types) and self.type.is_real
+        semantics = _SEMANTICS.get((self.opcode, is_real)) or _SEMANTICS.get((self.opcode, False))
+        if not semantics:
+            raise self.unsupported
+        try:
+            semantics(self)
+        except (LookupError, ValueError, ArithmeticError, struct.error):
+            # No assembler has checked this PTX, so its operands may not suit the instruction.
+            raise self.unsupported from None
+        if self._unread:
+            raise self.unsupported
+
+    @property
+    def type(self) -> PtxType:
+        """The last type named, which is that of the sources."""
+        if not self.types:
+            raise self.unsupported
+        return self.types[-1]
+
+    def has(self, *names: str) -> str | None:
+        """The first of its modifiers that is among `names`."""
+        self._unread.difference_update(names)
+        return next((name for name in self._modifiers if name in names), None)
+
+    def one_of(self, *names: str) -> str:
+        if found := self.has(*names):
+            return found
+        raise self.unsupported
+
+    def ignore(self, *prefixes: str) -> None:
+        """Accept modifiers that make no difference here, such as hints to caches."""
+        self._unread = {name for name in self._unread if not name.startswith(prefixes)}
+
+    def operand(self, index: int) -> ptx.Operand:
+        if index >= len(self.operands):
+            raise self.unsupported
+        return self.operands[index]
+
+    def read(self, index: int, type: PtxType | None = None) -> Word:
+        return self.program.read(self.operand(index), type or self.type)
+
+    def sources(self, count: int) -> list[Word]:
+        if len(self.operands) != count + 1:
+            raise self.unsupported
+        return [self.read(index + 1) for index in range(count)]
+
+    def write(self, word: Word, signed: bool = False, *, predicate: Word | None = None) -> None:
+        """Set the destination, and with `predicate` the optional second half of `d|p`."""
+        destination = self.operand(0)
+        if predicate and isinstance(destination, ptx.Group) and destination.bracket == "|":
+            destination, second = destination.items
+            self.program.write(second, predicate)
+        self.program.write(destination, word, signed)
+
+    def address(self, index: int, *, shared: bool) -> Word:
+        """The generic pointer that `[...]` stands for."""
+        memory = self.operand(index)
+        if not isinstance(memory, ptx.Memory) or len(memory.items) != 1:
+            raise self.unsupported
+        pointer = self.program.pointer_argument(memory.items[0])
+        if not pointer or (shared and pointer.type != abi.SHARED_POINTER):
+            number = self.program.read(memory.items[0], U64)
+            pointer = self.code.shared_pointer(number) if shared else number
+        return pointer.reinterpret(ir.PTR)
+
+    @property
+    def carry(self) -> Word:
+        return self.program.read(ptx.Name(_CARRY), PRED)
+
+    @carry.setter
+    def carry(self, word: Word) -> None:
+        self.program.write(ptx.Name(_CARRY), word)

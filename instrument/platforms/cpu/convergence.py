@@ -1,0 +1,107 @@
+"""Lets the runtime bring a warp's lanes together again, as the hardware does.
+
+At `__activemask` a lane waits until the rest of its warp is waiting too, and then the lanes that
+are furthest behind go on together. For that, each thread keeps its position as a list of numbers
+that compare in program order: for each enclosing loop its header and trip count, then the call.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from instrument import ir
+from instrument.analysis.calls import Calls, is_cold
+from instrument.platforms.cpu import abi
+from instrument.platforms.cpu.emitter import Emitter, Word
+from instrument.platforms.cpu.ptx_threads import active_lanes
+
+_CONVERGE = abi.RUNTIME_PREFIX + "converge"
+_WORD_BYTES = 4
+
+
+def keep_volatile_shared_accesses_in_step(function: ir.Function) -> None:
+    """Much older code relies on a warp's lanes making such accesses at the same moment."""
+    for access in reversed(list(function.instructions)):
+        if access.opcode in ("load", "store") and "volatile" in access.flags:
+            pointer = access.operands[-1]
+            if _may_be_shared(function, pointer, set()):
+                code = Emitter.before(access)
+                with code.when(code.is_shared(code.word(pointer))):
+                    active_lanes(code)
+
+
+def _may_be_shared(function: ir.Function, pointer: ir.Value, seen: set[ir.Value]) -> bool:
+    base = ir.decompose(function, pointer).base
+    if base.type != ir.PTR or not base.is_local or base in seen:
+        return base.type == abi.SHARED_POINTER
+    seen.add(base)
+    source = function.definition(base)
+    if not source:
+        return not function.is_kernel
+    if source.opcode in ("phi", "select"):
+        choices = (choice for choice in source.operands if choice.type == ir.PTR)
+        return any(_may_be_shared(function, choice, seen) for choice in choices)
+    if source.opcode == "load":  # in unoptimised code, any pointer passes through the stack
+        slot = function.definition(ir.decompose(function, source.operands[0]).base)
+        return bool(slot and slot.opcode == "alloca") or not function.is_kernel
+    return source.is_call
+
+
+def track_positions(calls: Calls) -> None:
+    converging = calls.reaching(lambda function: _CONVERGE in calls.mentions[function])
+    numbers = itertools.count(1)
+    for function in filter(converging.__contains__, calls.callees):
+        points = [
+            call
+            for call in function.instructions
+            if call.is_call and (call.callee == _CONVERGE or calls.may_call(call, converging))
+        ]
+        # Counting trips for the sake of a cold call would slow the loops that never make it.
+        if frequent := [point for point in points if not is_cold(point)]:
+            _track(function, points, frequent, numbers)
+
+
+def _track(
+    function: ir.Function,
+    points: list[ir.Instruction],
+    frequent: list[ir.Instruction],
+    numbers: Iterator[int],
+) -> None:
+    flow = ir.ControlFlow(function)
+
+    def loops_around(block: ir.Block | None) -> Iterator[ir.Loop]:
+        loop = flow.loop_of(block) if block else None
+        while loop:
+            yield loop
+            loop = loop.parent
+
+    counted = {loop for point in frequent for loop in loops_around(point.block)}
+    code = Emitter(ir.Builder.at_start(flow.entry))
+    base = code.get(abi.POSITION_END)
+
+    def slot(code: Emitter, index: int) -> ir.Value:
+        return code.builder.offset(base.value, index * _WORD_BYTES)
+
+    def store(code: Emitter, index: int, word: Word) -> None:
+        code.builder.store(word.value, slot(code, index))
+
+    store(code, 0, code.integer(0))
+    tracked = set(points)
+    for block in flow.order:
+        loops = [loop for loop in loops_around(block) if loop in counted]
+        level = 2 * len(loops)
+        if loops and loops[0].header is block:
+            code = Emitter(ir.Builder.at_start(block))
+            header = code.integer(next(numbers))
+            last, trips = (
+                code.word(code.builder.load(ir.I32, slot(code, level - back))) for back in (2, 1)
+            )
+            store(code, level - 2, header)
+            store(code, level - 1, last.compare("eq", header).choose(trips + 1, 0))
+            store(code, level, code.integer(0))
+        for point in filter(tracked.__contains__, block.instructions):
+            code = Emitter.before(point)
+            store(code, level, code.integer(next(numbers)))
+            code.set(abi.POSITION_END, code.word(slot(code, level + 1)))
+            Emitter(ir.Builder.after(point)).set(abi.POSITION_END, base)

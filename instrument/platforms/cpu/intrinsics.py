@@ -1,0 +1,153 @@
+"""Spells each NVVM intrinsic as the PTX that it stands for, so that one lowering serves both."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from instrument import ir
+from instrument.platforms.cpu import abi
+
+PREFIX = "llvm.nvvm."
+
+_SUFFIX_TYPES = {
+    "f": "f32",
+    "d": "f64",
+    "h": "f16",
+    "s": "s16",
+    "us": "u16",
+    "i": "s32",
+    "ui": "u32",
+    "ll": "s64",
+    "ull": "u64",
+    **{name: name for name in ("f16", "bf16", "tf32", "f16x2", "bf16x2", "e4m3x2", "e5m2x2")},
+    "ff": "f32",
+    "bf": "bf16",
+}
+_OVERLOADS = {"f32": "f32", "f64": "f64", "v2f16": "f16x2", "v2bf16": "bf16x2"}
+_RENAMED = {
+    "fmin": "min",
+    "fmax": "max",
+    "fabs": "abs",
+    "mulhi": "mul.hi",
+    "mul24": "mul24.lo",
+    **{name: name for name in ("add", "mul", "div", "fma", "rcp", "sqrt", "rsqrt", "neg", "sad")},
+    **{name: name for name in ("sin", "cos", "ex2", "lg2")},
+}
+_SELF_CONVERSIONS = {"floor": "rmi", "ceil": "rpi", "trunc": "rzi", "round": "rni"}
+_SELF_CONVERSIONS |= {"saturate": "sat"}
+_FIXED = {
+    "lohi.i2d": "mov.b64 $0, {$1, $2}",
+    "d2i.lo": "mov.b64 {$0, _}, $1",
+    "d2i.hi": "mov.b64 {_, $0}, $1",
+    "div.full": "div.full.f32 $0, $1, $2",
+    "div.full.ftz": "div.full.ftz.f32 $0, $1, $2",
+    "fshl.clamp.i32": "shf.l.clamp.b32 $0, $2, $1, $3",
+    "fshr.clamp.i32": "shf.r.clamp.b32 $0, $2, $1, $3",
+    "elect.sync": "elect.sync $0|$1, $2",
+    "mapa": "mapa.u64 $0, $1, $2",
+    "getctarank": "getctarank.u64 $0, $1",
+    "nanosleep": "nanosleep.u32 $0",
+    "is_explicit_cluster": "mov.pred $0, %is_explicit_cluster",
+    "mbarrier.pending.count": "mbarrier.pending_count.b64 $0, $1",
+}
+# PTX joins these words with an underscore, which an intrinsic's name cannot hold.
+_JOINED = (
+    *("commit.group", "wait.group", "wait.all", "arrive.drop", "expect.tx", "complete.tx"),
+    *("test.wait", "try.wait"),
+)
+
+
+def special_register(name: str) -> str | None:
+    """The register that an intrinsic reads, without its `%`."""
+    register = name.removeprefix(PREFIX + "read.ptx.sreg.")
+    if register == name:
+        return None
+    stem, axis = (register[:-2], register[-2:]) if register[-2] == "." else (register, "")
+    return stem.replace(".", "_") + axis
+
+
+def as_ptx(name: str, results: Sequence[ir.Type], arguments: Sequence[ir.Type]) -> str | None:
+    """A template whose placeholders are the results and then the arguments."""
+    if register := special_register(name):
+        return f"mov.b64 $0, %{register}"
+    name = name.removeprefix(PREFIX)
+    if name in _FIXED:
+        return _FIXED[name]
+    operands = [f"${index}" for index in range(len(results) + len(arguments))]
+    for index, type in enumerate(arguments, len(results)):
+        if isinstance(type, ir.PointerType) and not name.startswith("isspacep"):
+            operands[index] = f"[${index}]"
+    mnemonic = _arithmetic(name) or _memory(name, results, arguments) or _threads(name)
+    if name.startswith("ldmatrix"):
+        operands[: len(results)] = ["{" + ", ".join(operands[: len(results)]) + "}"]
+    elif name.startswith("stmatrix"):
+        operands[1:] = ["{" + ", ".join(operands[1:]) + "}"]
+    elif len(results) == 2:
+        operands[:2] = ["$0|$1"]
+    if name.startswith(("vote", "match")):
+        operands[1:] = operands[:0:-1]  # the mask comes first here, and last in PTX
+    elif name.startswith("shfl.sync"):
+        operands.append(operands.pop(1))
+    elif name.startswith(("cp.async.ca", "cp.async.cg")):
+        operands.insert(2, name.split(".")[5])
+    return mnemonic and f"{mnemonic} {', '.join(operands)}"
+
+
+def _arithmetic(name: str) -> str | None:
+    head, *words = name.replace(".nan.", ".NaN.").split(".")
+    source, _, result = name.partition(".to.") if ".to." in name else head.partition("2")
+    if ".to." in name:
+        result, *words = result.split(".")
+        words += ["satfinite"] * result.startswith("e")
+    if source in _SUFFIX_TYPES and result in _SUFFIX_TYPES:
+        to = _SUFFIX_TYPES[result]
+        words = [word + "i" * (to[0] in "su" and word[0] == "r") for word in words]
+        return ".".join(["cvt", *words, to, _SUFFIX_TYPES[source]])
+    if head in ("prmt", "fns", "bmsk"):
+        return ".".join([head, *words, "b32"])
+    if head in ("sext", "zext"):
+        return f"szext.{words[0]}.{'s32' if head == 'sext' else 'u32'}"
+    if head == "idp4a":
+        return f"dp4a.{words[0]}32.{words[1]}32"
+    type = (_SUFFIX_TYPES | _OVERLOADS).get(words[-1]) if words else None
+    if type and head in _SELF_CONVERSIONS:
+        return ".".join(["cvt", _SELF_CONVERSIONS[head], *words[:-1], type, type])
+    if type and head in _RENAMED:
+        return ".".join([_RENAMED[head], *words[:-1], type])
+    return None
+
+
+def _memory(name: str, results: Sequence[ir.Type], arguments: Sequence[ir.Type]) -> str | None:
+    head, *words = name.split(".")
+    if head in ("membar", "fence", "prefetch", "prefetchu", "applypriority", "discard"):
+        return name.replace("scope.", "")
+    if head == "isspacep":
+        return ".".join([head, "::".join(words)])
+    if head == "atomic":
+        type = results[0]
+        assert isinstance(type, ir.IntType | ir.FloatType)
+        # The name of a scoped minimum or maximum does not say whether it is signed. LLVM's own
+        # back end takes it as signed.
+        return f"atom.{words[0]}.{'f' if words[2] == 'f' else 's'}{type.bits}"
+    if head in ("ldmatrix", "stmatrix"):
+        return ".".join([head, *words[:-1]])
+    if head not in ("mbarrier", "cp") or ("bulk" in words and "group" not in words):
+        return None
+    for joined in _JOINED:
+        name = name.replace(joined, joined.replace(".", "_"))
+    kept = [w for w in name.split(".") if w not in ("scope", "space", "tl", "s", "4", "8", "16")]
+    return ".".join([*kept, *["shared"] * (abi.SHARED_POINTER in arguments)])
+
+
+def _threads(name: str) -> str | None:
+    head, *words = name.split(".")
+    if head in ("bar", "exit", "activemask", "vote", "griddepcontrol", "setmaxnreg"):
+        return name
+    if head == "barrier":
+        return ".".join([head, *(word for word in words if word not in ("all", "count"))])
+    if head in ("shfl", "match"):
+        return ".".join([head, *words[:-1], "b" + words[-1][1:3]])
+    if head == "redux" and words[1][0] != "f":
+        operation = words[1]
+        return f"redux.sync.{operation.removeprefix('u')}.{'u32' if operation[0] == 'u' else 's32'}"
+    return None

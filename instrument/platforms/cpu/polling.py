@@ -1,0 +1,162 @@
+"""Makes a thread that polls memory take turns with the others.
+
+Each poll uses up some of the thread's turn, and adds what it saw to a hash. A turn ends only at a
+loop's header, so that a thread is seldom stopped while it holds a lock.
+
+The runtime knows that a spin is fruitless when the polled values and the thread's whole state
+repeat. A spin that is being counted never repeats in that way, so a small loop also hashes just the
+values that steer it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from instrument import ir
+from instrument.analysis.calls import Calls, is_cold
+from instrument.platforms.cpu import abi
+from instrument.platforms.cpu.emitter import Emitter
+
+_POLLING_CALLS = {abi.RUNTIME_PREFIX + name for name in ("nanoseconds", "mbarrier_passed")}
+_PAUSE = abi.RUNTIME_PREFIX + "pause"
+_WRITES = ("store", "atomicrmw", "cmpxchg")
+_MOST_STEERING_INPUTS = 16  # a loop with more is doing work, which hashing would slow
+
+
+def is_poll(instruction: ir.Instruction) -> bool:
+    """Whether it can show the thread something that another thread did."""
+    opcode = instruction.opcode
+    if opcode == "load":
+        return "volatile" in instruction.flags or instruction.ordering is not None
+    if opcode == "atomicrmw":
+        return bool(instruction.function.users(instruction.value))
+    return opcode in ("cmpxchg", "fence") or instruction.callee in _POLLING_CALLS
+
+
+def add_pauses(calls: Calls) -> None:
+    polls = {f: [i for i in f.instructions if is_poll(i)] for f in calls.callees}
+    polling = calls.reaching(lambda function: bool(polls[function]))
+    # Functions that do no more than wrap a poll, as atomicCAS does until it is inlined.
+    wrappers = set(calls.callees) - calls.reaching(_does_own_work)
+    for function in filter(polling.__contains__, calls.callees):
+        through_calls = [
+            i for i in function.instructions if i.is_call and calls.may_call(i, polling)
+        ]
+        _pause_in_loops(
+            function, polls[function] + through_calls, wrappers, calls.is_recursive(function)
+        )
+    for poll in (poll for own in polls.values() for poll in own):
+        _record_poll(poll)
+
+
+def _pause_in_loops(
+    function: ir.Function, polls: list[ir.Instruction], wrappers: set[ir.Function], recurses: bool
+) -> None:
+    flow = ir.ControlFlow(function)
+    headers = _headers_around(flow, {poll.block for poll in polls})
+    frequent = {poll.block for poll in polls if not is_cold(poll)}
+    watched: set[ir.Block] = set()
+    for header in headers if flow.is_reducible else ():  # outer loops come first
+        loop = flow.loop_of(header)
+        if loop and header not in watched and not frequent.isdisjoint(loop.blocks):
+            inputs = _steering_inputs(loop, wrappers)
+            if inputs is not None and len(inputs) <= _MOST_STEERING_INPUTS:
+                _watch(flow, loop, inputs)
+                watched |= loop.blocks
+    for header in headers + [flow.entry] * recurses:
+        code = Emitter(ir.Builder.at_start(header))
+        with code.when(code.get(abi.POLLS_LEFT).compare("slt", 0), likely=False):
+            code.runtime("pause", int(header in watched))
+
+
+def _headers_around(flow: ir.ControlFlow, blocks: set[ir.Block | None]) -> list[ir.Block]:
+    rank = {block: index for index, block in enumerate(flow.order)}
+    headers = [b for b in flow.order if any(rank[p] >= rank[b] for p in flow.predecessors(b))]
+    loops = {header: flow.loop_of(header) if flow.is_reducible else None for header in headers}
+    return [h for h, loop in loops.items() if not loop or not blocks.isdisjoint(loop.blocks)]
+
+
+def _is_on_stack(access: ir.Instruction) -> bool:
+    function = access.function
+    slot = function.definition(ir.decompose(function, access.operands[-1]).base)
+    return bool(slot and slot.opcode == "alloca")
+
+
+def _does_own_work(function: ir.Function) -> bool:
+    return len(function.blocks) > 1 or any(
+        i.opcode in ("load", "store") and not (is_poll(i) or _is_on_stack(i) or _is_fixed(i))
+        for i in function.instructions
+    )
+
+
+def _is_fixed(load: ir.Instruction) -> bool:
+    return "invariant.load" in load.metadata
+
+
+def _instructions_of(loop: ir.Loop) -> Iterator[ir.Instruction]:
+    blocks = (block for block in loop.header.function.blocks if block in loop.blocks)
+    return (instruction for block in blocks for instruction in block.instructions)
+
+
+def _steering_inputs(loop: ir.Loop, wrappers: set[ir.Function]) -> list[ir.Instruction] | None:
+    """What, besides polls, decides a loop's branches and writes; None if a call may hide some."""
+    function, pending = loop.header.function, []
+    for instruction in _instructions_of(loop):
+        if instruction.is_call:
+            callee = function.module.function(instruction.callee)
+            if not callee or not (
+                callee.is_declaration or callee in wrappers or is_cold(instruction)
+            ):
+                return None
+        is_write = instruction.opcode in _WRITES
+        if instruction.opcode == "store" and _is_on_stack(instruction):
+            continue  # it steers only if it is read back
+        if instruction.is_terminator or instruction.is_call or is_write:
+            pending.append(instruction)
+    reached = set(pending)
+    while pending:
+        for operand in pending.pop().operands:
+            source = function.definition(operand)
+            if source and source.block in loop.blocks and source not in reached:
+                reached.add(source)
+                pending.append(source)
+    return [
+        i
+        for i in _instructions_of(loop)
+        if i in reached
+        and (i.opcode == "phi" or (i.opcode == "load" and not is_poll(i) and not _is_fixed(i)))
+    ]
+
+
+def _watch(flow: ir.ControlFlow, loop: ir.Loop, inputs: list[ir.Instruction]) -> None:
+    for block in flow.predecessors(loop.header):
+        if block not in loop.blocks:
+            code = Emitter.before(block.terminator)
+            code.set(abi.STAYED_IN_LOOP, code.integer(0))
+    for instruction in _instructions_of(loop):
+        if instruction.callee == _PAUSE:
+            instruction.set_argument(0, ir.Value.integer(ir.I32, 1))
+    for source in inputs:
+        _add_to_hash(Emitter(ir.Builder.after(source)), abi.STEERING_VALUES, source.value)
+
+
+def _add_to_hash(code: Emitter, field: abi.Field, value: ir.Value) -> None:
+    type = code.module.layout.resolve(value.type)
+    if isinstance(type, ir.StructType | ir.ArrayType):
+        for index in range(len(type.fields) if isinstance(type, ir.StructType) else type.count):
+            _add_to_hash(code, field, code.builder.extract(value, index))
+        return
+    word = code.word(code.builder.emit(f"freeze {value}", value.type)).as_integer()
+    count, hashed = -(-word.bits // 64), code.get(field)
+    for piece in word.resize(64 * count).pieces(count):
+        hashed = hashed * 0x100000001B3 + piece
+    code.set(field, hashed)
+
+
+def _record_poll(poll: ir.Instruction) -> None:
+    code = Emitter(ir.Builder.after(poll))
+    code.set(abi.POLLS_LEFT, code.get(abi.POLLS_LEFT) - 1)
+    if poll.opcode != "fence":
+        _add_to_hash(code, abi.POLLED_VALUES, poll.value)
+    if poll.opcode != "fence" and not poll.is_call:
+        code.set(abi.POLLED_ADDRESS, code.word(poll.operands[0]).reinterpret(ir.PTR))

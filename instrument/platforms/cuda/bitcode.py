@@ -1,0 +1,143 @@
+"""`instrument opt` and `instrument link`: for people who bring their own IR."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from instrument import ir
+from instrument.ir import llvm
+from instrument.pipeline import linking
+from instrument.pipeline.device import DeviceBuild
+from instrument.pipeline.job import Job
+from instrument.pipeline.recipe import Recipe
+from instrument.pipeline.table import Table
+from instrument.pipeline.target import DeviceCode
+from instrument.platforms.cuda import host
+from instrument.platforms.cuda import lowering as nvidia
+from instrument.plugin import loading
+from instrument.support.errors import InstrumentError
+from instrument.support.files import read_bytes, write_atomically
+
+IR_SUFFIXES = (".bc", ".ll")
+OUTPUT_SUFFIXES = (*IR_SUFFIXES, ".ptx", ".cubin", ".fatbin")
+_ARCHITECTURE = ('"target-cpu"', '"target-features"')
+BITCODE_MAGIC = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
+
+
+def load(path: Path) -> str:
+    """Bitcode or text, of this LLVM or an older one, in today's printed form."""
+    data = read_bytes(path)
+    is_bitcode = data.startswith(BITCODE_MAGIC)
+    if not data.strip():
+        raise InstrumentError(f"{path} is empty")
+    if not is_bitcode and b"\0" in data:
+        raise InstrumentError(f"{path} is neither LLVM bitcode nor LLVM IR text in UTF-8")
+    try:
+        text = data.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+        return llvm.read(data if is_bitcode else text)
+    except llvm.LLVMError as error:
+        said = error.cause.removeprefix("LLVM bitcode parsing error").strip()
+        if not is_bitcode:
+            raise InstrumentError(
+                f"{path} is not valid IR: {said.replace('<string>', str(path))}"
+            ) from None
+        producer = said.partition("Producer: 'LLVM")[2].partition(".")[0]
+        if "epoch" in said or (producer.isdigit() and int(producer) > llvm.MAJOR_VERSION):
+            raise InstrumentError(
+                f"{path} was written by a newer LLVM than our {llvm.MAJOR_VERSION}: {said}",
+                f"make it with clang {llvm.MAJOR_VERSION} or older",
+            ) from None
+        raise InstrumentError(
+            f"{path} is truncated or damaged bitcode: {said}", "make it again, or copy it whole"
+        ) from None
+
+
+def check_suffix(output: Path, allowed: Sequence[str]) -> None:
+    if output.suffix not in allowed:
+        raise InstrumentError(
+            f"cannot tell what to write to {output}", f"end its name with {', '.join(allowed)}"
+        )
+
+
+def link(main: Path, libraries: Sequence[Path], *, only_needed: bool) -> str:
+    module = ir.Module(load(main))
+    linking.remove_reflect_definitions(module)
+    parts = [ir.Module(load(library)) for library in libraries]
+    for path, part in zip(libraries, parts, strict=True):
+        if part.triple and module.triple and _processor(part) != _processor(module):
+            raise InstrumentError(
+                f"{path} is for {part.triple}, but {main} is for {module.triple}",
+                "link device code with device code, and host code with host code",
+            )
+    linking.check_signatures(module, parts)
+    try:
+        return llvm.link(
+            str(module), [linking.as_library(p) for p in parts], only_needed=only_needed
+        )
+    except llvm.LLVMError as error:
+        mend = (
+            "--only-needed keeps the first definition" if "multiply defined" in error.cause else ""
+        )
+        raise InstrumentError(f"linking failed: {error.cause}", mend) from None
+
+
+def _processor(module: ir.Module) -> str:
+    """Older libdevice files have the triple `nvptx64-nvidia-gpulibs`, or `nvptx-unknown-...`."""
+    return module.triple.partition("-")[0].removesuffix("64")
+
+
+def optimise(job: Job, recipe: Recipe, output: Path) -> Table:
+    text = load(job.source)
+    module = ir.Module(text)
+    table = Table(job, "gpu", [loading.describe(plugin) for plugin in recipe.plugins])
+    if not module.triple.startswith("nvptx64"):
+        if not module.triple.startswith("x86_64") or output.suffix not in IR_SUFFIXES:
+            raise InstrumentError(
+                f"{job.source} is for {module.triple or 'no target'}, so it cannot become {output}",
+                "give nvptx64 device IR, or x86_64 host IR with a .bc or .ll output",
+            )
+        write_ir(llvm.read(host.instrument_host_hooks(module, job, recipe, table)), output)
+        return table
+    if len(job.archs) > 1 and output.suffix != ".fatbin":
+        raise InstrumentError("only a .fatbin can hold several architectures")
+    if "-fgpu-flush-denormals-to-zero" in job.flags.compiler:
+        linking.set_flush_to_zero(module, True)
+    code = []
+    forget_architecture(module)
+    for arch in job.archs:
+        stage = DeviceBuild(job, recipe, arch, table)
+        stage.compile_hooks()
+        code.append(stage.run(str(module), is_whole_program=False))
+    if table.counters or table.indexed_counters or table.sends_messages:
+        job.warn(
+            f"{output} counts or records through our host runtime, and cannot be launched "
+            "without it; `instrument build` makes a whole program"
+        )
+    _write_device_code(code, job, output)
+    return table
+
+
+def forget_architecture(module: ir.Module) -> None:
+    """We decide it, not the compiler that made the module."""
+    for function in module.functions:
+        kept = [a for a in function.attributes if not a.startswith(_ARCHITECTURE)]
+        if kept != function.attributes:
+            function.attributes = kept
+
+
+def _write_device_code(code: Sequence[DeviceCode], job: Job, output: Path) -> None:
+    if output.suffix in IR_SUFFIXES:
+        write_ir(code[0].text, output)
+    elif output.suffix == ".ptx":
+        write_atomically(output, nvidia.lower_to_ptx(code[0], job))
+    else:
+        for each in code:
+            linking.check_defined(ir.Module(each.text), job)
+        images = [nvidia.lower(each, job) for each in code]
+        is_cubin = output.suffix == ".cubin"
+        write_atomically(output, images[0].cubin if is_cubin else nvidia.make_fatbin(images, job))
+
+
+def write_ir(text: str, output: Path) -> None:
+    write_atomically(output, llvm.bitcode(text) if output.suffix == ".bc" else text)

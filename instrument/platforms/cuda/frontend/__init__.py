@@ -1,0 +1,244 @@
+"""CUDA C++, and plain C and C++, through clang."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from instrument.pipeline.job import Job
+from instrument.platforms.cuda.frontend import (
+    directives,
+    headers,
+    leniency,
+    macros,
+    managed,
+    maths,
+    openmp,
+    precompiled,
+    repairs,
+)
+from instrument.platforms.cuda.frontend.headers import search_paths as search_paths
+from instrument.platforms.cuda.lowering import PTX_VERSION, arch_number
+from instrument.support import cache, process
+from instrument.toolchain import RUNTIME, Toolchain, native
+from instrument.toolchain.flags import Flags
+
+FATBIN_SECTION = ".nv_fatbin"
+_CODE_GENERATION = ("-m", "-fsanitize", "-ffunction-sections", "-fdata-sections")
+# g++ and nvcc accept these, and know other warnings than clang does.
+_AS_LENIENT_AS_NVCC = (
+    *("-Wno-c++11-narrowing", "-Wno-register", "-Wno-reserved-user-defined-literal"),
+    *("-Wno-missing-template-arg-list-after-template-kw", "-Wno-invalid-constexpr"),
+    *("-Wno-vla-cxx-extension", "-Wno-unknown-warning-option", "-Wno-error=non-pod-varargs"),
+    *(
+        "-Wno-unused-command-line-argument",
+        "-Wno-ignored-optimization-argument",
+        "-Wno-cuda-compat",
+    ),
+    "-fno-strict-return",  # a function that lacks a `return` still returns
+)
+_MAX_ROUNDS_OF_REPAIRS = 8
+
+
+@dataclass(frozen=True)
+class Translation:
+    text: str
+    """Unoptimised IR, with at least line tables."""
+    dependencies: Sequence[Path]
+    messages: str
+
+
+def device_ir(job: Job, arch: str, *, for_tools: bool) -> Translation:
+    # Above -O0 clang describes struct fields, and marks as noinline only what the user did.
+    level = max(job.flags.device_level, int(for_tools))
+    debuggable = job.flags.debug and job.flags.device_level == 0
+    options = [*device_options(job, arch), f"-O{level}"]
+    options += ["-g", "--cuda-noopt-device-debug"] if debuggable else ["-gline-tables-only"]
+    translation = _translate_source(job, options, f"{job.source} for the device")
+    text = directives.apply(managed.on_device(translation.text), arch_number(arch))
+    return replace(translation, text=leniency.apply(maths.use_libdevice(text)))
+
+
+def described_device_ir(job: Job, arch: str) -> Translation:
+    """For its debug information alone, which has the C++ types that IR lacks."""
+    options = [*device_options(job, arch), "-O1", "-w", "-g", "--cuda-noopt-device-debug"]
+    return _translate_source(job, [*options, "-fstandalone-debug"], f"{job.source} for the device")
+
+
+def host_ir(job: Job) -> Translation:
+    """For CUDA, it registers a placeholder for the fatbin, so both sides compile at once."""
+    options = [*host_options(job), "-Xclang", "-disable-O0-optnone"]
+    options += ["-g" if job.flags.debug else "-gline-tables-only"]
+    if job.is_cuda:
+        options += ["-Xclang", "-fcuda-include-gpubinary", "-Xclang", os.devnull]
+    translation = _translate_source(job, options, str(job.source))
+    return replace(translation, text=managed.on_host(translation.text))
+
+
+def preprocess(job: Job) -> Translation:
+    """The text is that of the device's side, as from nvcc; the headers are those of both."""
+    sides = [host_options(job), *([device_options(job, job.archs[-1])] if job.is_cuda else [])]
+    dependencies = []
+    with tempfile.TemporaryDirectory() as name:
+        output, rule = Path(name, "out.ii"), Path(name, "out.d")
+        for options in sides:
+            command = [*job.toolchain.clang.command, *options, "-E", job.source, "-o", output]
+            said = process.run_tool(
+                [*command, "-MD", "-MT", "x", "-MF", rule], f"preprocessing {job.source}"
+            )
+            dependencies += macros.without_header(native.read_dependencies(rule))
+        return Translation(os.fsdecode(output.read_bytes()), dependencies, said.stderr)
+
+
+def device_options(job: Job, arch: str) -> list[str]:
+    options = [*_cuda_options(job.toolchain, arch), "--cuda-device-only", *_arch_list(job)]
+    options += [*_feature_macros(arch), *leniency.DEVICE_OPTIONS, *_user_flags(job)]
+    return [*options, *job.flags.device, *[f"-D{openmp.VERSION}"] * job.flags.openmp]
+
+
+def host_options(job: Job) -> list[str]:
+    options = [f"-O{job.flags.host_level}", "-fPIC", *_user_flags(job), *job.flags.host]
+    options += openmp.HOST_OPTIONS * job.flags.openmp
+    if job.is_cuda:
+        options = ["--cuda-host-only", *_arch_list(job), *options]
+        return [*_cuda_options(job.toolchain, job.archs[0]), *options]
+    options += _includes(job.toolchain)
+    if job.language == ".c":
+        return [
+            "-xc",
+            *(each for each in options if not each.startswith(("-std=c++", "-std=gnu+"))),
+        ]
+    return ["-xc++", *options]
+
+
+def host_object(job: Job, text: str) -> bytes:
+    flags = [*job.flags.compiler, *job.flags.host]
+    flags = [flag for flag in flags if flag.startswith(_CODE_GENERATION) and flag != "-mllvm"]
+    with tempfile.TemporaryDirectory() as name:
+        output = Path(name, "host.o")
+        command = [*job.toolchain.clang.command, f"-O{job.flags.host_level}", "-fPIC", *flags]
+        command += ["-Wno-override-module", "-c", "-xir", "-", "-o", output]
+        process.run_tool(command, f"compiling the host side of {job.source}", stdin=text.encode())
+        code = output.read_bytes()
+    return openmp.with_runtime(code, job.toolchain) if job.flags.openmp else code
+
+
+def library_ir(
+    toolchain: Toolchain, source: str, arch: str, options: Sequence[str], what: str
+) -> Translation:
+    """IR for hook code given as text, with no debug information, so it takes its caller's."""
+    options = [*_cuda_options(toolchain, arch), "--cuda-device-only", "-O2", *options]
+    translation = _translate(toolchain, source, options, what)
+    return replace(translation, text=maths.use_libdevice(translation.text))
+
+
+def host_library_ir(toolchain: Toolchain, source: str, what: str) -> Translation:
+    options = ["-xc++", "-std=c++17", "-O2", "-fPIC", *_includes(toolchain)]
+    return _translate(toolchain, source, options, what)
+
+
+def _user_flags(job: Job) -> list[str]:
+    given = macros.defer(job.flags.compiler) if job.is_cuda else job.flags.compiler
+    flags = [*_AS_LENIENT_AS_NVCC, *given, f"-fdebug-compilation-dir={os.getcwd()}"]
+    if job.is_cuda and "-U__NVCC__" not in flags:
+        flags.append("-D__INSTRUMENT_AS_NVCC__")
+    return flags + [f"-isystem{folder}" for folder in openmp.header_folders(job.toolchain)]
+
+
+def _header_folders(toolchain: Toolchain) -> list[Path]:
+    return [*toolchain.cuda.include_directories, RUNTIME / "include"]
+
+
+def _includes(toolchain: Toolchain) -> list[str]:
+    return [f"-isystem{folder}" for folder in _header_folders(toolchain)]
+
+
+def _cuda_options(toolchain: Toolchain, arch: str) -> list[str]:
+    return [
+        *(
+            "-xcuda",
+            f"--cuda-path={toolchain.cuda.root}",
+            f"--cuda-gpu-arch={arch.removesuffix('f')}",
+        ),
+        f"--cuda-feature=+{PTX_VERSION}",
+        *("--no-offload-new-driver", "-Wno-unknown-cuda-version", *_includes(toolchain)),
+        *("-include", str(RUNTIME / "include" / "instrument" / "nvcc_dialect.h")),
+    ]
+
+
+def _arch_list(job: Job) -> list[str]:
+    """Thrust names its namespace after this list, so every side must be given the same."""
+    numbers = ",".join(f"{number}0" for number in sorted(set(map(arch_number, job.archs))))
+    return ["-U__CUDA_ARCH_LIST__", f"-D__CUDA_ARCH_LIST__={numbers}"] * ("," in numbers)
+
+
+def _feature_macros(arch: str) -> list[str]:
+    """clang lacks these, and knows a family such as `sm_100f` only as `sm_100`."""
+    names = {"a": ("SPECIFIC", "FAMILY_SPECIFIC"), "f": ("FAMILY_SPECIFIC",)}.get(arch[-1], ())
+    return [f"-D__CUDA_ARCH_{name}__={arch_number(arch)}0" for name in names]
+
+
+def may_replace_headers(flags: Flags) -> bool:
+    """Whether the user's own headers could take the place of those that are precompiled."""
+    given = (*flags.compiler, *flags.host, *flags.device)
+    return any(flag.startswith(("-I", "-i")) for flag in given) or any(search_paths())
+
+
+def _translate_source(job: Job, options: Sequence[str], what: str) -> Translation:
+    if job.precompiles_headers and job.is_cuda:
+        clang = job.toolchain.clang.command
+        options = [*options, *precompiled.options_to_use(clang, options, job.precompiled_text)]
+    return _translate(job.toolchain, job.source, options, what)
+
+
+def _translate(
+    toolchain: Toolchain,
+    source: Path | str,
+    options: Sequence[str],
+    what: str,
+) -> Translation:
+    """Cached, since it is most of a build and is the same whichever tools are chosen."""
+    is_file = isinstance(source, Path)
+    command = [*toolchain.clang.command, *options, "-S", "-emit-llvm"]
+    command += ["-Xclang", "-disable-llvm-passes", "-MD", "-MT", "x", source if is_file else "-"]
+
+    def make() -> cache.Product:
+        with tempfile.TemporaryDirectory() as name:
+            output, rule = Path(name, "out.ll"), Path(name, "out.d")
+            complete = [*command, "-o", output, "-MF", rule]
+            if is_file:
+                finished = _run_with_repairs(complete, f"compiling {what}", Path(name))
+            else:
+                finished = process.run_tool(
+                    complete, f"compiling {what}", stdin=os.fsencode(source)
+                )
+            used = macros.without_header(native.read_dependencies(rule))
+            used += headers.absent(options, used, _header_folders(toolchain))
+            return cache.Product(output.read_bytes(), used, finished.stderr)
+
+    key = cache.digest(
+        cache.identify_program(toolchain.clang.path),
+        *map(cache.digest_file, (repairs.__file__, headers.__file__)),
+        *(command, source, search_paths()),
+    )
+    product = cache.obtain(key, make)
+    text = product.data.decode("ascii", errors="replace")
+    return Translation(text, list(product.dependencies), product.messages)
+
+
+def _run_with_repairs(command: process.Command, what: str, scratch: Path) -> process.Finished:
+    repaired: dict[str, bytes] = {}
+    for rounds_left in reversed(range(_MAX_ROUNDS_OF_REPAIRS)):
+        options = ["-fno-color-diagnostics"]
+        for index, (file, content) in enumerate(repaired.items()):
+            (copy := scratch / str(index)).write_bytes(content)
+            options += ["-Xclang", "-remap-file", "-Xclang", f"{file};{copy}"]
+        try:
+            return process.run_tool([*command, *options], what)
+        except process.ToolFailed as failure:
+            if not rounds_left or not repairs.repair(failure.output, repaired):
+                raise
+    raise AssertionError("the last round returns or raises")

@@ -1,0 +1,64 @@
+"""CUDA's headers, parsed once: they take clang many times longer than a small kernel does."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from instrument.support import cache, process
+from instrument.support.files import write_atomically
+from instrument.toolchain import native
+
+_NOT_FOR_HEADERS = ("-I", "-iquote", "-fdebug-compilation-dir=", "-cuid=")
+
+
+def options_to_use(
+    clang: Sequence[str | Path], options: Sequence[str], text: str = ""
+) -> list[str]:
+    """What to add to a compilation with these options. `text` follows CUDA's headers."""
+    shared = (*_for_headers(options), *(options_to_use(clang, options) if text else ()))
+    if not (file := _obtain(tuple(clang), shared, text)).exists():  # the cache was emptied
+        _obtain.cache_clear()
+        file = _obtain(tuple(clang), shared, text)
+    return ["-include-pch", str(file)]
+
+
+def _for_headers(options: Sequence[str]) -> Iterator[str]:
+    words = iter(options)
+    for word in words:
+        if word in ("-I", "-iquote", "-include"):
+            word += next(words, "")
+        if word.startswith("-include"):
+            if word.endswith("/nvcc_dialect.h"):
+                yield from ("-include", word.removeprefix("-include"))
+        elif not word.startswith(_NOT_FOR_HEADERS):
+            yield word
+
+
+@functools.cache
+def _obtain(clang: tuple[str | Path, ...], options: tuple[str, ...], text: str) -> Path:
+    """The headers are checked for changes once in each process."""
+    folder = cache.directory("products")
+    source = folder / f"{cache.digest(text)}.h" if text else Path("/dev/null")
+    if text:  # clang looks for it whenever the result is used
+        write_atomically(source, text)
+
+    def make() -> cache.Product:
+        with tempfile.TemporaryDirectory() as name:
+            output, rule = Path(name, "out.pch"), Path(name, "out.d")
+            command = [*clang, *options, "-S", "-Xclang", "-emit-pch", source, "-o", output]
+            command += ["-Xclang", "-fno-pch-timestamp", "-MD", "-MT", "x", "-MF", rule]
+            process.run_tool(command, "precompiling CUDA's headers")
+            data, used = output.read_bytes(), native.read_dependencies(rule)
+        file = folder / f"{cache.digest(data)}.pch"
+        write_atomically(file, data)
+        return cache.Product(file.name.encode(), [each for each in used if each.is_file()])
+
+    key = cache.digest("headers", cache.identify_program(Path(clang[0])), clang, options, text)
+    file = folder / cache.obtain(key, make).data.decode()
+    if not file.exists():
+        file = folder / cache.obtain(key, make, fresh=True).data.decode()
+    file.touch()
+    return file

@@ -1,0 +1,231 @@
+"""NVIDIA GPUs: IR to PTX, PTX to cubins, and both into a fatbin."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from instrument import ir
+from instrument.ir import llvm
+from instrument.pipeline.job import Job
+from instrument.pipeline.target import DeviceCode, Package, Target
+from instrument.platforms.cuda import busy_functions, nvlink
+from instrument.platforms.cuda.ptxas_faults import hide_seventh_bits
+from instrument.support import process
+from instrument.support.errors import InstrumentError
+from instrument.toolchain import Toolchain, native
+
+TRIPLE = "nvptx64-nvidia-cuda"
+DEFAULT_ARCH = "sm_90"
+PTX_VERSION = "ptx90"  # that of CUDA 13.0
+ARCHS = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
+_FIRST_WITH_SUFFIX = {"": 0, "a": 90, "f": 100}
+# LLVM unrolls far less than nvcc, and then tells ptxas not to unroll further.
+# It also keeps `a || b` as two branches sooner, which a GPU pays for with divergence.
+LLVM_OPTIONS: tuple[str, ...] = (
+    "-unroll-partial-threshold=400",
+    "-unroll-max-count=16",
+    "-bonus-inst-threshold=4",
+)
+# The device has no library to convert between `__int128` and real numbers.
+LLVM_OPTIONS += ("-expand-fp-convert-bits=64",)
+
+_ENTRY_REGISTERS = re.compile(r"entry function '([^']+)'.*?Used (\d+) registers", re.DOTALL)
+_LAUNCH_BOUNDS = ('"nvvm.maxntid"', '"nvvm.reqntid"', '"nvvm.maxnreg"')
+_REGISTERS_FOR_FULL_BLOCK = 64
+_SIGNAL_FENCE = 'fence syncscope("singlethread")'
+
+
+@dataclass(frozen=True)
+class Image:
+    arch: str
+    ptx: str
+    """Empty if it needs linking, since the driver could not then compile it alone."""
+    cubin: bytes
+    foreign_modules: Sequence[str] = ()
+
+
+def check_arch(arch: str) -> None:
+    found = re.fullmatch(r"sm_(\d+)([af]?)", arch)
+    if not found or int(found[1]) not in ARCHS or int(found[1]) < _FIRST_WITH_SUFFIX[found[2]]:
+        known = ", ".join(f"sm_{number}" for number in ARCHS)
+        mend = f"choose from {known}; add `a` from sm_90 on, or `f` from sm_100 on"
+        raise InstrumentError(f"unknown architecture {arch!r}", mend)
+
+
+def arch_number(arch: str) -> int:
+    return int(arch[3:].rstrip("af"))
+
+
+def machine(arch: str) -> llvm.Machine:
+    return llvm.Machine(TRIPLE, arch, f"+{PTX_VERSION}", LLVM_OPTIONS)
+
+
+class NvidiaTarget(Target):
+    device = "gpu"
+
+    def package(self, code: Sequence[DeviceCode], symbol: str, job: Job) -> Package:
+        images = [lower(each, job) for each in code]
+        fatbin = make_fatbin(images, job)
+        assembly = f"""
+            .section .nv_fatbin,"a",@progbits
+            .balign 8
+            .globl {symbol}
+            .hidden {symbol}
+            {symbol}: .incbin "fatbin"
+        """
+        wrapped = native.assemble(job.toolchain, assembly, {"fatbin": fatbin})
+        return Package(wrapped, images[0].foreign_modules)
+
+    def cuda_runtime(self, toolchain: Toolchain) -> Path:
+        return toolchain.cuda.library_directory / "libcudart_static.a"
+
+
+def lower(code: DeviceCode, job: Job) -> Image:
+    module = _ready_for_ptxas(code)
+    image, registers = _make_image(module, code, job)
+    may_not_fit = max(registers.values(), default=0) > _REGISTERS_FOR_FULL_BLOCK
+    if may_not_fit and not code.foreign and _keep_launchable(module, registers, code, job):
+        image, _ = _make_image(module, code, job)
+    job.keep(f"{code.arch}.cubin", image.cubin)
+    return image
+
+
+def _make_image(
+    module: ir.Module, code: DeviceCode, job: Job, *, keep: bool = True
+) -> tuple[Image, dict[str, int]]:
+    """Also gives each kernel's registers."""
+    ptx = _emit_ptx(str(module), code.arch, job)
+    if keep:
+        job.keep(f"{code.arch}.ptx", ptx)
+    if not code.foreign and not nvlink.needs_device_runtime(module):
+        cubin, registers = _assemble(ptx, code.arch, job)
+        return Image(code.arch, ptx, cubin), registers
+    options = ["--compile-only" if code.foreign else "--extensible-whole-program"]
+    if code.foreign and code.uninstrumented:
+        # Functions are then compiled apart, and a kernel's own cap would not reach its hooks.
+        options.append(f"--maxrregcount={_REGISTERS_FOR_FULL_BLOCK}")
+    cubin, registers = _assemble(ptx, code.arch, job, *options)
+    linked = nvlink.link(cubin, code.foreign, code.arch, job)
+    return Image(code.arch, "", linked.cubin, linked.foreign_modules), registers | linked.registers
+
+
+def lower_to_ptx(code: DeviceCode, job: Job) -> str:
+    return _emit_ptx(str(_ready_for_ptxas(code)), code.arch, job)
+
+
+def _ready_for_ptxas(code: DeviceCode) -> ir.Module:
+    module = ir.Module(code.text)
+    if code.uninstrumented:
+        hide_seventh_bits(module)
+    return module
+
+
+def make_fatbin(images: Sequence[Image], job: Job) -> bytes:
+    with tempfile.TemporaryDirectory() as name:
+        options = []
+        for image in images:
+            for kind, data in (("elf", image.cubin), ("ptx", image.ptx.encode())):
+                if not data:
+                    continue
+                Path(name, f"{image.arch}.{kind}").write_bytes(data)
+                options.append(f"--image3=kind={kind},sm={image.arch[3:]},file={image.arch}.{kind}")
+        options += [f"--cmdline={' '.join(_ptxas_options(job))} ", f"--ident={job.source}"]
+        debug = ["-g"] * job.flags.is_device_debuggable
+        fatbinary = job.toolchain.cuda.program("fatbinary")
+        command: process.Command = [fatbinary, "-64", *debug, "--create=out.fatbin", *options]
+        process.run_tool(command, "making the fatbin", cwd=Path(name))
+        fatbin = Path(name, "out.fatbin").read_bytes()
+    job.keep("fatbin", fatbin)
+    return fatbin
+
+
+def _keep_launchable(
+    module: ir.Module, registers: dict[str, int], code: DeviceCode, job: Job
+) -> bool:
+    """Cap registers so that any block size which fitted without hooks still does."""
+    at_risk = [
+        kernel
+        for kernel in module.kernels
+        if registers.get(kernel.name, 0) > _REGISTERS_FOR_FULL_BLOCK
+        and not any(attribute.startswith(_LAUNCH_BOUNDS) for attribute in kernel.attributes)
+    ]
+    if not at_risk or not code.uninstrumented:
+        return False
+    _, before = _make_image(ir.Module(code.uninstrumented()), code, job, keep=False)
+    capped = False
+    for kernel in at_risk:
+        # A kernel that a pass cloned is named after its original, with a suffix.
+        original = max(
+            (name for name in before if kernel.name.startswith(name)), key=len, default=""
+        )
+        allowed = _registers_for_same_blocks(before.get(original, 0))
+        if registers[kernel.name] > allowed:
+            kernel.attributes = [*kernel.attributes, f'"nvvm.maxnreg"="{allowed}"']
+            capped = True
+    return capped
+
+
+def _registers_for_same_blocks(used: int) -> int:
+    """A quarter of a multiprocessor has 512 registers for each lane, handed out in eights."""
+    warps = 512 // max(_REGISTERS_FOR_FULL_BLOCK, -(-used // 8) * 8)
+    return min(255, 512 // warps // 8 * 8)
+
+
+def _ptxas_options(job: Job) -> list[str]:
+    """The fatbin has them too, for when the driver compiles the PTX."""
+    if job.flags.is_device_debuggable:
+        return ["-g", "--dont-merge-basicblocks", "--return-at-end", *job.flags.ptxas]
+    return [f"-O{job.flags.device_level}", "--generate-line-info", *job.flags.ptxas]
+
+
+def _emit_ptx(text: str, arch: str, job: Job) -> str:
+    module = ir.Module(text)
+    _fit_debug_info_to_ptxas(module, job)
+    if _SIGNAL_FENCE in text:
+        _lower_signal_fences(module)
+    exposed = busy_functions.expose(module, text)
+    try:
+        ptx = llvm.emit_assembly(str(module), machine(arch), job.flags.device_level)
+    except llvm.LLVMAborted as error:
+        raise InstrumentError(
+            f"{job.source}: making PTX for {arch} failed. {error.cause}",
+            f"if the code uses an instruction that {arch} lacks, pass a newer --arch",
+        ) from None
+    return busy_functions.hide(ptx, exposed)
+
+
+def _lower_signal_fences(module: ir.Module) -> None:
+    """LLVM's back end aborts on them. They bind only the compiler."""
+    for function in module.definitions:
+        for fence in [each for each in function.instructions if _SIGNAL_FENCE in each.text]:
+            ir.Builder.before(fence).emit('call void asm sideeffect "", "~{memory}"()')
+            fence.erase()
+
+
+def _fit_debug_info_to_ptxas(module: ir.Module, job: Job) -> None:
+    """It cannot escape a quote in a file's name, and optimises no code that has DWARF."""
+    for reference in module.metadata.references():
+        if (node := module.metadata.text(reference)).startswith("!DIFile("):
+            module.metadata[reference] = node.replace("\\22", "'")
+        elif node.startswith("distinct !DICompileUnit(") and not job.flags.is_device_debuggable:
+            kind = f"emissionKind: {module.metadata[reference].fields.get('emissionKind')}"
+            if not kind.endswith("NoDebug"):
+                module.metadata[reference] = node.replace(kind, "emissionKind: DebugDirectivesOnly")
+
+
+def _assemble(ptx: str, arch: str, job: Job, *more: str) -> tuple[bytes, dict[str, int]]:
+    """The cubin, and each kernel's registers."""
+    with tempfile.TemporaryDirectory() as name:
+        Path(name, "device.ptx").write_text(ptx)
+        ptxas = job.toolchain.cuda.program("ptxas")
+        command: process.Command = [ptxas, "-v", f"-arch={arch}", *_ptxas_options(job)]
+        command = [*command, *more, "device.ptx", "-o", "out"]
+        said = process.run_tool(command, f"ptxas for {job.source}", cwd=Path(name)).stderr
+        cubin = Path(name, "out").read_bytes()
+    verbose = "-v" in job.flags.ptxas
+    job.messages.extend(line for line in said.splitlines(True) if verbose or "warning" in line)
+    return cubin, {kernel: int(count) for kernel, count in _ENTRY_REGISTERS.findall(said)}

@@ -1,0 +1,84 @@
+"""Keeps a tensor map that a kernel takes by value where the hardware can read it.
+
+Taking a parameter's address copies it to local memory, unless it is `__grid_constant__`. Headers
+such as CUTLASS's leave that word out under clang, and a tensor copy from local memory faults.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from instrument import ir
+from instrument.analysis.calls import Calls
+
+_GRID_CONSTANT = '"nvvm.grid_constant"'
+_USES_MAP = re.compile(r"tensormap|\.bulk\.(prefetch\.)?tensor\b")
+_MAP_BYTES = 128
+_MOVES = ("getelementptr", "addrspacecast", "bitcast", "phi", "select", "freeze")
+_WRITES_FIRST_ARGUMENT = ("llvm.memcpy", "llvm.memmove", "llvm.memset")
+
+
+def keep_in_place(module: ir.Module) -> None:
+    """Mark each parameter that could hold a map, and that its kernel does not write."""
+    kernels = [k for k in module.kernels if any(_may_hold_map(module, p) for p in k.parameters)]
+    if not kernels:
+        return
+    users = Calls(module).reaching(lambda function: bool(_USES_MAP.search(str(function))))
+    for kernel in (each for each in kernels if each in users):
+        parameters = tuple(
+            replace(each, attributes=(*each.attributes, _GRID_CONSTANT))
+            if _may_hold_map(module, each) and not _is_written(kernel, each.value)
+            else each
+            for each in kernel.parameters
+        )
+        kernel.set_signature(replace(kernel.signature, parameters=parameters))
+
+
+def _may_hold_map(module: ir.Module, parameter: ir.Parameter) -> bool:
+    """A map must lie on a multiple of 64 bytes."""
+    alignments = (int(word.split()[1]) for word in parameter.attributes if word[:6] == "align ")
+    return (
+        parameter.by_value is not None
+        and _GRID_CONSTANT not in parameter.attributes
+        and module.layout.size(parameter.by_value) >= _MAP_BYTES
+        and max(alignments, default=1) >= 64
+    )
+
+
+def _is_written(kernel: ir.Function, parameter: ir.Value) -> bool:
+    """The address is followed into callees, and through the stack slots of unoptimised code."""
+    reached = [(kernel, parameter)]
+    seen = set(reached)
+    for function, pointer in reached:
+        for user in function.users(pointer):
+            if _writes_through(user, pointer):
+                return True
+            fresh = [each for each in _derived(user, pointer) if each not in seen]
+            seen.update(fresh)
+            reached += fresh
+    return False
+
+
+def _writes_through(user: ir.Instruction, pointer: ir.Value) -> bool:
+    if user.opcode == "store":
+        return user.operands[1] == pointer
+    if user.opcode in ("atomicrmw", "cmpxchg"):
+        return user.operands[0] == pointer
+    return (user.callee or "").startswith(_WRITES_FIRST_ARGUMENT) and user.arguments[0] == pointer
+
+
+def _derived(user: ir.Instruction, pointer: ir.Value) -> list[tuple[ir.Function, ir.Value]]:
+    function = user.function
+    if user.opcode in _MOVES:
+        return [(function, user.value)]
+    if user.opcode == "store":
+        slot = user.operands[1]
+        loads = function.users(slot) if slot.is_local else []
+        return [(function, each.value) for each in loads if each.opcode == "load"]
+    if (callee := function.module.function(user.callee)) and not callee.is_declaration:
+        passed = zip(user.arguments, callee.parameters, strict=False)
+        return [
+            (callee, each.value) for given, each in passed if given == pointer and not each.by_value
+        ]
+    return []

@@ -1,0 +1,1 @@
+"""OpenCL C on devices that take SPIR-V. See docs/opencl.md."""

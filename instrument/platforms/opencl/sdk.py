@@ -1,0 +1,108 @@
+"""Finds an OpenCL device that takes SPIR-V, and installs PoCL into the cache when there is none."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from instrument.support import cache, process
+from instrument.support.errors import InstrumentError
+from instrument.toolchain import conda
+
+_LOADER = "libOpenCL.so.1"
+_POCL = ("pocl-cpu 7.*", "ocl-icd", "opencl-headers")
+_MEND = "install an OpenCL driver that takes SPIR-V, or set INSTRUMENT_OPENCL to a libOpenCL.so"
+_WORKER = [sys.executable, "-P", "-S", str(Path(__file__).with_name("worker.py"))]
+
+
+@dataclass(frozen=True)
+class Device:
+    loader: str
+    """A path, or the name by which the system finds its own."""
+    index: int
+    platform: str
+    platform_version: str
+    name: str
+    driver_version: str
+    kind: str
+    takes_spirv: bool
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.platform} {self.driver_version})"
+
+    @property
+    def identity(self) -> bytes:
+        """Whose binaries it takes, as runtime/opencl/library.cpp spells it."""
+        parts = self.platform, self.platform_version, self.name, self.driver_version
+        return os.fsencode("\n".join(parts))
+
+    def compile(self, spirv: bytes, what: object) -> bytes:
+        def make() -> cache.Product:
+            with tempfile.TemporaryDirectory() as name:
+                output = Path(name, "binary")
+                command = [*_WORKER, self.loader, str(self.index), str(output)]
+                process.run_tool(command, f"compiling {what} for {self}", stdin=spirv)
+                return cache.Product(output.read_bytes())
+
+        return cache.obtain(cache.digest("opencl binary", self.identity, spirv), make).data
+
+    def host_flags(self) -> list[str]:
+        """With which a host program finds OpenCL's headers, and this device's loader."""
+        folder = Path(self.loader).parent if os.path.isabs(self.loader) else None
+        places = [*([folder.parent / "include"] if folder else []), Path("/usr/include")]
+        headers = next((each for each in places if (each / "CL" / "cl.h").exists()), None)
+        if not headers:
+            mend = "install OpenCL's headers (on Debian or Ubuntu: apt install opencl-headers)"
+            headers = conda.obtain("opencl-headers", ["opencl-headers"], mend) / "include"
+        flags = [f"-I{headers}"] * (headers != places[-1])
+        flags += [f"-L{folder}", f"-Wl,-rpath,{folder}"] if folder else []
+        return [*flags, f"-l:{Path(self.loader).name}"]
+
+
+def find_device(wanted: str = "", *, only_cpu: bool = False, install: bool = True) -> Device:
+    """The first GPU, or else the first device, that has `wanted` in its or its platform's name."""
+    seen: list[Device] = []
+    for loader in _loaders(install):
+        devices = _list(loader)
+        seen += devices
+        fitting = [
+            each
+            for each in devices
+            if each.takes_spirv
+            and wanted.casefold() in str(each).casefold()
+            and (each.kind == "cpu" or not only_cpu)
+        ]
+        if fitting:
+            return min(fitting, key=lambda each: each.kind != "gpu")
+    found = "".join(f"\n  {each}{', without SPIR-V' * (not each.takes_spirv)}" for each in seen)
+    which = f" matches {wanted!r} and" * bool(wanted)
+    raise InstrumentError(
+        f"no OpenCL {'CPU ' * only_cpu}device{which} takes SPIR-V{found and '; there are:'}{found}",
+        "give part of one's name to --opencl-device" if wanted and seen else _MEND,
+    )
+
+
+def _loaders(install: bool) -> Iterator[str]:
+    if named := os.environ.get("INSTRUMENT_OPENCL"):
+        if not Path(named).is_file():
+            raise InstrumentError(f"INSTRUMENT_OPENCL is {named}, which is not a file", _MEND)
+        yield os.path.abspath(named)
+    else:
+        yield _LOADER
+        yield str(conda.obtain("pocl", _POCL, _MEND, install=install) / "lib" / _LOADER)
+
+
+def _list(loader: str) -> list[Device]:
+    try:
+        said = process.run_tool([*_WORKER, loader], f"asking {loader} for its devices").stdout
+    except process.ToolFailed as error:
+        if loader == _LOADER:  # the system need not have one
+            return []
+        raise InstrumentError(error.cause, _MEND) from None
+    listing = next(line for line in reversed(said.splitlines()) if line.startswith(("[{", "[]")))
+    return [Device(loader, index, **each) for index, each in enumerate(json.loads(listing))]

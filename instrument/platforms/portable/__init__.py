@@ -1,0 +1,1 @@
+"""This package holds what the platforms share whose host code we do not compile."""

@@ -1,0 +1,1 @@
+"""SYCL, through Intel's DPC++. See docs/sycl.md."""

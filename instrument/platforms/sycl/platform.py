@@ -1,0 +1,77 @@
+"""`DeviceBuild`'s steps for the device code of a whole SYCL program, as DPC++ links it."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from instrument import ir
+from instrument.dialects import spirv_copies
+from instrument.dialects.dialect import Dialect
+from instrument.dialects.sycl import SyclDialect, mark_captures
+from instrument.ir import downgrade, used_lists
+from instrument.pipeline.job import Job
+from instrument.platforms.opencl.platform import SpirBackend
+from instrument.platforms.portable import state_buffer
+from instrument.platforms.sycl import debugging as sycl_debugging
+
+AS_WRITTEN = "instrument-as-written"
+"""An attribute of the functions that we compiled, which have lines and are not optimised."""
+
+_VARIABLE = "__instrument_binding"  # a `Binding`, of runtime/sycl/launcher.cpp
+_VIRTUAL = '"indirectly-callable"'
+_HOST_ACCESS, _READ_AND_WRITE = 6147, 2  # a decoration of SPIR-V, and its operand
+
+
+class SyclBackend(SpirBackend):
+    def __init__(self, owner: int) -> None:
+        """`owner` tells this program's device code from that of other libraries in a process."""
+        self._owner = owner
+
+    def dialect(self, module: ir.Module) -> Dialect:
+        return SyclDialect(module)
+
+    def before_tools(self, module: ir.Module, job: Job, *, has_tools: bool) -> None:
+        downgrade.drop_lifetimes(module)
+        if has_tools:
+            _release_functions(module)
+            spirv_copies.define(module)
+            mark_captures(module)
+            sycl_debugging.prepare(module, job)
+        super().before_tools(module, job, has_tools=has_tools)
+
+    def bind_state(self, module: ir.Module, job: Job, arch: str) -> ir.Module:
+        """Through a variable, since host code has already been told the kernels' arguments."""
+        decoration = module.metadata.add(
+            f'!{{i32 {_HOST_ACCESS}, i32 {_READ_AND_WRITE}, !"{_VARIABLE}"}}'
+        )
+        # The only linkage that lets the runtime link two images which both have it.
+        variable = module.add_variable(
+            f"@{_VARIABLE} = linkonce_odr dso_local addrspace(1) global {{ i64, i64 }} "
+            f"{{ i64 0, i64 {self._owner} }}, align 8, "
+            f"!spirv.Decorations {module.metadata.add(f'!{{{decoration}}}')}"
+        )
+        for function in module.definitions:
+            # DPC++ puts virtual functions in an image of their own, and links that at run time.
+            if any(word.startswith(_VIRTUAL) for word in function.attributes):
+                function.linkage = "weak_odr"
+            calls = [each for each in function.instructions if each.callee == state_buffer.ACCESSOR]
+            # A kernel with no hook reads it too, or it would pass for one that we never saw.
+            if calls or function.is_kernel:
+                builder = ir.Builder.at_start(function.blocks[0])
+                volatile = "" if calls else "volatile "
+                address = builder.emit(f"load {volatile}i64, {variable.value}, align 8", ir.I64)
+                state = builder.convert(address, ir.PointerType(1))
+                for call in calls:
+                    call.replace_with(state)
+        if accessor := module.function(state_buffer.ACCESSOR):
+            module.erase(accessor)
+        return module
+
+    def check_defined(self, module: ir.Module, job: Job, elsewhere: Container[str]) -> None:
+        """DPC++ does that, and knows what its runtime adds."""
+
+
+def _release_functions(module: ir.Module) -> None:
+    """DPC++ lists them to draw them from archives. Once inlined, they would stay as dead copies."""
+    helpers = {function.name for function in module.functions if not function.is_kernel}
+    used_lists.release(module, helpers, ["llvm.used"])

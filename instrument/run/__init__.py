@@ -1,0 +1,1 @@
+"""This package runs an instrumented program, and makes its report."""
