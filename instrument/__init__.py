@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from instrument import ir, sites
+    from instrument import analysis, ir, sites
     from instrument.jit.module import Module, compile
     from instrument.jit.tenant import KernelError
     from instrument.jit.triton_kernels import TritonKernels
@@ -44,6 +44,7 @@ __all__ = [
     "Table",
     "Tool",
     "TritonKernels",
+    "analysis",
     "compile",
     "demangle",
     "guard",

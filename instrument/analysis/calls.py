@@ -16,7 +16,7 @@ def is_cold(call: ir.Instruction) -> bool:
     return bool(callee and "cold" in callee.attributes)
 
 
-class Calls:
+class CallGraph:
     """A snapshot of a module's call graph. An indirect call may reach any address that is taken."""
 
     def __init__(self, module: ir.Module) -> None:

@@ -7,8 +7,8 @@ from contextlib import nullcontext
 from functools import partial
 
 from instrument import ir
-from instrument.dialects import address_spaces
-from instrument.dialects.address_spaces import to_generic
+from instrument.analysis import address_spaces
+from instrument.analysis.address_spaces import to_generic
 from instrument.sites import Kind, Operand, Ordering, Scope, Site, Verdicts
 
 _ORDERINGS: dict[str | None, Ordering] = {

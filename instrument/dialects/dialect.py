@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from instrument import ir
+from instrument.analysis import address_spaces
+from instrument.analysis.generic_pointers import GenericPointers
+from instrument.analysis.spaces import Spaces
 from instrument.dialects import (
-    address_spaces,
     amdgcn_assembly,
     amdgcn_intrinsics,
     clusters,
@@ -19,8 +21,6 @@ from instrument.dialects import (
     ptx,
     spirv,
 )
-from instrument.dialects.generic_pointers import GenericPointers
-from instrument.dialects.spaces import Spaces
 from instrument.sites import Site, Space
 from instrument.support.names import demangle
 

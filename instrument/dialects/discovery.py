@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from instrument import ir
+from instrument.analysis.stack import slot_uses
 from instrument.dialects import core, device_runtime
 from instrument.dialects.dialect import Dialect, dialect_of
-from instrument.dialects.stack import slot_uses
 from instrument.sites import Side, Site
 from instrument.support.names import demangle
 

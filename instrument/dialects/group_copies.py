@@ -7,7 +7,8 @@ between them and copy at once, and the wait may be a barrier.
 from __future__ import annotations
 
 from instrument import ir
-from instrument.dialects import address_spaces, mangling
+from instrument.analysis import address_spaces
+from instrument.dialects import mangling
 
 _COPIES = ("async_work_group_copy", "async_work_group_strided_copy")
 _LOCAL_ID, _LOCAL_SIZE, _BARRIER = "_Z12get_local_idj", "_Z14get_local_sizej", "_Z7barrierj"

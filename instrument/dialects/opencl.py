@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from instrument import ir
-from instrument.dialects import address_spaces, core, mangling
+from instrument.analysis import address_spaces
+from instrument.dialects import core, mangling
 from instrument.sites import Kind, Ordering, Scope, Site
 
 Sites = Iterator[tuple[Site, ir.Value | None]]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 
 from instrument import ir
+from instrument.analysis.generic_pointers import CAPTURES
+from instrument.analysis.stack import slot_uses
 from instrument.dialects import core, mangling, opencl, spirv
 from instrument.dialects.dialect import Sites, SpirDialect
-from instrument.dialects.generic_pointers import CAPTURES
-from instrument.dialects.stack import slot_uses
 from instrument.support.names import demangle, plain_name
 
 # A later step of DPC++ defines these, and they touch none of the program's data.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from instrument import ir
-from instrument.analysis.calls import Calls
+from instrument.analysis.calls import CallGraph
 from instrument.ir import used_lists
 from instrument.pipeline import counters, debugging, hooks_file, linking
 from instrument.pipeline.instrumenter import Instrumenter, refuse_if_instrumented
@@ -30,7 +30,7 @@ def _kernels_using(function: ir.Function) -> list[str] | None:
     tables = (each for each in module.variables if not each.name.startswith("llvm."))
     if any(function.name in each.mentioned_symbols() for each in tables):
         return None
-    calls = Calls(module)
+    calls = CallGraph(module)
     return [each.name for each in module.kernels if function.name in calls.symbols_reached(each)]
 
 
@@ -97,7 +97,7 @@ class DeviceBuild:
                 module = self._transform(module, _CLEAN_UP)
         module = self._backend.bind_state(module, job, self._arch)
         if self._recipe.device == "gpu":
-            calls = Calls(module)  # a kernel that launches itself gets a new stack each time
+            calls = CallGraph(module)  # a kernel that launches itself gets a new stack each time
             recursing = calls.reaching(lambda each: not each.is_kernel and calls.is_recursive(each))
             self._table.recursive_kernels |= {each.name for each in recursing if each.is_kernel}
         return DeviceCode(

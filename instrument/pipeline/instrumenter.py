@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from instrument import ir
-from instrument.analysis.calls import Calls
-from instrument.dialects import address_spaces
+from instrument.analysis import address_spaces
+from instrument.analysis.calls import CallGraph
 from instrument.dialects.dialect import Dialect, dialect_of
 from instrument.dialects.discovery import Discovery, discover
 from instrument.ir import llvm
@@ -176,8 +176,8 @@ class Instrumenter:
         ]
 
     @cached_property
-    def _calls(self) -> Calls:
-        return Calls(self.module)
+    def _calls(self) -> CallGraph:
+        return CallGraph(self.module)
 
     def kernels_reaching(self, function: ir.Function) -> tuple[str, ...]:
         return self._reaching_kernels.get(function, ())

@@ -13,8 +13,8 @@ from collections.abc import Callable, Collection
 from itertools import count
 
 from instrument import ir
-from instrument.dialects import address_spaces
-from instrument.dialects.stack import PIN, SlotAccess, SlotUses, slot_uses
+from instrument.analysis import address_spaces
+from instrument.analysis.stack import PIN, SlotAccess, SlotUses, slot_uses
 from instrument.ir import llvm
 
 _MAX_ROUNDS = 10

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from instrument import ir
-from instrument.dialects import address_spaces
+from instrument.analysis import address_spaces
 from instrument.sites import RUNTIME_KINDS, Kind, Ordering, Scope, Selector, Site, Space
 from instrument.support.errors import InstrumentError
 

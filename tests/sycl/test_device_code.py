@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import seeded
 
 from instrument import ir
-from instrument.dialects.generic_pointers import GenericPointers
+from instrument.analysis.generic_pointers import GenericPointers
 from instrument.ir import llvm
 from instrument.ir.downgrade import for_llvm_21
 from instrument.ir.values import quote

@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Iterator
 
 from instrument import ir
-from instrument.analysis.calls import Calls, is_cold
+from instrument.analysis.calls import CallGraph, is_cold
 from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import Emitter, Word
 from instrument.platforms.cpu.ptx_threads import active_lanes
@@ -48,7 +48,7 @@ def _may_be_shared(function: ir.Function, pointer: ir.Value, seen: set[ir.Value]
     return source.is_call
 
 
-def track_positions(calls: Calls) -> None:
+def track_positions(calls: CallGraph) -> None:
     converging = calls.reaching(lambda function: _CONVERGE in calls.mentions[function])
     numbers = itertools.count(1)
     for function in filter(converging.__contains__, calls.callees):

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from instrument import ir
-from instrument.analysis.calls import Calls
+from instrument.analysis.calls import CallGraph
 from instrument.platforms.cpu import abi, intrinsics
 from instrument.platforms.cpu.emitter import PURE_FUNCTIONS, Emitter
 from instrument.platforms.cpu.shared_memory import round_up
@@ -66,7 +66,7 @@ def _share_if_read_only(parameter: ir.Parameter) -> ir.Parameter:
     return replace(parameter, attributes=tuple(kept))
 
 
-def can_run_rows(kernel: ir.Function, calls: Calls) -> bool:
+def can_run_rows(kernel: ir.Function, calls: CallGraph) -> bool:
     """Whether its threads only compute, so that one loop can run many, and run them again."""
     for name in calls.symbols_reached(kernel):
         is_runtime = name.startswith(abi.RUNTIME_PREFIX) and name not in PURE_FUNCTIONS

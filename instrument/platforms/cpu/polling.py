@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from instrument import ir
-from instrument.analysis.calls import Calls, is_cold
+from instrument.analysis.calls import CallGraph, is_cold
 from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import Emitter
 
@@ -33,7 +33,7 @@ def is_poll(instruction: ir.Instruction) -> bool:
     return opcode in ("cmpxchg", "fence") or instruction.callee in _POLLING_CALLS
 
 
-def add_pauses(calls: Calls) -> None:
+def add_pauses(calls: CallGraph) -> None:
     polls = {f: [i for i in f.instructions if is_poll(i)] for f in calls.callees}
     polling = calls.reaching(lambda function: bool(polls[function]))
     # Functions that do no more than wrap a poll, as atomicCAS does until it is inlined.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from instrument import ir
-from instrument.analysis.calls import Calls
+from instrument.analysis.calls import CallGraph
 from instrument.ir import used_lists
 from instrument.platforms.cpu import (
     abi,
@@ -52,7 +52,7 @@ def make_native(
     lowering.lower_library_calls(module)
     handles = children.make_handles(module)
     variables = make_variables_local(module)
-    calls = Calls(module)
+    calls = CallGraph(module)
     stacks, shared = Stacks(calls), SharedMemory(module, calls)
     for function in module.definitions:
         shared.expand_constants(function)
@@ -63,7 +63,7 @@ def make_native(
         entry.refuse_clusters(function)
     stacks.add_checks()
 
-    calls = Calls(module)
+    calls = CallGraph(module)
     rows = {kernel for kernel in module.kernels if optimise and entry.can_run_rows(kernel, calls)}
     polling.add_pauses(calls)
     convergence.track_positions(calls)

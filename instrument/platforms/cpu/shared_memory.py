@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from instrument import ir
-from instrument.analysis.calls import Calls
+from instrument.analysis.calls import CallGraph
 from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import Emitter
 from instrument.support.errors import InstrumentError
@@ -19,7 +19,7 @@ def round_up(size: int, alignment: int) -> int:
 class SharedMemory:
     """A variable has the same offset in all kernels, since a function may serve several."""
 
-    def __init__(self, module: ir.Module, calls: Calls) -> None:
+    def __init__(self, module: ir.Module, calls: CallGraph) -> None:
         self._module = module
         self._variables = {
             v.name: v for v in module.variables if v.address_space == abi.SHARED_SPACE

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from instrument import ir
-from instrument.analysis.calls import Calls
+from instrument.analysis.calls import CallGraph
 from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import Emitter, Word
 
@@ -11,7 +11,7 @@ from instrument.platforms.cpu.emitter import Emitter, Word
 class Stacks:
     """Made before lowering, whose own stack slots are not the program's."""
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: CallGraph) -> None:
         self._calls = calls
         self._frame_bytes: dict[ir.Function, int] = {}
         self._dynamic: dict[ir.Function, list[ir.Instruction]] = {}

@@ -10,7 +10,7 @@ import re
 from dataclasses import replace
 
 from instrument import ir
-from instrument.analysis.calls import Calls
+from instrument.analysis.calls import CallGraph
 
 _GRID_CONSTANT = '"nvvm.grid_constant"'
 _USES_MAP = re.compile(r"tensormap|\.bulk\.(prefetch\.)?tensor\b")
@@ -24,7 +24,7 @@ def keep_in_place(module: ir.Module) -> None:
     kernels = [k for k in module.kernels if any(_may_hold_map(module, p) for p in k.parameters)]
     if not kernels:
         return
-    users = Calls(module).reaching(lambda function: bool(_USES_MAP.search(str(function))))
+    users = CallGraph(module).reaching(lambda function: bool(_USES_MAP.search(str(function))))
     for kernel in (each for each in kernels if each in users):
         parameters = tuple(
             replace(each, attributes=(*each.attributes, _GRID_CONSTANT))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from instrument import ir
+from instrument.analysis.generic_pointers import CAPTURES
 from instrument.dialects import mangling
-from instrument.dialects.generic_pointers import CAPTURES
 from instrument.pipeline.debugging import parse_record
 from instrument.pipeline.job import Job
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from instrument import ir
-from instrument.dialects import address_spaces
+from instrument.analysis import address_spaces
 
 PIN = "__instrument_pin"
 _NO_ACCESS = ("llvm.lifetime.", "llvm.invariant.", "llvm.assume", PIN)

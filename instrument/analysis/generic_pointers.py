@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from instrument import ir
-from instrument.dialects.address_spaces import SPIR
+from instrument.analysis.address_spaces import SPIR
 from instrument.sites import Space
 
 CAPTURES = "instrument.captures"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from instrument import ir
-from instrument.dialects import address_spaces
+from instrument.analysis import address_spaces
 from instrument.sites import Space
 
 _PASS_THROUGH = ("getelementptr", "addrspacecast", "freeze", "bitcast", "inttoptr", "ptrtoint")
