@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from instrument import analysis, ir, sites
     from instrument.jit.module import Module, compile
-    from instrument.jit.tenant import KernelError
+    from instrument.jit.session import KernelError
     from instrument.jit.triton_kernels import TritonKernels
     from instrument.plugin.context import Context
     from instrument.plugin.hooks import guard, hook
+    from instrument.plugin.results import ProcessResults, Results
     from instrument.plugin.state import Counters, Records
     from instrument.plugin.tool import Pass, Tool
     from instrument.repl.interpreter import Interpreter
     from instrument.repl.magic import load_ipython_extension
     from instrument.repl.step import Stopped
-    from instrument.results.exhibits import Picture, Table
-    from instrument.results.model import Finding, Measurement, Report, SiteInfo
-    from instrument.results.raw import ProcessResults, Results
+    from instrument.reports.report import Report
+    from instrument.results.model import Finding, Measurement, Picture, SiteInfo, Table
     from instrument.sites import Site
     from instrument.support.errors import InstrumentError
     from instrument.support.names import demangle
@@ -58,19 +58,19 @@ __all__ = [
 _HOMES = {
     "support.errors": ("InstrumentError",),
     "jit.module": ("Module", "compile"),
-    "jit.tenant": ("KernelError",),
+    "jit.session": ("KernelError",),
     "jit.triton_kernels": ("TritonKernels",),
     "support.names": ("demangle",),
     "plugin.context": ("Context",),
     "plugin.hooks": ("guard", "hook"),
+    "plugin.results": ("ProcessResults", "Results"),
     "plugin.state": ("Counters", "Records"),
     "plugin.tool": ("Pass", "Tool"),
     "repl.interpreter": ("Interpreter",),
     "repl.magic": ("load_ipython_extension",),
     "repl.step": ("Stopped",),
-    "results.exhibits": ("Picture", "Table"),
-    "results.model": ("Finding", "Measurement", "Report", "SiteInfo"),
-    "results.raw": ("ProcessResults", "Results"),
+    "reports.report": ("Report",),
+    "results.model": ("Finding", "Measurement", "Picture", "SiteInfo", "Table"),
     "sites": ("Site",),
 }
 

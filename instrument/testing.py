@@ -19,7 +19,8 @@ from instrument.platforms.cuda.lowering import DEFAULT_ARCH
 from instrument.plugin.loading import ToolSpec, load_all
 from instrument.plugin.tool import Pass
 from instrument.reports import text
-from instrument.results.model import Finding, Report
+from instrument.reports.report import Report
+from instrument.results.model import Finding
 from instrument.run import running
 from instrument.support import cache
 from instrument.support.errors import InstrumentError

@@ -16,7 +16,7 @@ from instrument.ir import llvm
 from instrument.plugin import loading
 from instrument.reports import text
 from instrument.results import merging
-from instrument.results.raw import make_report
+from instrument.run.reporting import make_report
 from instrument.toolchain.flags import sort_flags
 
 hypothesis = pytest.importorskip("hypothesis")

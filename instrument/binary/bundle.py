@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 
 import cramjam
 
-from instrument.binary.elf import Damaged, round_up
+from instrument.binary.elf import round_up
 from instrument.binary.fatbin import MAX_IMAGE_BYTES
+from instrument.support.damage import Damaged
 
 _PLAIN, _COMPRESSED = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"
 MAGICS = _PLAIN, _COMPRESSED

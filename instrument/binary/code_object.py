@@ -9,8 +9,8 @@ from typing import Any
 
 import msgpack
 
-from instrument.binary.elf import Damaged, Elf, Symbol, round_up
-from instrument.results.journal import DAMAGE, must_be
+from instrument.binary.elf import Elf, Symbol, round_up
+from instrument.support.damage import DAMAGE, Damaged, must_be
 
 _NOTE = struct.Struct("<III")  # the sizes of its name and of its content, and its type
 _METADATA = b"AMDGPU\0", 32

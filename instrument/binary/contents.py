@@ -1,21 +1,18 @@
-"""Opens any supported file, and finds the device code and site tables in it."""
+"""Opens any supported file, and finds the device code in it."""
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from instrument.binary import bundle, fatbin, interface
 from instrument.binary import elf as elves
-from instrument.binary.elf import Damaged, Elf, Section
+from instrument.binary.elf import Elf, Section
 from instrument.binary.fatbin import Fatbin, Image
 from instrument.binary.interface import Interface
-from instrument.results.journal import DAMAGE, must_be, sites_of
-from instrument.results.model import SiteInfo
+from instrument.support.damage import Damaged
 from instrument.support.errors import InstrumentError
 from instrument.support.files import read_bytes
 
@@ -29,16 +26,6 @@ _MEMBER_HEADER_BYTES = 60
 class Embedded:
     fatbin: Fatbin
     section: Section | None
-
-
-@dataclass(frozen=True)
-class Unit:
-    """A source that we instrumented."""
-
-    source: str
-    device: str
-    tools: dict[str, dict[str, str]]
-    sites: list[SiteInfo]
 
 
 @dataclass(frozen=True)
@@ -113,18 +100,3 @@ def interface_of(image: Image) -> Interface:
         return Interface(image.arch)
     code = image.code()
     return interface.of_ptx(code) if image.kind == "ptx" else interface.of_cubin(Elf(code))
-
-
-def units_of(elf: Elf) -> Iterator[Unit]:
-    for section in elf.named(".instrument"):
-        for text in filter(None, elf.data(section).split(b"\0")):
-            try:
-                yield _unit(json.loads(text))
-            except DAMAGE:
-                raise Damaged("a site table is malformed") from None
-
-
-def _unit(table: dict[str, Any]) -> Unit:
-    sites = sites_of(table, "device") + sites_of(table, "host")
-    tools = {str(tool["name"]): dict(tool["options"].items()) for tool in table["tools"]}
-    return Unit(must_be(str, table["source"]), must_be(str, table["device"]), tools, sites)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,24 +13,12 @@ from elftools.construct import ConstructError
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
-from instrument.support.errors import InstrumentError
+from instrument.support.damage import Damaged
 
 MAGIC = b"\x7fELF"
 MAX_NAME_BYTES = 1 << 16
 _HOSTS = ("EM_X86_64", "EM_AARCH64", "EM_PPC64", "EM_386")
 _EXTENDED_INDEX = 0xFFFF
-
-
-class Damaged(Exception):
-    """Says what is wrong with some bytes; `reading` adds whose they are."""
-
-
-@contextmanager
-def reading(what: object) -> Iterator[None]:
-    try:
-        yield
-    except Damaged as error:
-        raise InstrumentError(f"{what} is damaged: {error}") from None
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from elftools.elf.constants import P_FLAGS
 
 from instrument.binary import fatbin, sections
-from instrument.binary.elf import Damaged, Elf, Record, Section, round_up
+from instrument.binary.elf import Elf, Record, Section, round_up
 from instrument.binary.fatbin import Fatbin, Image
+from instrument.support.damage import Damaged
 from instrument.support.errors import InstrumentError
 
 _WRAPPERS = ".nvFatBinSegment"  # what a program hands to CUDA: a magic number, then a pointer

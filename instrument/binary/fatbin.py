@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import cramjam
 
-from instrument.binary.elf import Damaged
+from instrument.support.damage import Damaged
 
 MAGIC = struct.pack("<I", 0xBA55ED50)
 MAX_IMAGE_BYTES = 1 << 29

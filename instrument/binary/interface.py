@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from instrument.binary import code_object
-from instrument.binary.elf import Damaged, Elf, Symbol, round_up
+from instrument.binary.elf import Elf, Symbol, round_up
+from instrument.support.damage import Damaged
 
 Parameters = list[tuple[int, int]]
 """The offset and size of each, in bytes."""

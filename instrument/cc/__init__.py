@@ -20,7 +20,7 @@ def _run() -> int:
     if sys.dont_write_bytecode and not os.path.exists(str(__spec__.cached)):
         sys.pycache_prefix, sys.dont_write_bytecode = str(cache.directory("bytecode")), False
     gc.disable()
-    from instrument.cc import arguments, head_start, settings
+    from instrument.cc import arguments, prefetch, settings
 
     if settings.is_all_sycl() or arguments.asks_for_sycl(sys.argv[1:]):
         from instrument.cc import sycl
@@ -30,7 +30,7 @@ def _run() -> int:
     command = arguments.parse(settings.with_standing_flags(sys.argv[1:]))
     if command.has("-ccbin"):
         settings.use_host_compiler(command.value("-ccbin"))
-    head_start.begin(command)
+    prefetch.start(command)
     from instrument.cc import phases
 
     gc.freeze()

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from instrument.cc import disguise, settings
+from instrument.cc import nvcc_emulation, settings
 from instrument.cc.arguments import QUERIES, Command
 from instrument.cc.dependencies import make_rule
 from instrument.pipeline.device import DeviceBuild
@@ -50,7 +50,7 @@ def run(command: Command) -> int:
     request = _request(command)
     if command.has("-v"):
         arch = build.choose_archs(request.archs, request.device)[0]
-        console.relay(disguise.verbose_lines(Toolchain(), request.device, arch))
+        console.relay(nvcc_emulation.verbose_lines(Toolchain(), request.device, arch))
     if not command.sources and (not command.flags.linker or command.phase in _SUFFIXES):
         if command.has("-v"):
             return 0
@@ -75,7 +75,7 @@ def _answer(command: Command) -> str:
     if command.has("-h"):
         return _HELP
     if command.has("-V"):
-        return disguise.version(Toolchain().cuda)
+        return nvcc_emulation.version(Toolchain().cuda)
     if command.has("-code-ls", "-arch-ls"):
         kind = "sm" if command.has("-code-ls") else "compute"
         return "".join(f"{kind}_{number}\n" for number in nvidia.ARCHS)
@@ -86,7 +86,7 @@ def _answer(command: Command) -> str:
 
 def _request(command: Command) -> build.Request:
     specs, keep = [], None
-    if not any(source.name in disguise.PROBES for source in command.sources):
+    if not any(source.name in nvcc_emulation.PROBES for source in command.sources):
         specs = settings.tool_specs(os.environ.get("INSTRUMENT_TOOLS", ""))
         if command.phase in ("-c", "-link", "-lib") and any(map(Path.exists, command.sources)):
             settings.warn_if_no_tool_is_chosen()
@@ -96,7 +96,7 @@ def _request(command: Command) -> build.Request:
     device = settings.device()
     return build.Request(
         command.sources,
-        disguise.without_toolkit(command.flags),
+        nvcc_emulation.without_toolkit(command.flags),
         loading.load_all(specs),
         device=device,
         archs=settings.archs(command.archs, device),
@@ -116,7 +116,7 @@ def _job(request: build.Request, device: str) -> Job:
 
 def _link(command: Command, request: build.Request) -> None:
     toolchain = Toolchain()
-    folder = disguise.toolkit(toolchain.cuda, request.device) / "lib64"
+    folder = nvcc_emulation.toolkit(toolchain.cuda, request.device) / "lib64"
     linker = [*request.flags.linker, f"-L{folder}", f"-L{folder / 'stubs'}"]
     if any(each.startswith(("-lcu", "-lnv", "-lnpp")) for each in linker):
         # The loader does not know where pip puts CUDA's libraries.

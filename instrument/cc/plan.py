@@ -21,7 +21,7 @@ _LINKER = re.compile(r"(.*-)?(ld(\.\w+)?|lld|mold)")
 
 
 @dataclass(frozen=True)
-class Step:
+class Subcommand:
     words: tuple[str, ...]
 
     @property
@@ -39,8 +39,8 @@ class Step:
         pairs = zip(self.words, self.words[1:], strict=False)
         return "".join([value for name, value in pairs if name == option][-1:])
 
-    def replacing(self, old: str, new: str) -> Step:
-        return Step(tuple(new if word == old else word for word in self.words))
+    def replacing(self, old: str, new: str) -> Subcommand:
+        return Subcommand(tuple(new if word == old else word for word in self.words))
 
     @property
     def output(self) -> str:
@@ -49,14 +49,14 @@ class Step:
             return next(w for w in self.words if w.startswith("-output=")).partition("=")[2]
         return self.value("-o") if self.is_link else ""
 
-    def writing_to(self, path: Path) -> Step:
+    def writing_to(self, path: Path) -> Subcommand:
         if not self.is_link:
             return self.replacing(f"-output={self.output}", f"-output={path}")
         pairs = zip(("", *self.words), self.words, strict=False)
-        return Step(tuple(str(path) if before == "-o" else word for before, word in pairs))
+        return Subcommand(tuple(str(path) if before == "-o" else word for before, word in pairs))
 
-    def adding(self, words: Sequence[str]) -> Step:
-        return Step((*self.words, *words))
+    def adding(self, words: Sequence[str]) -> Subcommand:
+        return Subcommand((*self.words, *words))
 
     @property
     def compiles_device_code(self) -> bool:
@@ -74,7 +74,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Plan:
-    steps: Sequence[Step]
+    steps: Sequence[Subcommand]
     messages: str
     """The driver's own warnings and errors."""
 
@@ -84,7 +84,9 @@ def parse(text: str) -> Plan:
     for command, other in _LINE.findall(text):
         if command:
             quoted = re.findall(_WORD, command, re.S)
-            steps.append(Step(tuple(re.sub(r"\\(.)", r"\1", q[1:-1], flags=re.S) for q in quoted)))
+            steps.append(
+                Subcommand(tuple(re.sub(r"\\(.)", r"\1", q[1:-1], flags=re.S) for q in quoted))
+            )
         elif other.startswith(' "'):
             raise InstrumentError(
                 f"DPC++ printed a step that we cannot read: {other[:200].strip()}"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from instrument.platforms.cuda import lowering as nvidia
-from instrument.platforms.cuda.gpu import present_gpu
+from instrument.platforms.cuda.gpu import choose_device
 from instrument.support import console
 from instrument.support.errors import InstrumentError
 from instrument.toolchain.options import split_words
@@ -53,8 +53,7 @@ def is_all_sycl() -> bool:
 
 
 def device() -> str:
-    wanted = _wanted_device()
-    return wanted if wanted != "auto" else "gpu" if present_gpu() else "cpu"
+    return choose_device(_wanted_device())
 
 
 def archs(given: Sequence[str], device: str) -> list[str]:

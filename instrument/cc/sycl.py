@@ -10,7 +10,7 @@ from pathlib import Path
 
 from instrument.cc import plan, settings
 from instrument.cc.arguments import asks_for_sycl
-from instrument.cc.plan import Step
+from instrument.cc.plan import Subcommand
 from instrument.platforms.sycl.build import SyclLink
 from instrument.platforms.sycl.platform import AS_WRITTEN
 from instrument.platforms.sycl.sdk import Dpcpp, find_dpcpp
@@ -92,11 +92,11 @@ def _ask(command: process.Command, scratch: Path) -> plan.Plan:
     return found
 
 
-def _concerns_us(step: Step) -> bool:
+def _concerns_us(step: Subcommand) -> bool:
     return step.compiles_device_code or step.takes_linked_device_code or step.is_link
 
 
-def _check_targets(steps: Sequence[Step]) -> None:
+def _check_targets(steps: Sequence[Subcommand]) -> None:
     for step in steps:
         if step.compiles_device_code and not step.value("-triple").startswith("spir64"):
             raise InstrumentError(
@@ -106,7 +106,7 @@ def _check_targets(steps: Sequence[Step]) -> None:
 
 
 def _replay(
-    steps: Sequence[Step], dpcpp: Dpcpp, plugins: list[Pass], scratch: Path, keep: Path | None
+    steps: Sequence[Subcommand], dpcpp: Dpcpp, plugins: list[Pass], scratch: Path, keep: Path | None
 ) -> None:
     last = steps[-1]
     link = SyclLink(dpcpp, plugins, Path(last.output), keep) if last.is_link else None
@@ -126,14 +126,14 @@ def _replay(
         _run_step(step, scratch)
 
 
-def _as_written(step: Step) -> Step:
+def _as_written(step: Subcommand) -> Subcommand:
     """DPC++'s driver takes a request for lines alone as one for no optimisation, and drops it."""
     has_lines = any(word.startswith("-debug-info-kind=") for word in step.words)
     lines = [] if has_lines else ["-debug-info-kind=line-tables-only"]
     return step.adding([*lines, "-default-function-attr", AS_WRITTEN])
 
 
-def _with_runtime(step: Step, link: SyclLink, dpcpp: Dpcpp, scratch: Path) -> Step:
+def _with_runtime(step: Subcommand, link: SyclLink, dpcpp: Dpcpp, scratch: Path) -> Subcommand:
     # The loader does not know where DPC++ is.
     step = step.adding(["-rpath", str(dpcpp.library_directory)])
     if not (runtime := link.runtime()):
@@ -142,14 +142,14 @@ def _with_runtime(step: Step, link: SyclLink, dpcpp: Dpcpp, scratch: Path) -> St
     write_atomically(scratch / "runtime.o", runtime)
     # First, so that it is constructed before the program's own variables, and outlives them.
     linker, *rest = step.words
-    return Step((linker, str(scratch / "runtime.o"), *rest, *link.LINKER_FLAGS))
+    return Subcommand((linker, str(scratch / "runtime.o"), *rest, *link.LINKER_FLAGS))
 
 
-def _is_final(step: Step, scratch: Path) -> bool:
+def _is_final(step: Subcommand, scratch: Path) -> bool:
     return bool(step.output) and scratch not in Path(step.output).parents
 
 
-def _run_step(step: Step, scratch: Path) -> None:
+def _run_step(step: Subcommand, scratch: Path) -> None:
     """An object or a program is made beside the other files, and then put in its place whole."""
     output, made = step.output, scratch / "output"
     is_final = _is_final(step, scratch)

@@ -8,10 +8,13 @@ import re
 from argparse import Namespace
 from pathlib import Path
 
-from instrument.binary import replacing, sections, survey
+from instrument.binary import sections
 from instrument.binary.contents import Part, open_parts
-from instrument.binary.elf import Elf, reading
+from instrument.binary.elf import Elf
+from instrument.cli import inspection
+from instrument.platforms.cuda import replacing
 from instrument.support import console
+from instrument.support.damage import reading
 from instrument.support.errors import InstrumentError
 from instrument.support.files import check_output, make_folder, read_bytes, write_atomically
 
@@ -21,8 +24,8 @@ def inspect(arguments: Namespace) -> int:
         check_output(arguments.json, [arguments.binary])
     with reading(arguments.binary):
         parts = open_parts(arguments.binary)
-        found = survey.survey(parts)
-        for line in survey.describe(str(arguments.binary), found, with_sites=arguments.sites):
+        found = inspection.as_json(parts)
+        for line in inspection.describe(str(arguments.binary), found, with_sites=arguments.sites):
             print(line)
         if arguments.json:
             write_atomically(arguments.json, json.dumps(found, indent=1) + "\n")
@@ -32,7 +35,7 @@ def inspect(arguments: Namespace) -> int:
 
 
 def _extract(parts: list[Part], folder: Path, binary: Path) -> None:
-    files = list(survey.extractable(parts))
+    files = list(inspection.extractable(parts))
     if not files:
         raise InstrumentError(f"{binary} holds nothing to extract")
     make_folder(folder)

@@ -13,22 +13,22 @@ from argparse import Namespace
 from collections import Counter
 from pathlib import Path
 
-from instrument.cli import interpreters
+from instrument.cli import executables, interpreters
 from instrument.cli.outputs import Outputs
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.platforms.cuda import bitcode
 from instrument.platforms.cuda import build as building
-from instrument.platforms.cuda.gpu import find_gpu, present_gpu
+from instrument.platforms.cuda.gpu import choose_device, find_gpu, present_gpu
 from instrument.plugin import loading
 from instrument.plugin.tool import Tool, option_fields
-from instrument.results import export, folder, merging
-from instrument.results.raw import make_report, require_tools
+from instrument.results import folder, merging
 from instrument.run import running
+from instrument.run.reporting import make_report, require_tools, write_parquet
 from instrument.sites import ACCESS_KINDS
 from instrument.support import console
 from instrument.support.errors import InstrumentError
-from instrument.support.files import check_output, make_folder, read_bytes
+from instrument.support.files import check_output, make_folder
 from instrument.toolchain import Toolchain
 from instrument.toolchain.flags import SOURCE_SUFFIXES, sort_flags
 
@@ -53,8 +53,7 @@ def run(arguments: Namespace) -> int:
         return _run_opencl(sources, arguments, outputs)
     if len(sources) == 1 and sources[0].suffix not in SOURCE_SUFFIXES:
         found = sources[0] if sources[0].exists() else Path(shutil.which(sources[0]) or sources[0])
-        _check_executable(found, arguments)
-        _keep_results_if(b'"keeps_files":true' in read_bytes(found), found, arguments)
+        _keep_results_if(executables.check(found, arguments), found, arguments)
         return _run_and_report(found, arguments, outputs)
     if not arguments.tool and not arguments.hooks:
         arguments.tool = ["count"]
@@ -106,38 +105,6 @@ def _keep_results_if(is_wanted: bool, executable: Path, arguments: Namespace) ->
         make_folder(arguments.results)
 
 
-def _check_executable(path: Path, arguments: Namespace) -> None:
-    if not path.exists():
-        raise InstrumentError(f"there is no file {path}")
-    if not path.is_file() or not os.access(path, os.X_OK):
-        raise InstrumentError(
-            f"{path} is neither an executable nor a source file",
-            f"sources end in {', '.join(SOURCE_SUFFIXES)}",
-        )
-    if arguments.hooks or arguments.arch or arguments.keep or len(arguments.rest) > 1:
-        raise InstrumentError(
-            f"{path} is already built, so build options have no effect",
-            "give them to `instrument build`; put the program's own arguments after --",
-        )
-    content = read_bytes(path)
-    if not content.startswith(b"\x7fELF"):
-        return  # a script, which may start instrumented programs
-    built_for = [d for d in ("gpu", "cpu") if f'","device":"{d}","tools":['.encode() in content]
-    if built_for and arguments.device not in ("auto", *built_for):
-        raise InstrumentError(
-            f"{path} was built for the {built_for[0].upper()}",
-            f"build it again with --device {arguments.device}",
-        )
-    if built_for == ["gpu"]:
-        find_gpu()
-    for plugin in loading.load_all(arguments.tool):
-        if f'{{"name":"{plugin.name}","file":'.encode() not in content:
-            raise InstrumentError(
-                f"{path} was not built with the tool {plugin.name}",
-                "tools are inserted from source: give --tool to `instrument build`",
-            )
-
-
 def _run_and_report(
     executable: Path, arguments: Namespace, outputs: Outputs, if_empty: str = ""
 ) -> int:
@@ -167,7 +134,7 @@ def _request(arguments: Namespace) -> building.Request:
         raise InstrumentError("--opencl-device is for OpenCL C, and no source ends in .cl")
     else:
         building.check_sources(sources)
-        device = running.choose_device(arguments.device)
+        device = choose_device(arguments.device)
     make_folder(arguments.keep)
     return building.Request(
         sources,
@@ -216,7 +183,7 @@ def report(arguments: Namespace) -> int:
     recording = merging.read(*arguments.results)
     require_tools(recording, plugins)
     if arguments.parquet:
-        export.write_parquet(recording, plugins, arguments.parquet)
+        write_parquet(recording, plugins, arguments.parquet)
     return outputs.deliver(make_report(recording, plugins))
 
 

@@ -9,11 +9,13 @@ from collections.abc import Collection
 from pathlib import Path
 
 from instrument.plugin import loading
-from instrument.reports import sarif, text
+from instrument.reports import comparison, sarif, text
+from instrument.reports.model import ALLOW_INCOMPLETE
+from instrument.reports.report import Report
 from instrument.reports.sources import Sources
-from instrument.results import comparison, folder, merging
-from instrument.results.model import ALLOW_INCOMPLETE, Finding, Report
-from instrument.results.raw import make_report
+from instrument.results import folder, merging
+from instrument.results.model import Finding
+from instrument.run.reporting import make_report
 from instrument.support import console
 from instrument.support.errors import InstrumentError
 from instrument.support.files import check_output, write_atomically

@@ -8,7 +8,7 @@ from typing import Any
 
 from instrument.jit import arguments, entries
 from instrument.jit.arguments import ArgumentError
-from instrument.jit.tenant import Lease, Unit
+from instrument.jit.session import LoadedUnit, SessionHandle
 from instrument.jit.types import Signature, Type
 from instrument.support.errors import InstrumentError
 
@@ -19,8 +19,8 @@ _ONE_THREAD = (1,) * 6
 class Member:
     """It keeps its module open, unless that is closed by hand."""
 
-    def __init__(self, lease: Lease, title: str) -> None:
-        self._lease, self._title = lease, title
+    def __init__(self, session_handle: SessionHandle, title: str) -> None:
+        self._session_handle, self._title = session_handle, title
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._title}>"
@@ -58,8 +58,10 @@ class Member:
 
 
 class _Runnable(Member):
-    def __init__(self, lease: Lease, unit: Unit, signature: Signature) -> None:
-        super().__init__(lease, signature.title)
+    def __init__(
+        self, session_handle: SessionHandle, unit: LoadedUnit, signature: Signature
+    ) -> None:
+        super().__init__(session_handle, signature.title)
         self._unit, self._result = unit, signature.result
         self._handle, self._packer = unit.kernel(signature), arguments.Packer(signature)
 
@@ -74,22 +76,22 @@ class Kernel(_Runnable):
         stream: Any = None,
         cooperative: bool = False,
     ) -> None:
-        self._lease.check()
+        self._session_handle.check()
         shape = _extent(grid, "grid") + _extent(block, "block")
         if shared.__class__ is not int or shared < 0 or shared >> 32:
             shared = _size(shared, "shared", 0)
         packed = self._packer.pack(values, _stream(stream))
-        self._unit.tenant.launch(
+        self._unit.session.launch(
             self._handle, self._title, shape, packed, shared=shared, cooperative=bool(cooperative)
         )
 
 
 class Function(_Runnable):
     def __call__(self, *values: Any, stream: Any = None) -> Any:
-        self._lease.check()
-        packed, tenant = self._packer.pack(values, _stream(stream)), self._unit.tenant
-        with tenant.engine.lock:
-            tenant.launch(self._handle, self._title, _ONE_THREAD, packed, wait=True)
+        self._session_handle.check()
+        packed, session = self._packer.pack(values, _stream(stream)), self._unit.session
+        with session.engine.lock:
+            session.launch(self._handle, self._title, _ONE_THREAD, packed, wait=True)
             if not self._result:
                 return None
             data = self._unit.read(entries.RESULT, self._result.size)
@@ -97,16 +99,18 @@ class Function(_Runnable):
 
 
 class Variable(Member):
-    def __init__(self, lease: Lease, name: str, unit: Unit, symbol: str, type: Type) -> None:
-        super().__init__(lease, name)
+    def __init__(
+        self, session_handle: SessionHandle, name: str, unit: LoadedUnit, symbol: str, type: Type
+    ) -> None:
+        super().__init__(session_handle, name)
         self._unit, self._symbol, self._type = unit, symbol, type
 
     def read(self) -> Any:
-        self._lease.check()
+        self._session_handle.check()
         return arguments.from_bytes(self._type, self._unit.read(self._symbol, self._type.size))
 
     def write(self, value: Any) -> None:
-        self._lease.check()
+        self._session_handle.check()
         try:
             data = arguments.to_bytes(self._type, value)
         except ValueError as problem:

@@ -12,14 +12,13 @@ from typing import Any, Self
 
 from instrument.jit import building, entries, lookup, members, script, sources
 from instrument.jit.engine import engine_for
-from instrument.jit.tenant import Lease, Tenant, Unit
+from instrument.jit.session import LoadedUnit, Session, SessionHandle
 from instrument.jit.types import Signature
 from instrument.platforms.cuda.build import choose_archs
-from instrument.platforms.cuda.gpu import find_gpu, present_gpu
+from instrument.platforms.cuda.gpu import check_device_name, choose_device, find_gpu, present_gpu
 from instrument.plugin import loading
 from instrument.plugin.tool import Pass
-from instrument.results.model import Report
-from instrument.run import running
+from instrument.reports.report import Report
 from instrument.support import cache, process
 from instrument.support.errors import InstrumentError
 from instrument.support.files import make_folder, read_bytes
@@ -64,7 +63,7 @@ def compile(
 def choose(tools: Tools | None, device: str | None) -> tuple[list[Pass], str]:
     default_tools, default_device = script.defaults()
     tools, device = default_tools if tools is None else tools, device or default_device
-    running.check_device_name(device)
+    check_device_name(device)
     plugins = loading.load_all(
         [tools] if isinstance(tools, str) or not isinstance(tools, Iterable) else tools
     )
@@ -75,7 +74,7 @@ def settle(
     tools: Tools | None, device: str | None, flags: Flags, keep: Path | None = None
 ) -> building.Settings:
     plugins, device = choose(tools, device)
-    device = running.choose_device(device)
+    device = choose_device(device)
     if device == "gpu" and not present_gpu():
         find_gpu()  # it says why
     make_folder(keep)
@@ -135,17 +134,17 @@ class CudaModule(Module):
     ) -> None:
         self._source, self._settings, self._linked = source, settings, list(link)
         self._libraries: list[building.Library] = []
-        self._holders: dict[str, tuple[Unit, str]] = {}
+        self._holders: dict[str, tuple[LoadedUnit, str]] = {}
         for other in reversed(self._linked):
             self._take_library(other)
         built = building.build(source, settings, self._libraries)
         sys.stderr.write(source.shorten(built.messages))
-        self._tenant = Tenant(settings.engine, settings.plugins, results)
-        self._lease = Lease(self._tenant)
+        self._session = Session(settings.engine, settings.plugins, results)
+        self._session_handle = SessionHandle(self._session)
         for name in built.own_variables:
             self._holders.pop(name, None)
         self._main = self._load(built)
-        self._found: dict[str, tuple[Unit, Signature]] = {}
+        self._found: dict[str, tuple[LoadedUnit, Signature]] = {}
         self._members: dict[str, members.Member] = {}
 
     def _take_library(self, other: Module) -> None:
@@ -153,14 +152,14 @@ class CudaModule(Module):
             raise InstrumentError(
                 f"link takes modules for the {self.device.upper()}, not {other!r}"
             )
-        other._lease.check()
+        other._session_handle.check()
         mark = cache.digest(other._source, len(self._libraries))[:12]
         library, symbols = building.as_library(other._main.built, other._holders, mark)
         self._libraries.insert(0, library)
         self._holders.update({new: other._holders[old] for new, old in symbols.items()})
 
-    def _load(self, built: building.Built) -> Unit:
-        unit = self._tenant.load(built, self._holders)
+    def _load(self, built: building.Built) -> LoadedUnit:
+        unit = self._session.load(built, self._holders)
         for each in built.variables:
             self._holders.setdefault(each.symbol, (unit, each.symbol))
         return unit
@@ -172,7 +171,7 @@ class CudaModule(Module):
     def __getitem__(self, name: str) -> members.Member:
         if name not in self._members:
             with self._settings.engine.lock:
-                self._lease.check()
+                self._session_handle.check()
                 self._members[name] = self._make_member(str(name))
         return self._members[name]
 
@@ -186,19 +185,21 @@ class CudaModule(Module):
 
     def _make_member(self, name: str) -> members.Member:
         if variable := self._variables().get(name):
-            return members.Variable(self._lease, name, self._main, variable.symbol, variable.type)
+            return members.Variable(
+                self._session_handle, name, self._main, variable.symbol, variable.type
+            )
         unit, signature = self._main, lookup.find(name, self._main.built.functions)
         if not signature or not signature.is_kernel:
             wanted = entries.Wanted(signature.symbol if signature else name, bool(signature))
             built = self._build_only(wanted)
             signature = built.kernels[0]
             if signature in unit.built.kernels:  # by another name, such as a typedef's
-                return members.Kernel(self._lease, unit, signature)
+                return members.Kernel(self._session_handle, unit, signature)
             if signature.symbol not in self._found:
                 self._found[signature.symbol] = self._load(built), signature
             unit, signature = self._found[signature.symbol]
         kind = members.Kernel if signature.is_kernel else members.Function
-        return kind(self._lease, unit, signature)
+        return kind(self._session_handle, unit, signature)
 
     def _build_only(self, wanted: entries.Wanted) -> building.Built:
         missing = lookup.unknown(wanted.name, self._main.built.functions, [*self._variables()])
@@ -229,14 +230,14 @@ class CudaModule(Module):
             raise lookup.UnknownName(f"{missing.cause}\n{said}", missing.mend) from None
 
     def synchronize(self) -> None:
-        self._lease.check()
-        self._tenant.synchronize()
+        self._session_handle.check()
+        self._session.synchronize()
 
     def results(self) -> Report:
-        return self._tenant.results()
+        return self._session.results()
 
     def close(self) -> None:
-        self._lease.end()
+        self._session_handle.end()
         self._members, self._linked = {}, []
 
     def __repr__(self) -> str:

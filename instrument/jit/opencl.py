@@ -26,15 +26,15 @@ from instrument.jit.lookup import UnknownName
 from instrument.jit.module import Module
 from instrument.jit.opencl_arguments import Bound, Parameters
 from instrument.jit.opencl_runtime import Launch, Runtime
-from instrument.jit.tenant import KernelError
+from instrument.jit.session import KernelError
 from instrument.platforms.cuda.build import Request
 from instrument.platforms.opencl import sdk as opencl
 from instrument.platforms.opencl.build import Kernels
 from instrument.platforms.opencl.worker import BUILD_OPTIONS
 from instrument.plugin.tool import Pass
+from instrument.reports.report import Report
 from instrument.results.merging import read_live
-from instrument.results.model import Report
-from instrument.results.raw import make_report
+from instrument.run.reporting import make_report
 from instrument.support.errors import InstrumentError
 from instrument.support.files import make_folder
 from instrument.toolchain.flags import Flags

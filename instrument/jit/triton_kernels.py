@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from instrument.jit import building, module
-from instrument.jit.tenant import Lease, Tenant
+from instrument.jit.session import Session, SessionHandle
 from instrument.jit.triton_driver import CpuDriver
 from instrument.jit.triton_launcher import Launcher
-from instrument.results.model import Report
-from instrument.run import running
+from instrument.platforms.cuda.gpu import choose_device
+from instrument.reports.report import Report
 from instrument.support.errors import InstrumentError
 from instrument.toolchain.flags import Flags
 
@@ -44,7 +44,7 @@ class TritonKernels:
         self._folder = Path(results) if results else None
         self._launchers: dict[str, Launcher | None] = {}
         self._lock = threading.RLock()
-        self._lease: Lease | None = None
+        self._session_handle: SessionHandle | None = None
         self._replaced: list[tuple[type, str, property]] = []
         self._has_ended = False
 
@@ -55,13 +55,13 @@ class TritonKernels:
 
     @functools.cached_property
     def _is_on_cpu(self) -> bool:
-        return running.choose_device(self._wanted_device) == "cpu"
+        return choose_device(self._wanted_device) == "cpu"
 
     @functools.cached_property
-    def _tenant(self) -> Tenant:
-        tenant = Tenant(self._settings.engine, self._plugins, self._folder)
-        self._lease = Lease(tenant)
-        return tenant
+    def _session(self) -> Session:
+        session = Session(self._settings.engine, self._plugins, self._folder)
+        self._session_handle = SessionHandle(session)
+        return session
 
     def __enter__(self) -> Self:
         if self._replaced or self._has_ended:
@@ -98,14 +98,14 @@ class TritonKernels:
         self._restore()
         self._has_ended = True
         self._note_gaps()
-        if self._lease:
-            self._lease.end()
+        if self._session_handle:
+            self._session_handle.end()
 
     def _note_gaps(self) -> None:
         if os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
-            self._tenant.mark_incomplete("with TRITON_INTERPRET, no tool sees Triton's kernels")
+            self._session.mark_incomplete("with TRITON_INTERPRET, no tool sees Triton's kernels")
         if _INDUCTOR in sys.modules:
-            self._tenant.mark_incomplete("torch.compile may launch kernels that no tool sees")
+            self._session.mark_incomplete("torch.compile may launch kernels that no tool sees")
 
     def _run(self, kernel: Any, own: Any, x: int, y: int, z: int, stream: int, *rest: Any) -> None:
         _, _, metadata, on_enter, on_exit, *values = rest
@@ -124,12 +124,12 @@ class TritonKernels:
             if kernel.hash not in self._launchers:
                 kernel._init_handles()  # it refuses too large a kernel, as autotuning expects
                 try:
-                    self._launchers[kernel.hash] = Launcher(kernel, self._settings, self._tenant)
+                    self._launchers[kernel.hash] = Launcher(kernel, self._settings, self._session)
                 except InstrumentError as error:
                     reason = (
                         f"the Triton kernel {kernel.name} cannot be instrumented: {error.cause}"
                     )
-                    self._tenant.mark_incomplete(reason)
+                    self._session.mark_incomplete(reason)
                     if self._is_on_cpu:
                         raise InstrumentError(reason, error.mend) from None
                     self._launchers[kernel.hash] = None
@@ -139,4 +139,4 @@ class TritonKernels:
         """What the tools have found so far. It waits for the device."""
         if not self._has_ended:
             self._note_gaps()
-        return self._tenant.results()
+        return self._session.results()

@@ -14,7 +14,7 @@ from instrument.ir import llvm
 from instrument.ir.newer import as_llvm_22
 from instrument.ir.values import quote
 from instrument.jit import arguments, arrays, building, lanes, sources
-from instrument.jit.tenant import Tenant
+from instrument.jit.session import Session
 from instrument.jit.types import Field, Kind, Pointer, Scalar, Type
 from instrument.platforms.cuda import lowering as nvidia
 from instrument.support.errors import InstrumentError
@@ -130,11 +130,11 @@ def _encoder(type: Type) -> arguments.Encoder:
 
 
 class Launcher:
-    def __init__(self, kernel: Any, settings: building.Settings, tenant: Tenant) -> None:
+    def __init__(self, kernel: Any, settings: building.Settings, session: Session) -> None:
         built = build(kernel, settings)
         signature = built.kernels[0]
-        self._tenant, self._metadata, self._name = tenant, kernel.metadata, kernel.name
-        self._handle = tenant.load(built, {}).kernel(signature)
+        self._session, self._metadata, self._name = session, kernel.metadata, kernel.name
+        self._handle = session.load(built, {}).kernel(signature)
         self._types, self._size = list(kernel.src.signature.values()), signature.size
         self._steps = [(_encoder(each.type), each.offset) for each in signature.parameters]
 
@@ -152,7 +152,7 @@ class Launcher:
         given = [*_passed(self._types, values), scratch, None]
         for (encode, offset), value in zip(self._steps, given, strict=True):
             encode(value, packed, offset)
-        self._tenant.launch(
+        self._session.launch(
             self._handle,
             self._name,
             (*grid, metadata.num_warps * metadata.target.warp_size, 1, 1),

@@ -18,9 +18,8 @@ from instrument.sites import Side, Site
 from instrument.support.errors import InstrumentError
 
 if TYPE_CHECKING:
-    from instrument.results.exhibits import Picture, Table
-    from instrument.results.model import Finding, Measurement
-    from instrument.results.raw import Results
+    from instrument.plugin.results import Results
+    from instrument.results.model import Finding, Measurement, Picture, Table
 
 Placement = Literal["source", "optimized"]
 _Member = TypeVar("_Member")

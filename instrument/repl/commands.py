@@ -7,6 +7,7 @@ import re
 from instrument.repl.interpreter import Interpreter
 from instrument.reports import text
 from instrument.support import console
+from instrument.support.console import printable
 from instrument.support.errors import InstrumentError
 
 HELP = """\
@@ -38,7 +39,7 @@ def obey(interpreter: Interpreter, line: str) -> int:
         _switch(interpreter, argument)
         return 0
     if name not in ("report", "reset", "help", "quit"):
-        raise InstrumentError(f"there is no command :{text.printable(name)}", "see :help")
+        raise InstrumentError(f"there is no command :{printable(name)}", "see :help")
     if argument:
         raise InstrumentError(f":{name} takes no argument")
     if name == "report":

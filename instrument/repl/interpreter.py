@@ -13,7 +13,7 @@ from typing import NoReturn, Self
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.platforms.cuda.build import choose_archs
-from instrument.platforms.cuda.gpu import find_gpu
+from instrument.platforms.cuda.gpu import check_device_name, choose_device, find_gpu
 from instrument.plugin import loading
 from instrument.plugin.tool import Pass
 from instrument.repl import pieces, translating
@@ -22,13 +22,13 @@ from instrument.repl.pieces import Piece
 from instrument.repl.recording import Recorder
 from instrument.repl.redefinition import Draft
 from instrument.repl.runner import Ending, Runner
-from instrument.repl.session import Lost
+from instrument.repl.server import Lost
 from instrument.repl.step import Output, Step, Stopped
 from instrument.repl.storage import Storage
 from instrument.repl.tokens import Malformed
 from instrument.reports import text
-from instrument.results.model import FINDINGS_EXIT_STATUS, Report
-from instrument.run import running
+from instrument.reports.model import FINDINGS_EXIT_STATUS
+from instrument.reports.report import Report
 from instrument.support.errors import InstrumentError
 from instrument.toolchain import Toolchain
 from instrument.toolchain.flags import sort_flags
@@ -49,7 +49,7 @@ class Interpreter:
         echo: bool = True,
     ) -> None:
         """With `echo`, output also goes to `sys.stdout` and `sys.stderr` as it comes."""
-        running.check_device_name(device)
+        check_device_name(device)
         if isinstance(tools, str) or isinstance(flags, str):
             raise InstrumentError("tools and flags are lists", 'write tools=["memcheck"]')
         if device == "gpu":
@@ -59,7 +59,7 @@ class Interpreter:
             raise InstrumentError(
                 "an interpreter's flags can name no source, and no -rdc", "use #include"
             )
-        self.device = running.choose_device(device)
+        self.device = choose_device(device)
         self._archs, self._toolchain = choose_archs((), self.device), Toolchain()
         self._echo, self._inputs = echo, 0
         self._directories = {os.getcwd(): None}  # earlier headers must be found after a `cd`
@@ -108,7 +108,7 @@ class Interpreter:
         """End the process as a program ends: destructors run, and leaks are found."""
         output, runner = Output(self._echo), self._runner
         self._forget_process()
-        loss = runner.session.finish(output.write) if runner else None
+        loss = runner.server.finish(output.write) if runner else None
         step = self._step(output, [f"closing the session {loss.cause}"] if loss else [])
         return replace(step, report=replace(step.report, exit_code=loss.status if loss else 0))
 
@@ -213,7 +213,7 @@ class Interpreter:
 
     def _lose(self, output: Output, cause: str, status: int) -> NoReturn:
         if self._runner:
-            self._runner.session.kill()
+            self._runner.server.kill()
         self._forget_process()
         step = self._step(output, [], [cause])
         _raise(Stopped(f"{cause}; {_ALL_IS_LOST}", step, status, is_lost=True))

@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from instrument.plugin.tool import Pass
+from instrument.reports.report import Report
 from instrument.results import folder, merging
-from instrument.results.model import Finding, Report
-from instrument.results.raw import make_report
+from instrument.results.model import Finding
+from instrument.run.reporting import make_report
 
 _EXCERPTS = shutil.ignore_patterns("*.step")
 

@@ -11,7 +11,7 @@ from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.repl import building, device_side
 from instrument.repl.host_side import HostSide
-from instrument.repl.session import Session
+from instrument.repl.server import Server
 from instrument.repl.step import Output
 from instrument.repl.storage import Home
 from instrument.support.errors import InstrumentError
@@ -49,7 +49,7 @@ class Runner:
     def __init__(self, job: Job, device: str, folder: Path, results: Path) -> None:
         self._folder, self._stored = folder, 0
         building.build_driver(job.toolchain, device, folder / "driver")
-        self.session = Session(folder / "driver", results)
+        self.server = Server(folder / "driver", results)
         self._joined: set[str] = set()  # the tools whose host code the process has
         self._libraries: dict[str, _Library] = {}
         self._has_graphs = False
@@ -86,13 +86,13 @@ class Runner:
             *device_side.function_pointers(device_ir),
         )
         reads_last_error = host.calls("cudaGetLastError", "cudaPeekAtLastError")
-        reply = self.session.request(f"run {library} {reads_last_error:d}", output.write)
+        reply = self.server.request(f"run {library} {reads_last_error:d}", output.write)
         if error := reply.get("error"):
             symbol = error.partition("undefined symbol: ")[2]
             cause = f"{demangle(symbol)} is used but not defined" if symbol else error
             raise InstrumentError(f"{job.source}: {cause}")
         gaps = list(self._gaps(reply.pop("launched"), own.tools))
-        return Ending(**reply, was_interrupted=self.session.was_interrupted, gaps=gaps)
+        return Ending(**reply, was_interrupted=self.server.was_interrupted, gaps=gaps)
 
     def _gaps(self, launched: Sequence[str], tools: Sequence[str]) -> Iterator[str]:
         """A pointer or a graph holds a kernel as it was built, with the tools of that time."""
@@ -111,13 +111,13 @@ class Runner:
 
     def _store(self, library: bytes) -> str:
         self._stored += 1
-        name = f"{self.session.pid}-{self._stored}.so"
+        name = f"{self.server.pid}-{self._stored}.so"
         (self._folder / name).write_bytes(library)
         return name
 
     def _ask(self, words: str, output: Output) -> dict[str, Any]:
-        reply = self.session.request(words, output.write)
-        if self.session.was_interrupted:
+        reply = self.server.request(words, output.write)
+        if self.server.was_interrupted:
             raise KeyboardInterrupt
         if "error" in reply:
             raise InstrumentError(f"the session could not prepare for this input: {reply['error']}")

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from instrument.repl.session import Stream
-from instrument.results.model import Finding, Report
+from instrument.repl.server import Stream
+from instrument.reports.report import Report
+from instrument.results.model import Finding
 from instrument.support.errors import InstrumentError
 
 MAX_KEPT_CHARACTERS = 1 << 24

@@ -10,8 +10,9 @@ from pygments.lexers.c_cpp import CppLexer
 from pygments.lexers.c_like import CudaLexer
 from pygments.token import Comment, Keyword, Name, Number, String
 
+from instrument.reports.model import ReportData
 from instrument.reports.sources import Sources
-from instrument.results.model import SEVERITIES, Finding, Report, SiteInfo
+from instrument.results.model import SEVERITIES, Finding, SiteInfo
 
 MAX_MARKED_LINES = 5000
 _MAX_SHOWN_LINES = 20_000
@@ -54,7 +55,7 @@ class File:
 
 
 class Listing:
-    def __init__(self, report: Report, sources: Sources) -> None:
+    def __init__(self, report: ReportData, sources: Sources) -> None:
         self._sources = sources
         self._colour_budget = _MAX_COLOURED_CHARACTERS
         self._anchors: dict[Place, str] = {}
@@ -134,7 +135,7 @@ def _shortened(line: str) -> str:
     return line if len(line) <= _MAX_LINE_LENGTH else f"{line[:_MAX_LINE_LENGTH]} …"
 
 
-def _by_importance(report: Report, findings: Iterable[Finding]) -> dict[Place, None]:
+def _by_importance(report: ReportData, findings: Iterable[Finding]) -> dict[Place, None]:
     places: list[Place] = []
     for finding in findings:
         places += [(finding.file, finding.line), *((r.file, r.line) for r in finding.related)]

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
 from instrument.reports import text
+from instrument.reports.model import ReportData
 from instrument.reports.sources import Sources
-from instrument.results.model import Finding, Report
+from instrument.results.model import Finding
 from instrument.support.names import short_kernel_name
 
 _MOST_ROWS = 25
 _COLOURS = {"error": "#d1242f", "warning": "#bf8700", "note": "#0969da"}
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     parts = [f"<p><b>{escape(text.summary(report))}</b></p>"]
     parts += (f"<p><b>Incomplete:</b> {escape(reason)}</p>" for reason in report.reasons)
     sources = Sources(report)

@@ -15,9 +15,9 @@ import jinja2
 
 from instrument.reports import text
 from instrument.reports.listing import Listing
+from instrument.reports.model import ReportData
 from instrument.reports.sources import Sources
-from instrument.results.exhibits import Picture
-from instrument.results.model import SEVERITIES, Finding, Report, SiteInfo
+from instrument.results.model import SEVERITIES, Finding, Picture, SiteInfo
 from instrument.support.names import short_kernel_name
 
 _SCRIPTS = ("elements.js", "tables.js", "pictures.js", "source.js", "main.js")
@@ -26,7 +26,7 @@ _FINDINGS_AT_LINE = 5
 Json = dict[str, Any]
 
 
-def render(report: Report, sources: Sources) -> str:
+def render(report: ReportData, sources: Sources) -> str:
     listing = Listing(report, sources)
     data = _Data(report, listing)
     script = "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
@@ -59,7 +59,7 @@ def _asset(name: str) -> str:
     return (resources.files("instrument.reports") / "assets" / name).read_text(encoding="utf-8")
 
 
-def _title(report: Report) -> str:
+def _title(report: ReportData) -> str:
     names = [*dict.fromkeys(os.path.basename(p.source) for p in report.processes if p.source)]
     return f"{len(names)} programs" if len(names) > 3 else ", ".join(names) or "Report"
 
@@ -67,7 +67,7 @@ def _title(report: Report) -> str:
 class _Data:
     """What the page's scripts draw. A cell is text, a number, null, or an object with `text`."""
 
-    def __init__(self, report: Report, listing: Listing) -> None:
+    def __init__(self, report: ReportData, listing: Listing) -> None:
         self._report = report
         self._listing = listing
         self.tables = [

@@ -13,9 +13,10 @@ from typing import Any
 from urllib.parse import quote
 
 from instrument.ir import Frame
+from instrument.reports import comparison
+from instrument.reports.model import ReportData
 from instrument.reports.sources import Sources
-from instrument.results import comparison
-from instrument.results.model import Finding, Report
+from instrument.results.model import Finding
 
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
@@ -24,7 +25,7 @@ _ROOT = "SRCROOT"
 Json = dict[str, Any]
 
 
-def render(report: Report, sources: Sources) -> Json:
+def render(report: ReportData, sources: Sources) -> Json:
     """Files below the current directory are relative to it, as a repository's scanner expects."""
     firsts = {_rule_id(each): each for each in reversed(report.findings)}
     positions = {rule: position for position, rule in enumerate(sorted(firsts))}
@@ -79,7 +80,7 @@ def _message(text: str) -> Json:
 
 
 class _Results:
-    def __init__(self, report: Report, sources: Sources) -> None:
+    def __init__(self, report: ReportData, sources: Sources) -> None:
         self._sources = sources
         self._main_source = next(filter(None, (each.source for each in report.processes)), "")
         self._seen = Counter[str]()

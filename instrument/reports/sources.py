@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from instrument.results.model import Report
+from instrument.reports.model import ReportData
 
 MAX_SOURCE_BYTES = 4 << 20
 # Results are data, and a page gets passed on: they must not be able to pull in just any file.
@@ -25,7 +25,7 @@ class Source:
 
 
 class Sources:
-    def __init__(self, report: Report, root: Path | None = None) -> None:
+    def __init__(self, report: ReportData, root: Path | None = None) -> None:
         self._directory = report.directory
         self._root = root
         self._built = max((each.built for each in report.processes), default=0)

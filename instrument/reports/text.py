@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 
-from instrument.results.exhibits import Table
-from instrument.results.model import Finding, Measurement, Process, Report, SiteInfo
+from instrument.reports.model import ReportData
+from instrument.results.model import Finding, Measurement, Process, SiteInfo, Table
+from instrument.support.console import printable
 from instrument.support.names import short_kernel_name
 
 _MAX_ROWS_FOR_KERNEL = 25
@@ -18,7 +19,7 @@ _MAX_KERNELS_NAMED = 5
 _MAX_COMMAND = 60
 
 
-def render(report: Report, already_printed: Collection[Finding] = ()) -> str:
+def render(report: ReportData, already_printed: Collection[Finding] = ()) -> str:
     """Findings that the program printed itself are only counted."""
     printed = {(each.tool, each.kind, each.message) for each in already_printed}
     lines = [line for each in report.tables for line in _titled_table(each)]
@@ -27,7 +28,7 @@ def render(report: Report, already_printed: Collection[Finding] = ()) -> str:
         lines += _titled_table(report.comparison.as_table())
     for finding in report.findings:
         if (finding.tool, finding.kind, finding.message) not in printed:
-            lines += describe(finding)
+            lines += finding.lines()
             if finding.processes:
                 lines.append(f"    in {name_processes(report, finding.processes)}")
         elif finding.processes:
@@ -42,19 +43,6 @@ def render(report: Report, already_printed: Collection[Finding] = ()) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def describe(finding: Finding) -> Iterator[str]:
-    place = f"{finding.file}:{finding.line}: " if finding.file else ""
-    repeats = f" ({finding.count:,} times)" if finding.count > 1 else ""
-    label = finding.tool if finding.kind == "note" else f"{finding.tool}: {finding.kind}"
-    yield f"{place}{finding.severity}: {finding.message}{repeats} [{label}]"
-    for frame in finding.stack if len(finding.stack) > 1 else ():
-        yield f"    in {frame.function} at {frame.file}:{frame.line}"
-    for other in finding.related:
-        yield f"    {other.role} at {other.file}:{other.line}"
-        for frame in other.callers:
-            yield f"        called from {frame.function} at {frame.file}:{frame.line}"
-
-
 def table(rows: Sequence[Sequence[str]], left: Collection[int], indent: str = "") -> Iterator[str]:
     """Aligned columns; those numbered in `left` are text, and the others numbers."""
     rows = [[*map(printable, row)] for row in rows]
@@ -67,7 +55,7 @@ def table(rows: Sequence[Sequence[str]], left: Collection[int], indent: str = ""
         yield indent + "  ".join(cells).rstrip()
 
 
-def name_processes(report: Report, positions: Sequence[int]) -> str:
+def name_processes(report: ReportData, positions: Sequence[int]) -> str:
     if len(positions) == len(report.processes):
         return "every process"
     names = ", ".join(_identify(report.processes[n]) for n in positions[:_MAX_PROCESSES_NAMED])
@@ -84,7 +72,7 @@ def _identify(process: Process) -> str:
     return f"{process.name} ({command[:_MAX_COMMAND]}{'...' * (len(command) > _MAX_COMMAND)})"
 
 
-def _failed_processes(report: Report) -> Iterator[str]:
+def _failed_processes(report: ReportData) -> Iterator[str]:
     failed = [each for each in report.processes if each.exit_code and len(report.processes) > 1]
     for each in failed[:_MAX_PROCESSES_NAMED]:
         yield f"instrument: {_identify(each)} ended with status {each.exit_code}"
@@ -92,7 +80,7 @@ def _failed_processes(report: Report) -> Iterator[str]:
         yield f"instrument: and {len(failed) - _MAX_PROCESSES_NAMED:,} more processes failed"
 
 
-def _unchecked(report: Report) -> Iterator[str]:
+def _unchecked(report: ReportData) -> Iterator[str]:
     """Kernels that were passed over for a reason which leaves the run complete."""
     rows = [
         each
@@ -111,7 +99,7 @@ def _launches(count: int) -> str:
     return f"{count:,} launch{'es' * (count != 1)}"
 
 
-def coverage_table(report: Report) -> Table:
+def coverage_table(report: ReportData) -> Table:
     rows = [
         (short_kernel_name(each.kernel), each.launches, each.checked, each.reason)
         for each in report.coverage
@@ -119,7 +107,7 @@ def coverage_table(report: Report) -> Table:
     return Table("Coverage", ["kernel", "launches", "checked", "why not all"], rows)
 
 
-def coverage_summary(report: Report) -> str:
+def coverage_summary(report: ReportData) -> str:
     """Such as `3 of 4 launches checked`; other tools mention only a shortfall."""
     if not report.counts_launches:
         return ""
@@ -176,7 +164,7 @@ def _measurements(rows: Sequence[Measurement]) -> Iterator[str]:
 _PLACES = {"opencl": "through OpenCL", "amd": "on an AMD GPU", "sycl": "through SYCL"}
 
 
-def summary(report: Report) -> str:
+def summary(report: ReportData) -> str:
     counts = Counter[str]()
     for row in report.sites:
         counts[row.access] += row.count
@@ -190,8 +178,3 @@ def summary(report: Report) -> str:
     where = _PLACES.get(report.device, f"on the {report.device.upper() or 'host'}")
     where += f", in {len(report.processes):,} processes" * (len(report.processes) > 1)
     return f"{', '.join(parts) or 'no findings'} ({where})" + "".join(f"; {n}" for n in notes if n)
-
-
-def printable(line: str) -> str:
-    """A file name or message must not be able to drive the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)

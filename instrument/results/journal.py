@@ -8,24 +8,17 @@ import struct
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from instrument.ir import Frame
 from instrument.results import folder
 from instrument.results.model import SEVERITIES, Coverage, Finding, Process, Related, SiteInfo
+from instrument.results.site_table import frame_of, sites_of, tools_of
+from instrument.support.damage import DAMAGE, must_be
 from instrument.support.errors import InstrumentError
 
 FORMAT = 1
 MAX_LINE_BYTES = 1 << 28
-DAMAGE = (
-    *(ValueError, LookupError, TypeError, AttributeError),
-    *(ArithmeticError, RecursionError, struct.error),
-)
-"""What malformed data raises, wherever a reader first touches it."""
 _HEADER = struct.Struct("<IHBB")  # a message's site, type, words of payload and magic byte
-# Site tables did not always say which tools are checkers.
-_FIRST_CHECKERS = ("memcheck", "initcheck", "racecheck", "synccheck")
-_Value = TypeVar("_Value")
 
 
 @dataclass
@@ -61,47 +54,11 @@ class Journal:
     reasons: list[str] = field(default_factory=list)
 
 
-def must_be(kind: type[_Value], value: object) -> _Value:
-    """Damage is caught while reading, where the line is known, and not later in a report."""
-    if not isinstance(value, kind) or (isinstance(value, int) and value.bit_length() > 64):
-        raise TypeError
-    return value
-
-
-def _frame(file: object, line: object, column: object, function: object) -> Frame:
-    position = must_be(int, line), must_be(int, column)
-    return Frame(must_be(str, file), *position, must_be(str, function))
-
-
-def _tool(entry: dict[str, Any]) -> dict[str, Any]:
-    return {
-        **{key: must_be(str, entry[key] or "") for key in ("name", "file", "digest")},
-        "reports": entry["reports"],
-        "is_checker": bool(entry.get("is_checker", entry["name"] in _FIRST_CHECKERS)),
-        "options": {key: must_be(str, value) for key, value in entry["options"].items()},
-    }
-
-
 def _coverage(entry: dict[str, Any]) -> Coverage:
     launches, checked = must_be(int, entry["launches"]), must_be(int, entry["checked"])
     reason = must_be(str, entry["reason"]) or None
     kernel = must_be(str, entry["kernel"])
     return Coverage(kernel, launches, checked, reason, bool(entry["is_library"]))
-
-
-def sites_of(table: dict[str, Any], side: str) -> list[SiteInfo]:
-    if table["format"] > FORMAT:
-        raise InstrumentError("the program was built by a newer gpu-instrument", "upgrade it here")
-    frames = [_frame(*frame) for frame in table["frames"]]
-    sites = []
-    for row in table[f"{side}_sites"]:
-        stack = tuple(frames[index] for index in row["stack"])
-        own = stack[row["own"]] if stack else Frame("", 0, 0, "")
-        kind, space, operation = (must_be(str, row[key]) for key in ("kind", "space", "operation"))
-        size = None if row["size"] is None else must_be(int, row["size"])
-        kernel = must_be(str, table["kernels"][row["kernel"]])
-        sites.append(SiteInfo(kind, space, size, operation, kernel, own.file, own.line, stack))
-    return sites
 
 
 @dataclass(frozen=True)
@@ -236,7 +193,7 @@ class Reader:
         journal.sites.update(module.by_number)
         journal.device = str(table["device"])
         journal.counts_launches &= "coverage" in table and journal.device not in ("amd", "sycl")
-        journal.tools.update({tool["name"]: _tool(tool) for tool in table["tools"]})
+        journal.tools.update(tools_of(table))
         journal.reasons += map(str, table["incomplete"])
         source, directory = (must_be(str, table.get(key, "")) for key in ("source", "directory"))
         if os.path.isabs(directory) and not os.path.isabs(source):
@@ -270,7 +227,7 @@ class Reader:
         related = [(str(role), sites[n]) for role, n in entry["related"] if n in sites]
         table = self._modules[0].table if self._modules else {}
         callers = {
-            role: tuple(_frame(self._rebased(file, table), *rest) for file, *rest in frames)
+            role: tuple(frame_of(self._rebased(file, table), *rest) for file, *rest in frames)
             for role, frames in entry.get("callers", {}).items()
         }
         return Finding(

@@ -1,23 +1,19 @@
-"""A report, as data."""
+"""The things that a run gives: sites, findings, measurements, tables and pictures."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+import math
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
 
 from instrument.ir import Frame
+from instrument.support.console import printable
+from instrument.support.errors import InstrumentError
 
-if TYPE_CHECKING:
-    from instrument.results.comparison import Comparison
-    from instrument.results.exhibits import Picture, Table
-
-SCHEMA = 1
-FINDINGS_EXIT_STATUS = 66
-INCOMPLETE_EXIT_STATUS = 67
-ALLOW_INCOMPLETE = "INSTRUMENT_ALLOW_INCOMPLETE"
-STANDARD_FIGURES = ("count", "requests", "sectors", "wavefronts")
+MAX_PICTURE_CELLS = 1 << 16
+MAX_TABLE_ROWS = 100_000
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
@@ -96,10 +92,21 @@ class Finding:
     processes: tuple[int, ...] = ()
     """Positions in the report's processes, if it has several and they reported it themselves."""
 
-    def __str__(self) -> str:
-        from instrument.reports import text
+    def lines(self) -> Iterator[str]:
+        """Yields its text, as the terminal shows it."""
+        place = f"{self.file}:{self.line}: " if self.file else ""
+        repeats = f" ({self.count:,} times)" if self.count > 1 else ""
+        label = self.tool if self.kind == "note" else f"{self.tool}: {self.kind}"
+        yield f"{place}{self.severity}: {self.message}{repeats} [{label}]"
+        for frame in self.stack if len(self.stack) > 1 else ():
+            yield f"    in {frame.function} at {frame.file}:{frame.line}"
+        for other in self.related:
+            yield f"    {other.role} at {other.file}:{other.line}"
+            for frame in other.callers:
+                yield f"        called from {frame.function} at {frame.file}:{frame.line}"
 
-        return "\n".join(map(text.printable, text.describe(self)))
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self.lines()))
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
         printer.text(str(self))
@@ -152,87 +159,80 @@ class Process:
 
 
 @dataclass(frozen=True)
-class Report:
-    device: str
-    exit_code: int
-    """The program's own; 128 plus the signal's number if one killed it."""
-    reasons: Sequence[str]
-    """Why it is incomplete."""
-    findings: Sequence[Finding]
-    sites: Sequence[Measurement]
-    tables: Sequence[Table] = ()
-    pictures: Sequence[Picture] = ()
-    modelled: Sequence[str] = ()
-    """Which figures were worked out from a model of a GPU, and not observed on one."""
-    tools: Sequence[str] = ()
-    processes: Sequence[Process] = ()
-    directory: str = ""
-    """What relative source paths start from."""
-    comparison: Comparison | None = None
-    coverage: Sequence[Coverage] = ()
-    counts_launches: bool = True
-    """False for a target, or for stored results, whose launches were not counted."""
-    suppressed: int = 0
-    """The number of findings that suppressions left out."""
-    has_checker: bool = False
+class Picture:
+    """A grid that is shaded by value: `values[row][column]`, where None leaves a cell empty."""
 
-    @property
-    def complete(self) -> bool:
-        return not self.reasons
+    title: str
+    rows: Sequence[str]
+    columns: Sequence[str]
+    values: Sequence[Sequence[int | float | None]]
+    _: KW_ONLY
+    row_title: str = ""
+    column_title: str = ""
+    unit: str = ""
+    caption: str = ""
+    site: SiteInfo | None = None
+    """The line that it belongs to; None for the whole run."""
 
-    @property
-    def errors(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.severity == "error"]
-
-    @property
-    def exit_status(self) -> int:
-        if self.exit_code or self.errors:
-            return self.exit_code or FINDINGS_EXIT_STATUS
-        is_enough = self.complete or not self.has_checker or os.getenv(ALLOW_INCOMPLETE) == "1"
-        return 0 if is_enough else INCOMPLETE_EXIT_STATUS
-
-    def __str__(self) -> str:
-        from instrument.reports import text
-
-        return text.render(self)
-
-    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
-        printer.text(str(self).rstrip())
-
-    def _repr_html_(self) -> str:
-        from instrument.reports.notebook import render
-
-        return render(self)
+    def __post_init__(self) -> None:
+        height, width = len(self.rows), len(self.columns)
+        if not 0 < height * width <= MAX_PICTURE_CELLS:
+            raise InstrumentError(f"a picture needs 1 to {MAX_PICTURE_CELLS:,} cells")
+        if len(self.values) != height or any(len(row) != width for row in self.values):
+            raise InstrumentError(
+                f"the picture {self.title!r} needs {height} rows of {width} values"
+            )
+        values = [[None if each is None else figure(each) for each in row] for row in self.values]
+        _set(self, rows=[*map(str, self.rows)], columns=[*map(str, self.columns)], values=values)
 
     def as_json(self) -> dict[str, Any]:
-        rows = [asdict(row) for row in self.sites]
-        for row in rows:
-            row.update(dict.fromkeys(STANDARD_FIGURES, 0), **row.pop("figures"))
-        findings = [asdict(finding) for finding in self.findings]
-        has_several = len(self.processes) > 1
-        for finding in () if has_several else findings:
-            del finding["processes"]
-        coverage = [asdict(row) for row in self.coverage]
-        for row in coverage:
-            if not row["is_library"]:
-                del row["is_library"]
-        optional = {
-            "modelled": list(self.modelled),
-            "tables": [each.as_json() for each in self.tables],
-            "pictures": [each.as_json() for each in self.pictures],
-            "processes": has_several and [asdict(each) for each in self.processes],
-            "comparison": self.comparison and self.comparison.as_json(),
-        }
-        return {
-            "schema": SCHEMA,
-            "device": self.device,
-            "complete": self.complete,
-            "reasons": list(self.reasons),
-            "exit_code": self.exit_code,
-            "tools": list(self.tools),
-            "findings": findings,
-            "suppressed": self.suppressed,
-            "coverage": coverage,
-            "sites": rows,
-            **{name: value for name, value in optional.items() if value},
-        }
+        return {**vars(self), "site": self.site and _place(self.site)}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows in order of importance. A cell that is a site stands for its source line."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str | int | float | SiteInfo | None]]
+    _: KW_ONLY
+    caption: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.columns or any(len(row) != len(self.columns) for row in self.rows):
+            raise InstrumentError(
+                f"each row of the table {self.title!r} needs a cell for each column"
+            )
+        if len(self.rows) > MAX_TABLE_ROWS:
+            raise InstrumentError(f"a table may have at most {MAX_TABLE_ROWS:,} rows")
+        rows = [[*map(_cell, row)] for row in self.rows]
+        _set(self, columns=[*map(str, self.columns)], rows=rows)
+
+    def as_json(self) -> dict[str, Any]:
+        rows = [
+            [_place(each) if isinstance(each, SiteInfo) else each for each in row]
+            for row in self.rows
+        ]
+        return {**vars(self), "rows": rows}
+
+
+def figure(value: object) -> int | float:
+    """A plain, finite number, so that NumPy's are taken and JSON stays valid."""
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real) and math.isfinite(value):
+        return float(value)
+    raise InstrumentError(f"{value!r} is not a finite number")
+
+
+def _cell(cell: object) -> object:
+    return cell if isinstance(cell, str | SiteInfo | None) else figure(cell)
+
+
+def _place(site: SiteInfo) -> dict[str, Any]:
+    return {"kernel": site.kernel, "file": site.file, "line": site.line}
+
+
+def _set(frozen: object, **fields: object) -> None:
+    vars(frozen).update(fields)

@@ -13,11 +13,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from instrument.platforms.cuda.gpu import present_gpu
 from instrument.plugin.tool import Pass
+from instrument.reports.report import Report
 from instrument.results import folder, merging
-from instrument.results.model import Finding, Report
-from instrument.results.raw import make_report, require_tools
+from instrument.results.model import Finding
+from instrument.run.reporting import make_report, require_tools
 from instrument.support import process
 from instrument.support.errors import InstrumentError
 
@@ -33,15 +33,6 @@ class Outcome:
     finished: process.Finished
     printed: Sequence[Finding]
     """The findings that the program has shown on our stderr."""
-
-
-def check_device_name(device: str) -> None:
-    if device not in ("auto", "gpu", "cpu"):
-        raise InstrumentError(f"there is no device {device!r}", "choose from auto, gpu, cpu")
-
-
-def choose_device(device: str) -> str:
-    return ("gpu" if present_gpu() else "cpu") if device == "auto" else device
 
 
 def run(

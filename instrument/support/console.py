@@ -19,6 +19,11 @@ def relay(output: str) -> None:
     print(output, end="", file=sys.stderr, flush=True)
 
 
+def printable(line: str) -> str:
+    """Escapes control characters, so that no file name or message can drive the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
+
+
 def report_errors(command: Callable[[], int]) -> int:
     """A command's exit status, with a message in place of a traceback."""
     try:

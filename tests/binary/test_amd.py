@@ -11,10 +11,12 @@ import pytest
 from support import cli, program, refusal, seeded
 
 from instrument import InstrumentError
-from instrument.binary import bundle, survey
+from instrument.binary import bundle
 from instrument.binary.contents import open_parts
-from instrument.binary.elf import Elf, reading
+from instrument.binary.elf import Elf
+from instrument.cli import inspection
 from instrument.platforms.amd import sdk as rocm
+from instrument.support.damage import reading
 from instrument.toolchain import Toolchain
 
 SOURCE = b"""
@@ -105,8 +107,8 @@ def test_damage_to_a_bundle_or_to_metadata_is_refused_or_read(linked):
     def check(at, value):
         Path("bad").write_bytes(whole[:at] + bytes([value]) + whole[at + 1 :])
         with contextlib.suppress(InstrumentError), reading("bad"):
-            found = survey.survey(open_parts(Path("bad")))
-            assert list(survey.describe("bad", found, with_sites=True))
+            found = inspection.as_json(open_parts(Path("bad")))
+            assert list(inspection.describe("bad", found, with_sites=True))
 
     check()
 

@@ -15,9 +15,11 @@ from instrument.toolchain import Toolchain
 
 pytest.importorskip("elftools")
 pytest.importorskip("cramjam")
-from instrument.binary import fatbin, interface, replacing, survey
+from instrument.binary import fatbin, interface
 from instrument.binary.contents import open_parts
-from instrument.binary.elf import Damaged, reading
+from instrument.cli import inspection
+from instrument.platforms.cuda import replacing
+from instrument.support.damage import Damaged, reading
 
 PROGRAMS = Path(__file__).parent / "programs"
 SCALE = "_Z5scalePic4Pairi"
@@ -269,7 +271,9 @@ def test_damaged_binaries_are_refused_or_described(built, name, chance):
         content[at : at + 4] = chance.choice([b"\xff" * 4, bytes(4), b"\1\0\0\0", b""])
     Path("bad").write_bytes(content)
     with contextlib.suppress(InstrumentError), reading("bad"):
-        assert list(survey.describe("bad", survey.survey(open_parts(Path("bad"))), with_sites=True))
+        assert list(
+            inspection.describe("bad", inspection.as_json(open_parts(Path("bad"))), with_sites=True)
+        )
 
 
 def test_damage_is_named(built):

@@ -15,7 +15,8 @@ from instrument.platforms.sycl.sdk import find_dpcpp
 pytest.importorskip("elftools")
 pytest.importorskip("cramjam")
 from instrument.binary import sections
-from instrument.binary.elf import Elf, reading
+from instrument.binary.elf import Elf
+from instrument.support.damage import reading
 
 FIRST, SECOND = b"il_cs_2_0 ; first\nend\n", b"IL_CS_2_0 ; second\nEND."
 AMD_MACHINE = (0x3FD).to_bytes(2, "little")

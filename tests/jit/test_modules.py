@@ -16,7 +16,7 @@ from support import ROOT, cli, reported_counts
 import instrument
 from instrument import InstrumentError
 from instrument.passes.trace.reader import open_trace
-from instrument.run import running
+from instrument.platforms.cuda.gpu import choose_device
 
 COPY = """__global__ void copy(const int* from, int* to, int stride) {
   to[threadIdx.x] = from[threadIdx.x * stride];
@@ -164,7 +164,7 @@ def test_the_cuda_array_interface(cuda_device):
     data, out = ints(16), ints(8)
     if cuda_device == "gpu":
         data, out = (pytest.importorskip("torch").from_numpy(each).cuda() for each in (data, out))
-    elif running.choose_device("auto") == "gpu":
+    elif choose_device("auto") == "gpu":
         pytest.skip("with a GPU, the CPU device refuses such arrays")
     module = instrument.compile(COPY, "memcheck", cuda_device)
     module["copy"].launch(1, 8, OnlyInterface(data[:14]), OnlyInterface(out), 2)

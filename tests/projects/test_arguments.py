@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import seeded
 
 from instrument import InstrumentError
-from instrument.cc import disguise, settings
+from instrument.cc import nvcc_emulation, settings
 from instrument.cc.arguments import parse
 from instrument.platforms.cuda.sdk import find_cuda
 from instrument.toolchain.options import Option, read_options
@@ -127,7 +127,7 @@ def test_an_installed_toolkit_supplies_what_the_wheels_lack(tmp_path, monkeypatc
     monkeypatch.setenv("INSTRUMENT_CACHE", str(tmp_path / "cache"))
     cuda = find_cuda()
     assert cuda.include_directories[-1] == tmp_path / "include"
-    top = disguise.toolkit(cuda, "gpu")
+    top = nvcc_emulation.toolkit(cuda, "gpu")
     assert (top / "lib64" / "libcublas.so").samefile(tmp_path / "lib64" / "libcublas.so.13")
     assert (top / "include" / "cublas.h").exists()
     assert (top / "include" / "cuda.h").samefile(cuda.root / "include" / "cuda.h")

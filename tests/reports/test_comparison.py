@@ -10,7 +10,7 @@ from support import cli, refusal, seeded
 
 from instrument import Finding, InstrumentError, Measurement, Report
 from instrument.reports import text
-from instrument.results.comparison import compare, parse_limits, read_json_report
+from instrument.reports.comparison import compare, parse_limits, read_json_report
 
 hypothesis = pytest.importorskip("hypothesis")
 given, st = hypothesis.given, hypothesis.strategies

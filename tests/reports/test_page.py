@@ -185,7 +185,7 @@ def test_a_big_report_shows_what_matters_and_says_what_it_leaves_out(show, tmp_p
     assert shown.each("#sites [role=status]") == ["15 of 6,000 rows"]
 
 
-def test_malformed_exhibits_are_refused():
+def test_malformed_tables_and_pictures_are_refused():
     for make, message in [
         (lambda: Picture("p", "ab", "x", [[1]]), "needs 2 rows of 1 values"),
         (lambda: Picture("p", "a", "x", [[float("nan")]]), "nan is not a finite number"),

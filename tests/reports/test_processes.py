@@ -13,7 +13,7 @@ from support import COMMAND, cli, line_of, refusal
 
 from instrument import InstrumentError, Results
 from instrument.results import merging
-from instrument.results.raw import make_report
+from instrument.run.reporting import make_report
 
 SOURCE = Path(__file__).parent / "programs" / "work.cu"
 

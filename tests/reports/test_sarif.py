@@ -8,8 +8,8 @@ from support import ROOT, cli, line_of
 from instrument import Finding, Report
 from instrument.ir import Frame
 from instrument.reports import sarif
+from instrument.reports.comparison import compare
 from instrument.reports.sources import Sources
-from instrument.results.comparison import compare
 from instrument.results.model import Process
 
 SOURCE = Path(__file__).parent / "programs" / "work.cu"

@@ -6,9 +6,10 @@ import os
 import shutil
 from pathlib import Path
 
-from instrument.binary.elf import Elf, reading
+from instrument.binary.elf import Elf
 from instrument.ir.llvm import MAJOR_VERSION
 from instrument.support import cache
+from instrument.support.damage import reading
 from instrument.support.errors import InstrumentError
 from instrument.support.files import read_bytes, write_atomically
 from instrument.toolchain import conda

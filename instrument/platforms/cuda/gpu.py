@@ -73,6 +73,15 @@ def present_gpu() -> Gpu | None:
     return None
 
 
+def check_device_name(device: str) -> None:
+    if device not in ("auto", "gpu", "cpu"):
+        raise InstrumentError(f"there is no device {device!r}", "choose from auto, gpu, cpu")
+
+
+def choose_device(device: str) -> str:
+    return ("gpu" if present_gpu() else "cpu") if device == "auto" else device
+
+
 def _driver_version() -> int:
     """Zero if the library will not say. cuda-bindings cannot load a driver older than CUDA 12."""
     version = ctypes.c_int()

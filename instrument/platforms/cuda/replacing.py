@@ -11,11 +11,12 @@ from pathlib import Path
 from instrument.binary import elf as elves
 from instrument.binary import embedding, fatbin, interface
 from instrument.binary.contents import RELOCATABLE_FATBINS, Embedded, Part, interface_of
-from instrument.binary.elf import Elf, reading
+from instrument.binary.elf import Elf
 from instrument.binary.fatbin import Image
 from instrument.binary.interface import Interface, Parameters
 from instrument.platforms.cuda.lowering import arch_number
 from instrument.support import process
+from instrument.support.damage import reading
 from instrument.support.errors import InstrumentError
 from instrument.support.files import read_bytes
 from instrument.support.names import demangle

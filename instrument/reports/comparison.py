@@ -7,65 +7,24 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from instrument.results.exhibits import Table, figure
-from instrument.results.journal import DAMAGE, must_be
-from instrument.results.model import SCHEMA, STANDARD_FIGURES, Finding, Measurement, Report
+from instrument.reports.model import SCHEMA, STANDARD_FIGURES, Change, Comparison
+from instrument.reports.report import Report
+from instrument.results.model import Finding, Measurement, figure
+from instrument.support.damage import DAMAGE, must_be
 from instrument.support.errors import InstrumentError
 from instrument.support.files import read_bytes
-from instrument.support.names import plain_name, short_kernel_name
+from instrument.support.names import plain_name
 
 TOOL = "baseline"
 FINDINGS = "findings"
 Limits = Mapping[str, Fraction]
 """For each figure that is checked, the percentage by which it may rise."""
 _ROW_KEYS = ("kernel", "file", "line", "access", "space", "size")
-
-
-@dataclass(frozen=True)
-class Change:
-    kernel: str | None
-    """None for the whole run."""
-    figure: str
-    before: int | float
-    after: int | float
-
-    @property
-    def percent(self) -> float | None:
-        return 100 * (self.after - self.before) / self.before if self.before else None
-
-
-@dataclass(frozen=True)
-class Comparison:
-    changes: Sequence[Change]
-    new_findings: Sequence[int]
-    """Positions in the report's findings."""
-    gone_findings: int
-    remarks: Sequence[str]
-
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def as_table(self) -> Table:
-        rows = [
-            [
-                "the whole run" if each.kernel is None else short_kernel_name(each.kernel),
-                each.figure,
-                each.before,
-                each.after,
-                each.percent,
-            ]
-            for each in self.changes
-        ]
-        said = [] if rows else ["No figure changed."]
-        said += [f"Findings: {len(self.new_findings)} new, {self.gone_findings} gone."]
-        columns = ["kernel", "figure", "before", "after", "change %"]
-        caption = " ".join([*said, *self.remarks])
-        return Table("Compared with the baseline", columns, rows, caption=caption)
 
 
 def parse_limits(settings: Sequence[str]) -> Limits:

@@ -22,9 +22,9 @@ from instrument.jit.engine import Engine, open_library
 from instrument.jit.types import Signature
 from instrument.platforms.cuda.gpu import present_gpu
 from instrument.plugin.tool import Pass
+from instrument.reports.report import Report
 from instrument.results.merging import read_live
-from instrument.results.model import Report
-from instrument.results.raw import make_report
+from instrument.run.reporting import make_report
 from instrument.support import cache
 from instrument.support.errors import InstrumentError
 from instrument.support.files import make_folder
@@ -40,15 +40,15 @@ class KernelError(InstrumentError):
 
 
 @dataclass(eq=False)
-class Unit:
-    tenant: Tenant
+class LoadedUnit:
+    session: Session
     handle: int
     built: building.Built
-    copies: dict[str, list[tuple[Unit, str]]] = field(default_factory=dict)
+    copies: dict[str, list[tuple[LoadedUnit, str]]] = field(default_factory=dict)
     """For each of its constants, the later units that have a copy."""
 
     def kernel(self, signature: Signature) -> int:
-        return int(self.tenant.engine.kernel(self.handle, self.built.kernels.index(signature)))
+        return int(self.session.engine.kernel(self.handle, self.built.kernels.index(signature)))
 
     def read(self, symbol: str, size: int) -> bytes:
         return self._copy(symbol, bytes(size), False)
@@ -59,19 +59,19 @@ class Unit:
             unit.write(name, data)
 
     def _copy(self, symbol: str, data: bytes, is_write: bool) -> bytes:
-        engine, buffer = self.tenant.engine, ctypes.create_string_buffer(data, len(data))
+        engine, buffer = self.session.engine, ctypes.create_string_buffer(data, len(data))
         with engine.lock:
-            self.tenant.synchronize()
+            self.session.synchronize()
             if status := engine.copy(self.handle, symbol.encode(), buffer, len(data), is_write):
                 raise KernelError(f"copying {symbol} failed: {engine.describe_error(status)}")
         return buffer.raw
 
 
-Holders = Mapping[str, tuple[Unit, str]]
+Holders = Mapping[str, tuple[LoadedUnit, str]]
 """For a variable's symbol, the unit that holds it, and its symbol there."""
 
 
-class Tenant:
+class Session:
     """It stays loaded until it is released, and so are those that use its variables."""
 
     def __init__(self, engine: Engine, plugins: Sequence[Pass], results: Path | None) -> None:
@@ -89,7 +89,7 @@ class Tenant:
         self._users = 1
         self._images: list[object] = []
         self._libraries: list[tuple[ctypes.CDLL, Path]] = []
-        self._providers: list[Unit] = []
+        self._providers: list[LoadedUnit] = []
 
     def _scratch_folder(self) -> str:
         def remove(folder: str, pid: int) -> None:
@@ -100,7 +100,7 @@ class Tenant:
         weakref.finalize(self, remove, folder, os.getpid())
         return folder
 
-    def load(self, built: building.Built, holders: Holders) -> Unit:
+    def load(self, built: building.Built, holders: Holders) -> LoadedUnit:
         engine = self.engine
         interface = {
             "kernels": [
@@ -120,7 +120,7 @@ class Tenant:
                 self._handle, *code, engine.device == "gpu", ctypes.byref(loaded)
             ):
                 raise KernelError(f"cannot load the compiled code: {engine.describe_error(status)}")
-            unit = Unit(self, loaded.value or 0, built)
+            unit = LoadedUnit(self, loaded.value or 0, built)
             for holder, symbol in (holders[name] for name in built.imports):
                 engine.add_import(unit.handle, self._use(holder).handle, symbol.encode())
             for copied in (each for each in built.variables if each.symbol in holders):
@@ -129,10 +129,10 @@ class Tenant:
                 self._use(holder).copies.setdefault(symbol, []).append((unit, copied.symbol))
         return unit
 
-    def _use(self, unit: Unit) -> Unit:
+    def _use(self, unit: LoadedUnit) -> LoadedUnit:
         if unit not in self._providers:
             self._providers.append(unit)
-            unit.tenant._users += unit.tenant is not self
+            unit.session._users += unit.session is not self
         return unit
 
     def _place(self, image: bytes) -> int:
@@ -230,9 +230,9 @@ class Tenant:
                 file.unlink(missing_ok=True)
             for unit in self._providers:
                 for copies in unit.copies.values():
-                    copies[:] = [each for each in copies if each[0].tenant is not self]
-                if unit.tenant is not self:
-                    unit.tenant.release()
+                    copies[:] = [each for each in copies if each[0].session is not self]
+                if unit.session is not self:
+                    unit.session.release()
             self._images, self._libraries, self._providers = [], [], []
 
     def _check_open(self) -> None:
@@ -248,11 +248,11 @@ class Tenant:
             )
 
 
-class Lease:
-    """Keeps a tenant loaded until it is ended, or until nothing refers to it."""
+class SessionHandle:
+    """Keeps a session loaded until it is ended, or until nothing refers to it."""
 
-    def __init__(self, tenant: Tenant) -> None:
-        self.end = weakref.finalize(self, tenant.release)
+    def __init__(self, session: Session) -> None:
+        self.end = weakref.finalize(self, session.release)
         if multiprocessing.parent_process():  # a forked worker ends without running `atexit`
             multiprocessing.util.Finalize(self, self.end, exitpriority=0)
 

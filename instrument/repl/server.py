@@ -33,7 +33,7 @@ class Lost(Exception):
         self.cause, self.status = cause, status
 
 
-class Session:
+class Server:
     def __init__(self, driver: Path, results: Path) -> None:
         """Libraries are loaded from the driver's folder."""
         self._socket, theirs = socket.socketpair()

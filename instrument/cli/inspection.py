@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from instrument.binary import code_object, interface, sections
-from instrument.binary.contents import Part, Unit, interface_of, units_of
+from instrument.binary.contents import Part, interface_of
 from instrument.binary.elf import Elf
 from instrument.binary.fatbin import Image
 from instrument.binary.interface import Interface
 from instrument.plugin.tool import DEVICE_NAMES
-from instrument.reports.text import printable, table
+from instrument.reports.text import table
+from instrument.results.site_table import EmbeddedTable, tables_in
+from instrument.support.console import printable
 from instrument.support.names import demangle
 
 SCHEMA = 1
@@ -22,7 +24,7 @@ Json = dict[str, Any]
 _TYPES = {"ET_REL": "object", "ET_EXEC": "executable", "ET_DYN": "shared library"}
 
 
-def survey(parts: Sequence[Part]) -> Json:
+def as_json(parts: Sequence[Part]) -> Json:
     return {"schema": SCHEMA, "parts": [*map(_part, parts)]}
 
 
@@ -37,7 +39,7 @@ def _part(part: Part) -> Json:
         }
         for number, each in enumerate(part.fatbins, 1)
     ]
-    found["units"] = [*map(_unit, units_of(elf))] if elf else []
+    found["units"] = [*map(_site_table, tables_in(elf))] if elf else []
     found["problems"] = []
     if elf and elf.machine == "EM_CUDA":
         found["code"] = _interface(interface.of_cubin(elf))
@@ -95,10 +97,11 @@ def _named(symbol: str) -> Json:
     return {"symbol": symbol, "name": demangle(symbol)}
 
 
-def _unit(unit: Unit) -> Json:
+def _site_table(embedded: EmbeddedTable) -> Json:
     keys = "kernel", "file", "line", "kind", "space", "size", "operation"
-    sites = [{key: getattr(site, key) for key in keys} for site in unit.sites]
-    return {"source": unit.source, "device": unit.device, "tools": unit.tools, "sites": sites}
+    sites = [{key: getattr(site, key) for key in keys} for site in embedded.sites]
+    tools = {name: tool["options"] for name, tool in embedded.tools.items()}
+    return {"source": embedded.source, "device": embedded.device, "tools": tools, "sites": sites}
 
 
 def _sections(elf: Elf) -> Iterator[Json]:

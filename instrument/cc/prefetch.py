@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 
-from instrument.cc import disguise, settings
+from instrument.cc import nvcc_emulation, settings
 from instrument.cc.arguments import Command
 from instrument.pipeline.job import Job
 from instrument.platforms.cuda import frontend as cuda
@@ -14,12 +14,12 @@ from instrument.support.errors import InstrumentError
 from instrument.toolchain import Toolchain
 
 
-def begin(command: Command) -> None:
+def start(command: Command) -> None:
     if command.phase not in ("-c", "-link") or not command.sources:
         return
     device = settings.device()
     archs = settings.archs(command.archs, device) or [nvidia.DEFAULT_ARCH] * (device == "cpu")
-    flags = disguise.without_toolkit(command.flags)
+    flags = nvcc_emulation.without_toolkit(command.flags)
     job = Job(command.sources[0], Toolchain(), flags, tuple(archs))
     # Unoptimised, the front end's work depends on the tools, which are not loaded yet.
     if archs and job.is_cuda and flags.device_level:
