@@ -32,6 +32,7 @@ def test_the_mechanism_never_imports_a_bundled_tool():
 def test_tools_use_only_the_public_api():
     public = {f"instrument.{name}" for name in instrument.__all__}
     public |= {f"instrument.ir.{name}" for name in instrument.ir.__all__}
+    public |= {f"instrument.analysis.{name}" for name in instrument.analysis.__all__}
     used = [pair for folder in ("passes", "examples") for pair in imports(folder)]
     assert ("passes/count.py", "instrument.Tool") in used
     assert [

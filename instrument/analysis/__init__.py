@@ -1,1 +1,35 @@
-"""Analyses of IR that tools and the pipeline share."""
+"""Analyses of a module that the tools and the mechanism share. See docs/analysis.md."""
+
+from instrument.analysis.address_spaces import GLOBAL_SPACE, SHARED_SPACE, is_dynamic_shared
+from instrument.analysis.arguments import Argument, kernel_arguments
+from instrument.analysis.calls import CallGraph, is_indirect
+from instrument.analysis.pointers import is_null, roots, sources
+from instrument.analysis.registers import GEOMETRY, is_block_uniform, thread_register
+from instrument.analysis.spaces import Spaces
+from instrument.analysis.uses import Access, Uses, access_size, alloca_size, is_bulk, uses_of
+from instrument.analysis.worklist import closure, flow_forward
+
+__all__ = [
+    "GEOMETRY",
+    "GLOBAL_SPACE",
+    "SHARED_SPACE",
+    "Access",
+    "Argument",
+    "CallGraph",
+    "Spaces",
+    "Uses",
+    "access_size",
+    "alloca_size",
+    "closure",
+    "flow_forward",
+    "is_block_uniform",
+    "is_bulk",
+    "is_dynamic_shared",
+    "is_indirect",
+    "is_null",
+    "kernel_arguments",
+    "roots",
+    "sources",
+    "thread_register",
+    "uses_of",
+]

@@ -10,10 +10,14 @@ from instrument import ir
 from instrument.sites import Space
 
 Family = Literal["nvvm", "spir", "amdgcn"]
+GLOBAL_SPACE, SHARED_SPACE = 1, 3
+"""Every family has these two numbers."""
 
 
 @dataclass(frozen=True)
 class AddressSpaces:
+    """One family's pointer types, and the memory space that each number stands for."""
+
     family: Family
     generic: ir.PointerType
     stack: ir.PointerType
@@ -43,10 +47,15 @@ AMDGCN = AddressSpaces(
 
 
 def of(module: ir.Module) -> AddressSpaces:
-    """Host code has only generic pointers, for which NVVM's numbers do."""
+    """Returns a module's numbering. Host code has only generic pointers, so NVVM's will do."""
     if module.triple.startswith("spir"):
         return SPIR
     return AMDGCN if module.triple.startswith("amdgcn") else NVVM
+
+
+def is_dynamic_shared(variable: ir.Variable) -> bool:
+    """Returns whether it is an `extern __shared__` array, whose size the launch gives."""
+    return variable.address_space == SHARED_SPACE and variable.is_declaration
 
 
 def to_generic(builder: ir.Builder, pointer: ir.Value) -> ir.Value:

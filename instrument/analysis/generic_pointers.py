@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from instrument import ir
-from instrument.analysis.address_spaces import SPIR
+from instrument.analysis.address_spaces import SHARED_SPACE, SPIR
 from instrument.sites import Space
 
 CAPTURES = "instrument.captures"
@@ -19,7 +19,7 @@ CAPTURES = "instrument.captures"
 
 _EVERYWHERE = (0, 1 << 63)
 _POINTER_BYTES = 8
-_SHARED = ir.PointerType(3)
+_SHARED = ir.PointerType(SHARED_SPACE)
 
 
 class _Object(NamedTuple):
@@ -36,6 +36,8 @@ _FROM_HOST: _Targets = {_Object("global"): None}
 
 
 class GenericPointers:
+    """A points-to analysis of a whole module, which is solved when it is first asked."""
+
     def __init__(self, module: ir.Module) -> None:
         self._module = module
         self._values: defaultdict[tuple[ir.Function, str], _Targets] = defaultdict(dict)
@@ -44,7 +46,7 @@ class GenericPointers:
         self._is_solved = False
 
     def space_of(self, function: ir.Function, pointer: ir.Value) -> Space:
-        """`generic` if it can point into several spaces."""
+        """Returns `generic` if the pointer can point into several spaces."""
         if not self._is_solved:
             self._solve()
         spaces = {each.space for each in self._targets(function, pointer)}
@@ -91,7 +93,7 @@ class GenericPointers:
         return self._run(expression) if expression else {}
 
     def _run(self, instruction: ir.Instruction) -> _Targets:
-        """Does what it does to memory and to callees, and gives its result's targets."""
+        """Applies an instruction to memory and to callees, and returns its result's targets."""
         function, opcode = instruction.function, instruction.opcode
         if opcode == "alloca":
             space: Space = "param" if CAPTURES in instruction.metadata else "local"

@@ -2,92 +2,66 @@
 
 from __future__ import annotations
 
-import functools
+from functools import cached_property
 
 from instrument import ir
 from instrument.analysis import address_spaces
+from instrument.analysis.arguments import unchanged_loads
+from instrument.analysis.pointers import is_null, roots
 from instrument.sites import Space
-
-_PASS_THROUGH = ("getelementptr", "addrspacecast", "freeze", "bitcast", "inttoptr", "ptrtoint")
 
 
 class Spaces:
+    """The memory spaces of one function's pointers, inferred from their roots."""
+
     def __init__(self, function: ir.Function) -> None:
         self._function = function
         self._numbering = address_spaces.of(function.module)
         self._parameters = {each.reference: each for each in function.parameters}
         self._known: dict[ir.Value, Space] = {}
-        self._is_read_only = functools.cache(self._only_reads)
 
     def of(self, pointer: ir.Value) -> Space:
+        """Returns `generic` unless all of the pointer's roots lie in one known space."""
         if pointer not in self._known:
             found: set[Space] = set()
-            pending, seen = [pointer], {pointer}
-            while pending and "generic" not in found:
-                step = self._step(pending.pop())
-                if isinstance(step, str):
-                    found.add(step)
-                else:
-                    pending += (source for source in step if source not in seen)
-                    seen.update(step)
+            for root in roots(self._function, pointer, through_integers=True, stop_at=self._shows):
+                if self._shows(root) or not is_null(root):
+                    found.add(self._known.get(root) or self._of_root(root))
+                if "generic" in found:
+                    break
             self._known[pointer] = found.pop() if len(found) == 1 else "generic"
         return self._known[pointer]
 
-    def _step(self, value: ir.Value) -> Space | list[ir.Value]:
-        """A space, or the values that this one is made from."""
-        if value in self._known:
-            return self._known[value]
-        if isinstance(value.type, ir.PointerType) and value.type != self._numbering.generic:
-            if self._numbering.family != "nvvm" and self._is_in_kernel_parameter(value):
-                return "param"
-            return self._numbering.names.get(value.type.address_space, "generic")
-        if value.text in ("null", "undef", "poison"):
-            return []
+    def _shows(self, value: ir.Value) -> bool:
+        """Returns whether the value's space is plain without a look at its sources."""
         is_pointer = isinstance(value.type, ir.PointerType)
-        if is_pointer and (parameter := self._parameters.get(value.text)):
+        return (is_pointer and value.type != self._numbering.generic) or value in self._known
+
+    def _of_root(self, root: ir.Value) -> Space:
+        if not isinstance(root.type, ir.PointerType):
+            return "global" if root.type == ir.I64 and root in self._from_host else "generic"
+        if root.type != self._numbering.generic:
+            if self._numbering.family != "nvvm" and self._is_in_kernel_parameter(root):
+                return "param"
+            return self._numbering.names.get(root.type.address_space, "generic")
+        if parameter := self._parameters.get(root.text):
             if self._function.is_kernel:
                 return "param" if parameter.by_value else "global"
             return "local" if parameter.by_value else "generic"
-        if is_pointer and value.is_global:
-            return "global"
-        source = self._function.definition(value)
-        if source is None:
-            return "generic"
-        if source.opcode == "alloca":
+        source = self._function.definition(root)
+        if source and source.opcode == "alloca":
             return "local"
-        if source.opcode in _PASS_THROUGH:
-            return [source.operands[0]]
-        if source.opcode in ("phi", "select"):
-            return list(source.operands[source.opcode == "select" :])
-        if source.opcode == "load" and (is_pointer or value.type == ir.I64):
-            # The host cannot hand a kernel the address of shared or local memory.
-            holder = self._parameters.get(
-                ir.decompose(self._function, source.operands[0]).base.text
-            )
-            if (
-                holder
-                and holder.by_value
-                and self._function.is_kernel
-                and self._is_read_only(holder)
-            ):
-                return "global"
-        return "generic"
+        return "global" if root.is_global or root in self._from_host else "generic"
+
+    @cached_property
+    def _from_host(self) -> set[ir.Value]:
+        """The fields of a kernel's arguments, which cannot point to shared or local memory."""
+        kernel = self._function
+        structs = (each for each in kernel.parameters if kernel.is_kernel and each.by_value)
+        return {load.instruction.value for s in structs for load in unchanged_loads(kernel, s)}
 
     def _is_in_kernel_parameter(self, pointer: ir.Value) -> bool:
         """SPIR keeps a kernel's struct arguments in private memory, and AMD in constant memory."""
         holder = self._parameters.get(ir.decompose(self._function, pointer).base.text)
         attributes = holder.attributes if holder and self._function.is_kernel else ()
         return any(word.startswith(("byval(", "byref(")) for word in attributes)
-
-    def _only_reads(self, parameter: ir.Parameter) -> bool:
-        pending = [parameter.value]
-        while pending:
-            pointer = pending.pop()
-            for user in self._function.users(pointer):
-                if user.opcode == "getelementptr":
-                    pending.append(user.value)
-                elif user.opcode != "load" and not (
-                    (user.callee or "").startswith("llvm.memcpy") and user.arguments[0] != pointer
-                ):
-                    return False
-        return True

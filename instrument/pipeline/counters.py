@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from instrument import ir
+from instrument.analysis import CallGraph
 from instrument.dialects import ptx_syntax
 from instrument.pipeline.table import Table
 from instrument.plugin import codegen
@@ -77,11 +78,9 @@ def _functions_that_exit(module: ir.Module) -> set[str]:
         if any(word in str(function) for word in ("exit", "endpgm"))
         and any(_exits(i) is not False for i in function.instructions)
     }
-    while found and (
-        callers := {f.name for f in module.definitions if f.mentioned_symbols() & found} - found
-    ):
-        found |= callers
-    return found
+    if not found:
+        return found
+    return {each.name for each in CallGraph(module).reaching(lambda each: each.name in found)}
 
 
 @dataclass
@@ -105,12 +104,7 @@ class _Lowering:
 
     def _end_blocks_at_exits(self, exiting: set[str]) -> bool:
         """Show `exit` in the control flow; False if a thread can end in the middle of a block."""
-        if self._function.name not in exiting and not (
-            exiting
-            and any(
-                i.is_call and not i.callee and not i.assembly for i in self._function.instructions
-            )
-        ):
+        if self._function.name not in exiting:
             return True
         is_shown = True
         for instruction in self._function.instructions:

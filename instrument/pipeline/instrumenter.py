@@ -81,7 +81,6 @@ class Instrumenter:
             self._run_one(plugin)
             self._finish()
             self.__dict__.pop("discovery", None)
-            self.__dict__.pop("_reaching_kernels", None)
             self.__dict__.pop("_calls", None)
         tools = [each for each in plugins if isinstance(each, Tool)]
         kernels = [each.name for each in self.module.kernels]
@@ -168,39 +167,15 @@ class Instrumenter:
 
     def launches_reaching(self, function: ir.Function) -> list[str]:
         """The kernels' symbols under whose launch it may run, in a child kernel too."""
-        calls, kernels = self._calls, self.module.kernels
-        return [
-            each.name
-            for each in kernels
-            if each in calls.callees and function in calls.reached_from(each)
-        ]
+        return [each.name for each in self._calls.kernels_reaching(function)]
 
     @cached_property
     def _calls(self) -> CallGraph:
         return CallGraph(self.module)
 
     def kernels_reaching(self, function: ir.Function) -> tuple[str, ...]:
-        return self._reaching_kernels.get(function, ())
-
-    @cached_property
-    def _reaching_kernels(self) -> dict[ir.Function, tuple[str, ...]]:
-        symbols: list[ir.Function | ir.Variable] = [
-            *self.module.definitions,
-            *self.module.variables,
-        ]
-        mentions = {symbol.name: symbol.mentioned_symbols() for symbol in symbols}
-        reaching: dict[ir.Function, tuple[str, ...]] = {}
-        for kernel in self.module.kernels:
-            pending, seen = [kernel.name], {kernel.name}
-            for name in pending:
-                if function := self.module.function(name):
-                    if function.is_kernel and function is not kernel:
-                        continue  # it is launched, not called
-                    reaching[function] = (*reaching.get(function, ()), demangle(kernel.name))
-                fresh = mentions.get(name, set()) - seen
-                seen |= fresh
-                pending += fresh
-        return reaching
+        kernels = self._calls.kernels_reaching(function, launches=False)
+        return tuple(demangle(each.name) for each in kernels)
 
     def site_number(self, site: Site, builder: ir.Builder) -> ir.Value:
         if self.side == "device":

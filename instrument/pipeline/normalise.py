@@ -13,8 +13,8 @@ from collections.abc import Callable, Collection
 from itertools import count
 
 from instrument import ir
-from instrument.analysis import address_spaces
-from instrument.analysis.stack import PIN, SlotAccess, SlotUses, slot_uses
+from instrument.analysis import Access, address_spaces, uses_of
+from instrument.analysis.stack import PIN, SlotUses, slot_uses
 from instrument.ir import llvm
 
 _MAX_ROUNDS = 10
@@ -214,11 +214,8 @@ def _copy_changed_parameters(function: ir.Function) -> None:
     for parameter in function.parameters:
         if not parameter.by_value:
             continue
-        pointers = [parameter.value]
-        for pointer in pointers:
-            pointers += (u.value for u in function.users(pointer) if u.opcode == "getelementptr")
-        stores = (u for each in pointers for u in function.users(each) if u.opcode == "store")
-        if any(store.operands[1] in pointers for store in stores):
+        uses = uses_of(function, parameter.value, through=("getelementptr",))
+        if any(each.instruction.opcode == "store" for each in uses.accesses):
             copy_to_stack(function, parameter)
 
 
@@ -269,7 +266,7 @@ def _move_fields_out(slot: ir.Instruction, uses: SlotUses) -> int:
     layout = slot.function.module.layout
     if uses.escapes or not isinstance(layout.resolve(slot.element_type), ir.StructType):
         return 0
-    fields: dict[tuple[int, int], list[SlotAccess]] = {}
+    fields: dict[tuple[int, int], list[Access]] = {}
     blocked = []
     for access in uses.accesses:
         array = _enclosing_array(layout, slot.element_type, access.offset)
@@ -289,10 +286,9 @@ def _move_fields_out(slot: ir.Instruction, uses: SlotUses) -> int:
             assert accesses[0].instruction.element_type
             field = ir.Builder.before(slot).alloca(accesses[0].instruction.element_type)
             for access in accesses:
-                user, index = access.instruction, int(access.instruction.opcode == "store")
-                user.set_operand(
-                    index, ir.Builder.before(user).convert(field, user.operands[index].type)
-                )
+                user = access.instruction
+                moved_to = ir.Builder.before(user).convert(field, access.pointer.type)
+                user.set_operand(access.operand, moved_to)
             moved += 1
     return moved
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from instrument import ir
+from instrument.analysis.calls import CallGraph, live_symbols
 from instrument.pipeline import hooks_file
 from instrument.repl import pruning
 from instrument.repl.host_side import HostSide
@@ -28,7 +29,7 @@ def prepare(text: str, host: HostSide) -> tuple[str, dict[str, Home]]:
     homes: dict[str, Home | None] = {}
     # An earlier variable's initialiser is not followed, so each is looked up as it is reached.
     while fresh := (
-        pruning.reachable(module, roots, [name for name in shared if homes.get(name, True)])
+        live_symbols(module, roots, [name for name in shared if homes.get(name, True)])
         & shared.keys() - homes.keys()
     ):
         for name in sorted(fresh):
@@ -83,12 +84,5 @@ def _placeholder(variable: ir.Variable) -> str:
 
 def function_pointers(text: str) -> tuple[bool, bool]:
     """Whether a module makes pointers to device functions, and whether it calls through any."""
-    module = ir.Module(text)
-    names = {each.name for each in module.definitions if not each.is_kernel}
-    makes, calls = any(each.mentioned_symbols() & names for each in module.variables), False
-    for instruction in (each for f in module.definitions for each in f.instructions):
-        calls |= instruction.is_call and not instruction.callee and not instruction.assembly
-        if "@" in instruction.text:
-            operands = instruction.arguments if instruction.is_call else instruction.operands
-            makes |= any(each.is_global and each.name in names for each in operands)
-    return makes, calls
+    calls = CallGraph(ir.Module(text))
+    return any(not each.is_declaration for each in calls.address_taken), bool(calls.indirect_calls)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from instrument import ir
+from instrument.analysis.calls import live_symbols
 from instrument.repl import listing, pruning
 from instrument.repl.redefinition import Draft
 from instrument.repl.storage import EXPORT_PREFIX, LOCAL_PREFIXES, Home, Storage, keys_of
@@ -31,7 +32,7 @@ class HostSide:
         initialisers = self._define_entry()
         new = [name for name in self._keys if name not in self._earlier and self._is_eager(name)]
         self.has_work = bool(initialisers or new)
-        self._live = pruning.reachable(module, [ENTRY, *new], self._earlier)
+        self._live = live_symbols(module, [ENTRY, *new], self._earlier)
         self._refuse_unsupported()
 
     @property

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
 from instrument import ir
+from instrument.analysis.calls import live_symbols
 from instrument.ir import used_lists
 
 
@@ -12,21 +13,8 @@ def forget_used_lists(module: ir.Module) -> None:
     used_lists.erase(module, "__clang_gpu_used_external")
 
 
-def reachable(module: ir.Module, roots: Iterable[str], leaves: Container[str] = ()) -> set[str]:
-    """What `leaves` mention is not followed."""
-    found = set(roots)
-    pending = list(found)
-    while pending:
-        name = pending.pop()
-        if name not in leaves and (symbol := module.function(name) or module.variable(name)):
-            fresh = symbol.mentioned_symbols() - found
-            found |= fresh
-            pending += fresh
-    return found
-
-
 def keep_only(module: ir.Module, roots: Iterable[str]) -> None:
-    kept = reachable(module, roots)
+    kept = live_symbols(module, roots)
     symbols: list[ir.Function | ir.Variable] = [*module.definitions, *module.variables]
     gone = [symbol for symbol in symbols if symbol.name not in kept]
     forget_annotations(module, gone)

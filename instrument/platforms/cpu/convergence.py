@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterator
 
 from instrument import ir
+from instrument.analysis import roots
 from instrument.analysis.calls import CallGraph, is_cold
 from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import Emitter, Word
@@ -25,23 +26,18 @@ def keep_volatile_shared_accesses_in_step(function: ir.Function) -> None:
     for access in reversed(list(function.instructions)):
         if access.opcode in ("load", "store") and "volatile" in access.flags:
             pointer = access.operands[-1]
-            if _may_be_shared(function, pointer, set()):
+            if any(_may_be_shared(function, root) for root in roots(function, pointer)):
                 code = Emitter.before(access)
                 with code.when(code.is_shared(code.word(pointer))):
                     active_lanes(code)
 
 
-def _may_be_shared(function: ir.Function, pointer: ir.Value, seen: set[ir.Value]) -> bool:
-    base = ir.decompose(function, pointer).base
-    if base.type != ir.PTR or not base.is_local or base in seen:
-        return base.type == abi.SHARED_POINTER
-    seen.add(base)
-    source = function.definition(base)
+def _may_be_shared(function: ir.Function, root: ir.Value) -> bool:
+    if root.type != ir.PTR or not root.is_local:
+        return root.type == abi.SHARED_POINTER
+    source = function.definition(root)
     if not source:
         return not function.is_kernel
-    if source.opcode in ("phi", "select"):
-        choices = (choice for choice in source.operands if choice.type == ir.PTR)
-        return any(_may_be_shared(function, choice, seen) for choice in choices)
     if source.opcode == "load":  # in unoptimised code, any pointer passes through the stack
         slot = function.definition(ir.decompose(function, source.operands[0]).base)
         return bool(slot and slot.opcode == "alloca") or not function.is_kernel

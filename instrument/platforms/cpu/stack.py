@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from instrument import ir
-from instrument.analysis.calls import CallGraph
+from instrument.analysis import CallGraph, alloca_size
 from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import Emitter, Word
 
@@ -22,11 +22,11 @@ class Stacks:
             size = 0 if function.is_kernel else sum(layout.size(type) for type in copied if type)
             self._dynamic[function] = []
             for alloca in (i for i in function.instructions if i.opcode == "alloca"):
-                count = alloca.operands[0].as_int if alloca.operands else 1
-                if count is None or alloca.block is not function.blocks[0]:
+                own = alloca_size(alloca)
+                if own is None or alloca.block is not function.blocks[0]:
                     self._dynamic[function].append(alloca)
-                elif alloca.element_type:
-                    size += count * layout.size(alloca.element_type)
+                else:
+                    size += own
             self._frame_bytes[function] = size
         self._recursive = set(filter(calls.is_recursive, calls.callees))
         self.growing = calls.reaching(lambda f: f in self._recursive or bool(self._dynamic[f]))

@@ -10,13 +10,11 @@ import re
 from dataclasses import replace
 
 from instrument import ir
-from instrument.analysis.calls import CallGraph
+from instrument.analysis import CallGraph, closure, is_bulk, sources
 
 _GRID_CONSTANT = '"nvvm.grid_constant"'
 _USES_MAP = re.compile(r"tensormap|\.bulk\.(prefetch\.)?tensor\b")
 _MAP_BYTES = 128
-_MOVES = ("getelementptr", "addrspacecast", "bitcast", "phi", "select", "freeze")
-_WRITES_FIRST_ARGUMENT = ("llvm.memcpy", "llvm.memmove", "llvm.memset")
 
 
 def keep_in_place(module: ir.Module) -> None:
@@ -48,16 +46,13 @@ def _may_hold_map(module: ir.Module, parameter: ir.Parameter) -> bool:
 
 def _is_written(kernel: ir.Function, parameter: ir.Value) -> bool:
     """The address is followed into callees, and through the stack slots of unoptimised code."""
-    reached = [(kernel, parameter)]
-    seen = set(reached)
-    for function, pointer in reached:
-        for user in function.users(pointer):
-            if _writes_through(user, pointer):
-                return True
-            fresh = [each for each in _derived(user, pointer) if each not in seen]
-            seen.update(fresh)
-            reached += fresh
-    return False
+
+    def onward(place: tuple[ir.Function, ir.Value]) -> list[tuple[ir.Function, ir.Value]]:
+        function, pointer = place
+        return [each for user in function.users(pointer) for each in _derived(user, pointer)]
+
+    reached = closure([(kernel, parameter)], onward)
+    return any(_writes_through(user, p) for function, p in reached for user in function.users(p))
 
 
 def _writes_through(user: ir.Instruction, pointer: ir.Value) -> bool:
@@ -65,12 +60,12 @@ def _writes_through(user: ir.Instruction, pointer: ir.Value) -> bool:
         return user.operands[1] == pointer
     if user.opcode in ("atomicrmw", "cmpxchg"):
         return user.operands[0] == pointer
-    return (user.callee or "").startswith(_WRITES_FIRST_ARGUMENT) and user.arguments[0] == pointer
+    return is_bulk(user) and user.arguments[0] == pointer
 
 
 def _derived(user: ir.Instruction, pointer: ir.Value) -> list[tuple[ir.Function, ir.Value]]:
     function = user.function
-    if user.opcode in _MOVES:
+    if sources(user):
         return [(function, user.value)]
     if user.opcode == "store":
         slot = user.operands[1]

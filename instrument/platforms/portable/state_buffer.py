@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from instrument import ir
+from instrument.analysis import CallGraph
 
 ACCESSOR = "__instrument_buffer"
 VARIABLE = "__instrument_buffer_address"
@@ -37,10 +38,9 @@ def load_from_variable(module: ir.Module) -> None:
 
 def pass_as_argument(module: ir.Module) -> None:
     """Every kernel takes it last, and hands it to the functions that need it."""
-    needing = {ACCESSOR, *(kernel.name for kernel in module.kernels)}
-    mentions = {function.name: function.mentioned_symbols() for function in module.definitions}
-    while callers := {name for name in mentions if mentions[name] & needing} - needing:
-        needing |= callers
+    calls = CallGraph(module)
+    users = calls.reaching(lambda each: each.is_kernel or ACCESSOR in calls.mentions[each])
+    needing = {each.name for each in users}
     for function in (each for each in module.definitions if each.name in needing):
         state = _add_parameter(function)
         for call in function.instructions:
