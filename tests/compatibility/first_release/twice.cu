@@ -1,0 +1,1 @@
+__device__ int twice(const int* value) { return 2 * *value; }
