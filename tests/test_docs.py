@@ -1,5 +1,6 @@
 """The manual's examples: files are saved, commands are run, and their output is compared."""
 
+import importlib
 import os
 import re
 import subprocess
@@ -54,3 +55,14 @@ def test_links_lead_somewhere():
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
                 assert anchor in anchors, f"{page.name}: {path}#{anchor}"
+
+
+def test_the_index_lists_every_page():
+    listed = re.findall(r"^\| \[(\S+\.md)\]", (ROOT / "docs/README.md").read_text(), re.MULTILINE)
+    assert sorted([*listed, "README.md"]) == sorted(p.name for p in (ROOT / "docs").glob("*.md"))
+
+
+@pytest.mark.parametrize(("module", "page"), [("instrument", "api.md"), ("instrument.ir", "ir.md")])
+def test_each_exported_name_is_documented(module, page):
+    shown = re.findall(r"`(?:ir\.)?(\w+)[`(]", (ROOT / "docs" / page).read_text())
+    assert set(importlib.import_module(module).__all__) - set(shown) == set()
