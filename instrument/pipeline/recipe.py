@@ -48,7 +48,10 @@ class Recipe:
         ]
 
     def tool_libraries(self, job: Job, arch: str) -> list[cache.Product]:
-        sources = {f"the tool {p.name}": codegen.source(p, "device") for p in self.plugins}
+        sources = {
+            f"the tool {plugin.name}": codegen.source(plugin, "device", index)
+            for index, plugin in enumerate(self.plugins)  # as the site table lists them
+        }
         return [self._library(text, job, arch, what) for what, text in sources.items() if text]
 
     def runtime_library(self, job: Job, arch: str) -> cache.Product:

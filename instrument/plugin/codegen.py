@@ -52,13 +52,18 @@ def counter_names(plugin: Pass) -> list[str]:
     ]
 
 
-def source(plugin: Pass, side: Side) -> str | None:
-    """A translation unit with the plugin's code for one side; None if it has none."""
+def source(plugin: Pass, side: Side, index: int = 0) -> str | None:
+    """Returns a translation unit with the plugin's code for one side, or None if it has none.
+
+    `index` is its position among the site table's tools, which its device code's messages carry.
+    """
     hooks = [hook for hook in members(plugin, Hook) if hook.selector.side == side]
     prelude = plugin.cuda if side == "device" else plugin.cpp
     if not hooks and not prelude:
         return None
-    lines = [f"#include <instrument/{side}.h>", "namespace {", *_options(plugin), "}"]
+    identity = f"INDEX {index}" if side == "device" else f'NAME "{plugin.name}"'
+    lines = [f"#define INSTRUMENT_TOOL_{identity}", f"#include <instrument/{side}.h>"]
+    lines += ["namespace {", *_options(plugin), "}"]
     lines += _device_state(plugin) if side == "device" else _host_state(plugin)
     file = source_file(plugin)
     if isinstance(prelude, Path):

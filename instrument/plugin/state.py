@@ -1,4 +1,4 @@
-"""Where hooks put what they find. One declaration gives both the C++ side and the reader."""
+"""Declares where hooks put what they find. A declaration gives both its C++ and its reader."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ MAX_FIELDS = 30
 
 
 class State:
+    """A member of a tool that its hooks write to, and its `report` reads."""
+
     def __init__(self, fields: tuple[str, ...]) -> None:
         if not 0 < len(fields) <= MAX_FIELDS or len(set(fields)) != len(fields):
             raise InstrumentError(f"{type(self).__name__} needs 1 to {MAX_FIELDS} distinct fields")
@@ -62,5 +64,5 @@ class Records(State):
 
 
 def record_type(tool: str, records: Records) -> int:
-    """Its number on the wire: the same in every object, and above those that tools' C++ uses."""
+    """Returns the records' message type, which is the same in every object and results file."""
     return 0x8000 | zlib.crc32(f"{tool}.{records.name}".encode()) & 0x7FFF

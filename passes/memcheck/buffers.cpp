@@ -16,7 +16,6 @@ class Reporter final : public instrument::Observer {
   void bind(instrument::Module& module) override { modules_.push_back(&module); }
 
   void on_message(const instrument::Message& message) override {
-    if (message.type < kOutside || message.type > kUnchecked) return;
     auto fault = message.as<BufferFault>();
     if (message.type == kUnchecked) {
       instrument::Location place = instrument::locate(message.site);

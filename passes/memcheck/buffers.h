@@ -6,7 +6,7 @@
 namespace memcheck {
 
 enum BufferMessage : unsigned {
-  kOutside = instrument::buffer::kFirstTalliedType,
+  kOutside,
   kMisaligned,
   kOverflow,  // `offset` is then the wanted index, and `object` describes it
   kUnchecked,

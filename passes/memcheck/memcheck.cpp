@@ -139,7 +139,6 @@ class Memcheck final : public instrument::Observer {
   }
 
   void on_message(const instrument::Message& message) override {
-    if (message.type != kFaultMessage) return;
     Fault fault = message.as<Fault>();
     std::lock_guard lock(mutex_);
     if (fault.problem == Problem::unchecked || fault.problem == Problem::heap_full)

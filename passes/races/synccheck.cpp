@@ -86,7 +86,6 @@ class Synccheck final : public instrument::Observer {
   }
 
   void on_message(const instrument::Message& message) override {
-    if (message.type != kFaultMessage) return;
     Fault fault = message.as<Fault>();
     findings_.add(fault.device, fault.tallied, [&] { return describe(message.site, fault); });
   }

@@ -8,9 +8,9 @@
 namespace trace {
 
 enum BufferedMessage : unsigned {
-  kAccess = 0x200,
+  kAccess,
   kBuffer,
-  kDropped = instrument::buffer::kFirstTalliedType + 0x200,  // plus a `Reason`
+  kDropped,  // plus a `Reason`
 };
 
 // The words of its value follow.

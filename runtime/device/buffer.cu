@@ -43,7 +43,7 @@ INLINED uint64_t __instrument_begin_message(unsigned words) {
 }
 
 INLINED void __instrument_send(uint64_t header, const uint64_t* payload) {
-  unsigned words = header >> 48 & 255;
+  unsigned words = detail::MessageHeader{header}.words();
   OutgoingMessage message(words);
   for (unsigned word = 0; word < words; ++word) message.put(word, payload[word]);
   message.finish(header);

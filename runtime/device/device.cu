@@ -64,7 +64,7 @@ INLINED uint64_t __instrument_begin_message(unsigned words) {
 
 extern "C" __device__ __noinline__ void __instrument_send(uint64_t header,
                                                           const uint64_t* payload) {
-  unsigned words = header >> 48 & 255;
+  unsigned words = MessageHeader{header}.words();
   OutgoingMessage message(words);
 #pragma nounroll  // its registers count for every kernel that might send
   for (unsigned word = 0; word < words; ++word) message.put(word, payload[word]);
@@ -74,7 +74,6 @@ extern "C" __device__ __noinline__ void __instrument_send(uint64_t header,
 // One lane of each warp sends, since the first thread to go on from here ends them all.
 extern "C" __device__ __noinline__ __attribute__((cold)) void __instrument_assertion_failed(
     unsigned index) {
-  constexpr unsigned kFailedAssertionType = 0x7FFF;  // as in host/ring.cpp
   LaneMask lanes = active_lanes();
   if (is_leader(lanes)) OutgoingMessage(0).finish(kFailedAssertionType, Site{index});
 #if !INSTRUMENT_CPU

@@ -126,7 +126,8 @@ bool& Outermost::inside() {
   return flag;
 }
 
-void observe(Observer* observer) {
+void observe(Observer* observer, const char* tool) {
+  observer->owning_tool = tool;
   auto* longer = new std::vector<Observer*>(runtime::observers());
   longer->push_back(observer);
   runtime::observer_list() = longer;

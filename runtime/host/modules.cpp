@@ -104,6 +104,14 @@ Tenant* tenant_of(unsigned site) {
   return module && module->has_site(site) ? module->own_tenant : nullptr;
 }
 
+std::optional<std::string_view> sender_of(detail::MessageHeader header) {
+  if (header.tool_index() == -1) return "";
+  std::shared_lock lock(registry().mutex);
+  const LoadedModule* module = module_of(header.site());
+  if (!module || size_t(header.tool_index()) >= module->tool_names.size()) return std::nullopt;
+  return module->tool_names[header.tool_index()];
+}
+
 std::string demangle(const char* symbol) {
   // In relocatable device code, clang adds these to the names that are a file's own.
   std::string plain = symbol;
@@ -141,6 +149,8 @@ LoadedModule& register_unit(Unit& unit, Tenant* tenant) {
     _Exit(2);
   }
   module->table = std::move(*table);
+  for (const Json& tool : module->table["tools"].items)
+    module->tool_names.push_back(tool["name"].text);
   module->unit = &unit;
   module->own_tenant = tenant;
   unit.module = module;
@@ -151,7 +161,9 @@ LoadedModule& register_unit(Unit& unit, Tenant* tenant) {
     module->index = tenant ? tenant->module_count++ : registry().modules.size();
     module->device_base = registry().next_site;
     unit.host_base = module->device_base + module->device_site_count();
-    registry().next_site = unit.host_base + module->table["host_sites"].items.size();
+    // One with no sites takes a number too, since a message finds its module by its site.
+    registry().next_site = std::max<unsigned>(
+        unit.host_base + module->table["host_sites"].items.size(), module->device_base + 1);
     registry().modules.push_back(module);
     ++registry().loaded;
     if (module->table["is_hooks_file"].number && !hooks_file()) registry().hooks_file = module;

@@ -20,10 +20,9 @@ namespace runtime {
 namespace {
 
 using detail::kRingWords;
+using detail::MessageHeader;
 using detail::Ring;
 
-constexpr unsigned kFirstRecordType = 0x8000;
-constexpr unsigned kFailedAssertionType = 0x7FFF;  // as in device/device.cu
 constexpr size_t kBatchBytes = 1 << 16;
 
 struct Inbox {
@@ -39,38 +38,46 @@ Inbox& inbox() {
   return *instance;
 }
 
-void deliver(uint64_t header, const uint64_t* payload) {
-  unsigned type = header >> 32 & 0xFFFF;
-  if (type >= kFirstRecordType) return store_record(header, payload);
-  if (type == kFailedAssertionType) return report_failed_assertion(unsigned(header));
-  AsTenant sender(tenant_of(unsigned(header)));
-  for (Observer* observer : observers(current_tenant()))
-    observer->on_message({type, unsigned(header), payload});
+// Tells a header from the payload of a message that was left unfinished.
+bool is_plausible(MessageHeader header) {
+  return sender_of(header) && find_site(header.site()).row;
 }
 
 // With `skip_gaps`, also takes what lies behind messages that a dead kernel left unfinished.
 void take_messages(Ring& ring, bool skip_gaps) {
   uint64_t position = ring.taken, limit = position + kRingWords;
   while (position < limit) {
-    uint64_t header = ring.words[position % kRingWords], payload[256];
-    if (header >> 56 != detail::kMessageMagic) {
+    MessageHeader header{ring.words[position % kRingWords]};
+    if (skip_gaps ? !is_plausible(header) : header.tool_index() < -1) {
       if (!skip_gaps) break;
       ++position;
       continue;
     }
     std::atomic_thread_fence(std::memory_order_acquire);
     ring.words[position++ % kRingWords] = 0;
-    for (unsigned word = 0; word < (header >> 48 & 255); ++word) {
+    uint64_t payload[256];
+    for (unsigned word = 0; word < header.words(); ++word) {
       payload[word] = ring.words[position % kRingWords];
       ring.words[position++ % kRingWords] = 0;
     }
-    if (!skip_gaps || find_site(unsigned(header)).row) deliver(header, payload);
+    deliver(header, payload);
     std::atomic_thread_fence(std::memory_order_release);
     if (!skip_gaps) ring.taken = position;
   }
 }
 
 }  // namespace
+
+void deliver(MessageHeader header, const uint64_t* payload) {
+  unsigned type = header.type(), site = header.site();
+  if (type >= detail::kFirstRecordType) return store_record(header.bits, payload);
+  AsTenant inside(tenant_of(site));
+  std::optional<std::string_view> tool = sender_of(header);
+  if (!tool) return mark_incomplete("a message from the device was damaged");
+  if (tool->empty() && type == detail::kFailedAssertionType) return report_failed_assertion(site);
+  for (Observer* observer : observers(current_tenant()))
+    if (observer->owning_tool == *tool) observer->on_message({type, site, payload});
+}
 
 Ring* open_ring() {
   void* memory = mmap(0, sizeof(Ring), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -139,7 +146,7 @@ void store_record(uint64_t header, const uint64_t* payload) {
     runtime::inbox().records_tenant = tenant;
   }
   std::string& records = runtime::inbox().records;
-  for (int word = -1; word < int(header >> 48 & 255); ++word) {
+  for (int word = -1; word < int(detail::MessageHeader{header}.words()); ++word) {
     uint64_t bits = word < 0 ? header : payload[word];
     for (int digit = 0; digit < 16; ++digit)
       records += "0123456789abcdef"[bits >> 4 * (digit ^ 1) & 15];

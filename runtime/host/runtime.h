@@ -121,6 +121,7 @@ class LoadedModule final : public Module {
   Json table;
   unsigned index, device_base;  // the index counts the modules of its results file
   std::atomic<bool> has_device_code{false};
+  std::vector<std::string> tool_names;
   std::vector<Variable> own_variables;
   // Set if the code was loaded as a library; its variables then have no host addresses.
   cudaLibrary_t library = nullptr;
@@ -155,6 +156,9 @@ struct SiteRow {
 };
 SiteRow find_site(unsigned site);
 Tenant* tenant_of(unsigned site);
+// Returns the name of the tool that sent a message: "" for code of no tool, and nothing if the word
+// is not a header.
+std::optional<std::string_view> sender_of(detail::MessageHeader header);
 std::string demangle(const char* symbol);
 // An absolute path, relative if the site tables have it so.
 std::string as_in_sites(const std::string& file);
@@ -207,6 +211,8 @@ void make_stack_room();
 // ring.cpp
 detail::Ring* open_ring();
 void close_ring(detail::Ring* ring);
+// Stores a record, or gives a message to its sender's observers.
+void deliver(detail::MessageHeader header, const uint64_t* payload);
 // After a kernel has died: takes the messages behind any that it left unfinished.
 void salvage_messages();
 void forget_messages();

@@ -139,22 +139,18 @@ bool deliver_messages(const instrument_module& module, const uint64_t* words) {
   const uint64_t *header = module.header, *next = words + header[kMessages];
   const uint64_t* end = next + message_words_used(module, words);
   while (next < end && *next) {
-    unsigned site = *next, type = *next >> 32 & 0xFFFF, size = *next >> 48 & 255;
-    if (*next >> 56 != detail::kMessageMagic || size >= end - next ||
-        site - header[kSiteBase] >= module.unit.module->device_site_count())
+    detail::MessageHeader message{*next & ~uint64_t{kIsTallied}};
+    if (!sender_of(message) || message.words() >= end - next ||
+        !module.unit.module->has_site(message.site()))
       return false;
-    if (type >= kFirstRecordType) {
-      store_record(*next, next + 1);
-    } else {
-      uint64_t payload[256];
-      std::copy_n(next + 1, size, payload);
-      if (type >= kFirstTalliedType && size) {
-        bool is_tallied = payload[0] < header[kTallyCount];
-        payload[0] = is_tallied ? words[header[kTallies] + 2 * payload[0] + 1] : 1;
-      }
-      for (Observer* observer : observers()) observer->on_message({type, site, payload});
+    uint64_t payload[256];
+    std::copy_n(next + 1, message.words(), payload);
+    if (*next & kIsTallied && message.words()) {
+      bool is_counted = payload[0] < header[kTallyCount];
+      payload[0] = is_counted ? words[header[kTallies] + 2 * payload[0] + 1] : 1;
     }
-    next += 1 + size;
+    deliver(message, payload);
+    next += 1 + message.words();
   }
   return next == end || words[kMessagesDropped];
 }

@@ -25,8 +25,8 @@ enum Word : unsigned {
 constexpr unsigned kShards = 16;  // copies of the counters, so that groups seldom contend
 constexpr uint64_t kUnknownSize = ~uint64_t{0};
 
-// The first word of a message of such a type is the number of its tally, or `kNoTally`.
-constexpr unsigned kFirstTalliedType = 0x4000, kFirstRecordType = 0x8000;
+// A message whose site has this bit starts with the number of its tally, or `kNoTally`.
+constexpr unsigned kIsTallied = 1u << 31;
 constexpr uint64_t kNoTally = ~uint64_t{0};
 
 }  // namespace instrument::buffer

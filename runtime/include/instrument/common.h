@@ -122,35 +122,4 @@ struct Access {
   }
 };
 
-namespace detail {
-
-// Messages travel from the device through a ring of words in host memory. A message's header is
-// written last, and the host clears what it has taken.
-constexpr uint64_t kRingWords = 1 << 20;
-constexpr uint64_t kMessageMagic = 0xA5;
-struct Ring {
-  alignas(128) volatile uint64_t taken;
-  alignas(128) volatile uint64_t words[kRingWords];
-};
-struct RingCursor {  // in device memory
-  unsigned long long reserved, known_taken;
-};
-INSTRUMENT_ANYWHERE uint64_t message_header(unsigned type, unsigned site, unsigned words) {
-  return site | uint64_t(type) << 32 | uint64_t(words) << 48 | kMessageMagic << 56;
-}
-
-// Counters are spread over this many copies, so that multiprocessors do not contend.
-constexpr unsigned kCounterShards = 256;
-
-// Each module has one, in constant memory. The host fills it in before the first launch.
-struct ModuleState {
-  unsigned long long* counters;
-  unsigned long long* indexed_counters;
-  Ring* ring;
-  RingCursor* cursor;
-  unsigned counter_stride;
-  unsigned site_base;
-};
-
-}  // namespace detail
 }  // namespace instrument

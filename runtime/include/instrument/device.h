@@ -10,7 +10,7 @@
 // process.
 #pragma once
 
-#include "common.h"
+#include "messages.h"
 
 #define INSTRUMENT_DEVICE __device__ __attribute__((always_inline)) inline
 
@@ -59,8 +59,8 @@ extern "C" __device__ void __instrument_send(uint64_t header, const uint64_t* pa
 
 namespace instrument {
 
-// Sends a struct to the host. Types from 0x8000 up are those of
-// `Records`; lower ones go to `Observer::on_message`.
+// Sends a struct to `Observer::on_message` in this tool's host code. `type` is any number below
+// 0x8000 that the tool chooses; see <instrument/messages.h>.
 template <class T>
 INSTRUMENT_DEVICE void send(unsigned type, Site site, const T& message) {
   constexpr unsigned words = (sizeof(T) + 7) / 8;

@@ -10,8 +10,13 @@
 #include <utility>
 #include <vector>
 
-#include "common.h"
 #include "json.h"
+#include "messages.h"
+
+// Generated code defines this as the name of the tool that is being compiled.
+#ifndef INSTRUMENT_TOOL_NAME
+#define INSTRUMENT_TOOL_NAME ""
+#endif
 
 namespace instrument {
 
@@ -171,7 +176,8 @@ class Observer {
   virtual void bind(Module&) {}
   // A module that was compiled at run time is closing. It follows `collect`, and no kernel runs.
   virtual void unbind(Module&) {}
-  // From the runtime's own thread, which must not be made to wait for the device.
+  // Takes a message that this tool's device code sent. It is called from the runtime's own thread,
+  // which must not be made to wait for the device.
   virtual void on_message(const Message&) {}
   // The current context is idle, and results are wanted: it ends, or the program ends or asks.
   virtual void collect(bool /*is_reset*/) {}
@@ -183,11 +189,13 @@ class Observer {
   // runtime's own thread, and has about a second to store what it has.
   virtual void salvage() {}
 
+  std::string_view owning_tool;  // `observe` sets it
+
  protected:
   ~Observer() = default;
 };
-// Call it from a static initialiser, with an observer that is never destroyed.
-void observe(Observer* observer);
+// Registers an observer, which must never be destroyed. Call it from a static initialiser.
+void observe(Observer* observer, const char* tool = INSTRUMENT_TOOL_NAME);
 
 // Device memory for tools. These work during stream capture, and wait for none of the program's
 // streams. On failure they mark the run incomplete and return null or false.

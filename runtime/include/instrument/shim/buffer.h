@@ -54,16 +54,16 @@ INSTRUMENT_DEVICE uint64_t argument_bytes(unsigned index) {
 }
 
 // Sends only the first message of a type from a site in each launch, and counts them all. The host
-// is given the count, and then the words. `type` is from `buffer::kFirstTalliedType` up.
+// is given the count, and then the words.
 template <class... Words>
 INSTRUMENT_DEVICE void send_first(unsigned type, Site site, Words... words) {
   uint64_t tally;
-  if (!__instrument_tally(uint64_t{type} << 32 | site.index, &tally)) return;
+  if (!__instrument_tally(detail::message_header(type, site.index, 0), &tally)) return;
   OutgoingMessage message(1 + sizeof...(words));
   unsigned next = 0;
   message.put(next++, tally);
   (message.put(next++, uint64_t(words)), ...);
-  message.finish(type, site);
+  message.finish(detail::message_header(type, site | buffer::kIsTallied, next));
 }
 
 }  // namespace instrument
