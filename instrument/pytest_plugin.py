@@ -1,4 +1,4 @@
-"""Fixtures for testing CUDA programs and passes. See docs/testing.md."""
+"""Gives pytest the fixtures for testing CUDA programs and passes. See docs/testing.md."""
 
 from __future__ import annotations
 
@@ -36,14 +36,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             raise pytest.UsageError(f"unknown device {unknown.pop()!r}; choose 'cpu' or 'gpu'")
         chosen = metafunc.config.getoption("--instrument-device")
         left_out = pytest.mark.skip(reason=f"--instrument-device is {chosen}")
-        cases = [
-            pytest.param(
-                device,
-                marks=[pytest.mark.gpu] * (device == "gpu")
-                + [left_out] * (chosen not in (device, "both")),
-            )
-            for device in devices
-        ]
+        cases = []
+        for device in devices:
+            marks = [pytest.mark.gpu] if device == "gpu" else []
+            if chosen not in (device, "both"):
+                marks.append(left_out)
+            cases.append(pytest.param(device, marks=marks))
         metafunc.parametrize("cuda_device", cases)
 
 

@@ -1,1 +1,1 @@
-"""Looks into compiled files, and replaces the device code or sections in them."""
+"""This package reads and edits file formats: ELF, archives, fatbins and offload bundles."""

@@ -1,4 +1,4 @@
-"""Clang's offload bundles, in which HIP keeps a code object for each architecture."""
+"""Reads and writes clang's offload bundles, where HIP keeps a code object for each architecture."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _HOST, _DEVICE = "host-x86_64-unknown-linux-gnu-", "hipv4-amdgcn-amd-amdhsa--"
 
 
 def make(code_objects: Mapping[str, bytes]) -> bytes:
-    """From a code object for each architecture, as `hipcc --genco` does."""
+    """Returns a bundle of a code object for each architecture, as `hipcc --genco` does."""
     entries = {_HOST: b"", **{_DEVICE + arch: code for arch, code in code_objects.items()}}
     start = round_up(_HEADER.size + sum(_ENTRY.size + len(name) for name in entries), _ALIGNMENT)
     head, body = _HEADER.pack(_PLAIN, len(entries)), b""
@@ -34,7 +34,7 @@ def make(code_objects: Mapping[str, bytes]) -> bytes:
 
 
 def entries(data: bytes) -> Iterator[tuple[str, bytes]]:
-    """Names and contents, from one bundle or from the several that a linker has joined."""
+    """Yields the names and contents in one bundle, or in the several that a linker has joined."""
     position = 0
     while position < len(data):
         if data.startswith(_COMPRESSED, position):
@@ -53,7 +53,7 @@ def _unpack(layout: struct.Struct, data: bytes, position: int) -> tuple[int, ...
 
 
 def _read(data: bytes, start: int) -> tuple[list[tuple[str, bytes]], int]:
-    """Also gives where the bundle ends."""
+    """Returns the entries of the bundle at `start`, and the offset where it ends."""
     if not data.startswith(_PLAIN, start):
         raise Damaged(f"there is no offload bundle at offset {start}")
     found, position, end, total = [], start + _HEADER.size, start, 0

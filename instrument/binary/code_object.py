@@ -1,4 +1,4 @@
-"""AMD code objects: their metadata and kernel descriptors, as LLVM's AMDGPUUsage defines them."""
+"""Reads the metadata and kernel descriptors of AMD code objects, by LLVM's AMDGPUUsage."""
 
 from __future__ import annotations
 
@@ -29,11 +29,13 @@ _FIGURES = {
 
 @dataclass(frozen=True)
 class Kernel:
+    """One kernel, as the metadata describes it."""
+
     name: str
     descriptor: str
-    """Its symbol."""
+    """The symbol of its kernel descriptor."""
     parameters: list[tuple[int, int]]
-    """The offset and size of each that the caller gives."""
+    """The offset and size of each parameter that the caller gives."""
     resources: dict[str, int]
 
 
@@ -44,7 +46,7 @@ class Metadata:
 
 
 def read_metadata(elf: Elf) -> Metadata | None:
-    """None for other files, and for code objects before version 3."""
+    """Returns an AMD code object's metadata; None for other files, and before version 3."""
     notes = [content for kind, content in _notes(elf) if kind == _METADATA]
     if elf.machine != "EM_AMDGPU" or not notes:
         return None
@@ -78,7 +80,7 @@ def _kernel(entry: Any) -> Kernel:
 
 
 def faults(elf: Elf) -> Iterator[str]:
-    """Where a kernel's descriptor disagrees with its code or its metadata, after an edit."""
+    """Yields each way in which a kernel's descriptor disagrees with its code or its metadata."""
     metadata = read_metadata(elf)
     symbols = {each.name: each for each in elf.symbols if each.section}
     for kernel in metadata.kernels if metadata else ():

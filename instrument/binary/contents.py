@@ -24,6 +24,8 @@ _MEMBER_HEADER_BYTES = 60
 
 @dataclass(frozen=True)
 class Embedded:
+    """A fatbin, with the ELF section that holds it if there is one."""
+
     fatbin: Fatbin
     section: Section | None
 
@@ -39,7 +41,7 @@ class Part:
 
 
 def open_parts(path: Path) -> list[Part]:
-    """Call it, and use what it gives, inside `reading(path)`."""
+    """Returns the parts of a file. Call it, and use what it gives, inside `reading(path)`."""
     content = read_bytes(path)
     if content.startswith(_THIN_ARCHIVE):
         raise InstrumentError(f"{path} is a thin archive, with no code", "name one of its objects")
@@ -61,7 +63,7 @@ def _parts_of(members: Iterable[tuple[str, bytes]]) -> Iterator[Part]:
 
 
 def _with_bundled(part: Part) -> Iterator[Part]:
-    """A part, and then the code objects of its HIP sources."""
+    """Yields a part, and then the code objects of its HIP sources."""
     yield part
     elf = part.elf
     for data in map(elf.data, elf.named(".hip_fatbin")) if elf else ():

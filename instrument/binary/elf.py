@@ -1,4 +1,4 @@
-"""ELF files of any class and byte order, read with pyelftools, and edited field by field."""
+"""Reads ELF files of any class and byte order with pyelftools, and edits them field by field."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Record:
         return self.fields[field]
 
     def write(self, content: bytearray, **changes: int | str) -> None:
-        """Only the named fields, because pyelftools drops the bits that it does not know."""
+        """Writes only the named fields, because pyelftools drops the bits that it does not know."""
         position = self.position
         for field in self.layout.subcons:
             if field.name in changes:
@@ -59,7 +59,7 @@ class Section(Record):
 
     @property
     def has_content(self) -> bool:
-        """Intel's OpenCL runtime gives its sections no type, so that does not make one empty."""
+        """Whether it has bytes in the file. Intel's OpenCL runtime gives such sections no type."""
         return self.index > 0 and self["sh_type"] != "SHT_NOBITS"
 
     @property
@@ -72,7 +72,7 @@ class Symbol(Record):
     name: str
     section: Section | None
     offset: int
-    """From the start of its section."""
+    """The symbol's distance from the start of its section."""
 
     @property
     def size(self) -> int:
@@ -84,6 +84,8 @@ class Symbol(Record):
 
 
 class Elf:
+    """An ELF file in memory. Its readers check bounds, and raise `Damaged`."""
+
     def __init__(self, content: bytes) -> None:
         self.content = content
         try:
@@ -112,7 +114,11 @@ class Elf:
         return [each for each in self.sections if each.name in names and each.has_content]
 
     def data(self, section: Section) -> bytes:
-        return self.content[section.start : section.start + section.size * section.has_content]
+        return (
+            self.content[section.start : section.start + section.size]
+            if section.has_content
+            else b""
+        )
 
     def entries(self, section: Section, layout: Any) -> list[Record]:
         count = section.size // layout.sizeof()
@@ -125,7 +131,7 @@ class Elf:
 
     @cached_property
     def symbol_tables(self) -> dict[int, list[Symbol]]:
-        """By the index of the table's section."""
+        """The symbols of each table, by the index of the table's section."""
         tables = [each for each in self.sections if each["sh_type"] in ("SHT_SYMTAB", "SHT_DYNSYM")]
         if len(tables) > 2:
             raise Damaged(f"it has {len(tables)} symbol tables")

@@ -39,7 +39,7 @@ def embed(elf: Elf, section: Section, old: Fatbin, images: Sequence[Image]) -> b
 def _move_to_new_segment(
     elf: Elf, section: Section, old: Fatbin, content: bytes, move: Callable[[int], int]
 ) -> bytes:
-    """Linked code cannot shift, so the whole section goes to the end of the file and of memory."""
+    """Moves the section to the end of the file and of memory, since linked code cannot shift."""
     if elf.machine != "EM_X86_64" or elf.bits != 64:
         raise InstrumentError("a fatbin can grow only in a binary for x86-64", "link it again")
     output, base = bytearray(elf.content), section["sh_addr"]
@@ -81,7 +81,7 @@ def _move_to_new_segment(
 
 
 def _wrapper_pointers(elf: Elf) -> Iterator[tuple[int, int]]:
-    """Where in the file each wrapper's pointer is kept, and the address that it holds."""
+    """Yields the file offset of each wrapper's pointer, and the address that it holds."""
     addresses = set()
     for section in elf.named(_WRAPPERS):
         data = elf.data(section)

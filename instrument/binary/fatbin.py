@@ -1,4 +1,4 @@
-"""NVIDIA's container of PTX and cubins. Its layout is unpublished; this is what CUDA 13 writes."""
+"""Reads and writes fatbins, NVIDIA's unpublished container of code, as CUDA 13 lays them out."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Image:
 
     @property
     def is_readable(self) -> bool:
-        """Others, such as IR for link-time optimisation, are scrambled."""
+        """Whether it is plain PTX or a cubin. Other images, such as LTO IR, are scrambled."""
         return self.kind in ("ptx", "cubin") and not self._header.key
 
     @property
@@ -78,7 +78,7 @@ class Image:
 
     @property
     def options(self) -> str:
-        """Those of ptxas, for PTX."""
+        """The options for ptxas that a PTX image carries."""
         at = self._header.options_at
         has_options = self.kind == "ptx" and 0 < at <= self._header.size - _OPTIONS.size
         return self._text(*_OPTIONS.unpack_from(self.stored, at)).strip() if has_options else ""
@@ -117,13 +117,15 @@ class Image:
 
 @dataclass(frozen=True)
 class Fatbin:
+    """One container of images, with its extent in the data that it was read from."""
+
     start: int
     size: int
     images: Sequence[Image]
 
 
 def split(data: bytes) -> Iterator[Fatbin]:
-    """The fatbins of a file or section, which follow each other with zeros between."""
+    """Yields the fatbins of a file or section, which follow each other with zeros between."""
     position = 0
     while position < len(data):
         if not data[position]:
@@ -154,7 +156,7 @@ def _images(data: bytes, position: int, end: int) -> Iterator[Image]:
 
 
 def join(images: Sequence[Image], least_size: int = 0) -> bytes:
-    """A fatbin. Any slack goes into its last image, so that readers find the next fatbin."""
+    """Returns a fatbin. Any slack goes into its last image, so that readers find the next one."""
     slack = max(least_size - _CONTAINER.size - sum(len(each.stored) for each in images), 0)
     stored = b"".join(each.stored for each in [*images[:-1], images[-1].padded(slack)])
     return _CONTAINER.pack(MAGIC, 1, _CONTAINER.size, len(stored)) + stored

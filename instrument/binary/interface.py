@@ -1,4 +1,4 @@
-"""What a piece of device code offers to its host: its target, kernels and variables."""
+"""Reads the interface of device code from PTX, a cubin or another vendor's binary."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ from instrument.binary.elf import Elf, Symbol, round_up
 from instrument.support.damage import Damaged
 
 Parameters = list[tuple[int, int]]
-"""The offset and size of each, in bytes."""
+"""The offset and size of each of a kernel's parameters, in bytes."""
 
 
 @dataclass
 class Interface:
+    """What a piece of device code offers to its host: its target, kernels and variables."""
+
     arch: str
     kernels: dict[str, Parameters | None] = field(default_factory=dict)
     functions: list[str] = field(default_factory=list)
@@ -69,15 +71,14 @@ def _lay_out(parameters: list[str]) -> Iterator[tuple[int, int]]:
 
 
 def _declared(declaration: str) -> tuple[str, int, int]:
-    """The name, size and alignment in text such as `.align 8 .b8 name[16]`."""
+    """Returns the name, size and alignment in text such as `.align 8 .b8 name[16]`."""
     head, _, dimensions = declaration.partition("[")
     name = "".join(head.split()[-1:])
     own = declaration.partition(".ptr")[0]  # what follows that is about the pointer's target
     bits = re.search(r"\.(?:[bsuf]|bf)([0-9]{1,3})(x2)?\b", own)
     lanes = re.search(r"\.v([248])\b", own)
-    element = (int(bits[1]) // 8 * (2 if bits[2] else 1) if bits else 8) * int(
-        lanes[1] if lanes else 1
-    )
+    scalar = int(bits[1]) // 8 * (2 if bits[2] else 1) if bits else 8
+    element = scalar * int(lanes[1]) if lanes else scalar
     alignment = re.search(r"\.align\s+([0-9]{1,9})", own)
     lengths = re.findall(r"[0-9]{1,18}", dimensions)[:8]
     size = element * math.prod(map(int, lengths))
@@ -117,9 +118,9 @@ def of_cubin(elf: Elf) -> Interface:
 def _cubin_arch(elf: Elf) -> str:
     flags = elf.header["e_flags"]
     if elf.header["e_ident"]["EI_ABIVERSION"] < 8:
-        return f"sm_{flags & 0xFF}{'a' * bool(flags & _OLD_ARCH_SPECIFIC)}"
+        return f"sm_{flags & 0xFF}{'a' if flags & _OLD_ARCH_SPECIFIC else ''}"
     traits = dict(_attributes(b"".join(map(elf.data, elf.named(".nv.compat")))))
-    return f"sm_{flags >> 8 & 0xFF}{'a' * any(traits.get(_IS_ARCH_SPECIFIC, b''))}"
+    return f"sm_{flags >> 8 & 0xFF}{'a' if any(traits.get(_IS_ARCH_SPECIFIC, b'')) else ''}"
 
 
 def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
@@ -141,7 +142,7 @@ def _parameters(info: bytes) -> Parameters:
 
 
 def of_other(elf: Elf) -> Interface:
-    """An AMD code object, or a binary from an OpenCL runtime."""
+    """Returns the interface of an AMD code object, or of a binary from an OpenCL runtime."""
     metadata = code_object.read_metadata(elf)
     interface = Interface(metadata.arch if metadata else "")
     for symbol in elf.symbols:

@@ -13,17 +13,22 @@ from instrument.support.errors import InstrumentError
 Extent = tuple[int, int]
 """An offset in a section, and a size."""
 Move = Callable[[int], int | None]
-"""Where an offset in the old content lies in the new; None if that cannot be known."""
+"""A map from an offset in the old content to that in the new, or None if it cannot be known."""
 
-STRUCTURAL = (
+_STRUCTURAL = (
     *("SHT_SYMTAB", "SHT_DYNSYM", "SHT_STRTAB", "SHT_REL", "SHT_RELA", "SHT_RELR", "SHT_GROUP"),
     *("SHT_DYNAMIC", "SHT_HASH", "SHT_GNU_HASH", "SHT_SYMTAB_SHNDX"),
 )
 _MAX_ALIGNMENT = 1 << 21
 
 
+def replaceable(elf: Elf) -> list[Section]:
+    """Returns the sections that hold code or data, and not the file's own structure."""
+    return [s for s in elf.sections if s.has_content and s["sh_type"] not in _STRUCTURAL]
+
+
 def stale_symbols(elf: Elf) -> Iterator[tuple[Section, str]]:
-    """The marks of a tool that resized a section and left its symbols alone."""
+    """Yields the signs that a tool has resized a section and left its symbols alone."""
     sized = defaultdict(list)
     for symbol in elf.symbols:
         if (
@@ -82,11 +87,11 @@ def swap(elf: Elf, name: str, content: bytes, given: Mapping[str, Extent]) -> by
 
 
 def _choose(elf: Elf, name: str) -> Section:
-    found = [each for each in elf.named(name) if each["sh_type"] not in STRUCTURAL]
+    found = [each for each in replaceable(elf) if each.name == name]
     if len(found) > 1:
         raise InstrumentError(f"there are {len(found)} sections named {name}")
     if not found:
-        names = [s.name for s in elf.sections if s.has_content and s["sh_type"] not in STRUCTURAL]
+        names = [each.name for each in replaceable(elf)]
         raise InstrumentError(
             f"there is no section {name} that can be replaced", f"choose from {', '.join(names)}"
         )
@@ -124,7 +129,7 @@ def _check_size(elf: Elf, section: Section, size: int) -> None:
 
 
 def _follow_edit(old: bytes, new: bytes) -> Move:
-    """Offsets before the first byte that differs stay, and those after the last one shift."""
+    """Returns a move that keeps offsets before the first change, and shifts those after all."""
     growth, shorter = len(new) - len(old), min(len(old), len(new))
     same_start = _same_start(old, new)
     same_end = _same_start(old[::-1], new[::-1])
@@ -163,7 +168,7 @@ def resize(
     move: Move,
     extent: Callable[[Symbol], Extent | None],
 ) -> bytes:
-    """The file with the section's new content. What follows it in the file moves to make room."""
+    """Returns the file with the section's new content. What follows it moves to make room."""
     output = bytearray(elf.content)
     for symbol in symbols_in(elf, section):
         offset, size = extent(symbol) or (symbol.offset, symbol.size)
@@ -178,7 +183,7 @@ def resize(
 
 
 def _move_references(elf: Elf, section: Section, move: Move, output: bytearray) -> None:
-    """Relocations that reach into the section by an offset from its start."""
+    """Corrects the relocations that reach into the section by an offset from its start."""
     for table in elf.sections:
         symbols = elf.symbol_tables.get(table["sh_link"], ())
         if table["sh_type"] not in ("SHT_REL", "SHT_RELA") or not symbols:

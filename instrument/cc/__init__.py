@@ -1,4 +1,4 @@
-"""`instrument-cc`, which stands in for nvcc, clang++ or icpx. See docs/projects.md."""
+"""This package is `instrument-cc`, which stands in for nvcc, clang++ or icpx (docs/projects.md)."""
 
 from __future__ import annotations
 

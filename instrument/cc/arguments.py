@@ -1,4 +1,4 @@
-"""What a command line for nvcc or clang++ asks for."""
+"""Parses a command line for nvcc or clang++."""
 
 from __future__ import annotations
 
@@ -33,10 +33,12 @@ _DEFINITIONS = re.compile(r"\w+(=[^,\"'(){}<>\\]*)?(,[A-Za-z_]\w*(=[^,\"'(){}<>\
 
 @dataclass(frozen=True)
 class Command:
+    """What one call of the compiler asks for."""
+
     sources: Sequence[Path]
     flags: Flags
     options: Sequence[Option]
-    """Those that are not in `flags`, since they direct the compiler as a whole."""
+    """The options that are not in `flags`, since they direct the compiler as a whole."""
 
     def has(self, *names: str) -> bool:
         return any(option.name in names for option in self.options)
@@ -49,13 +51,13 @@ class Command:
 
     @property
     def phase(self) -> str:
-        """One of PHASES, or `-link`."""
+        """The phase at which to stop: one of PHASES, or `-link`."""
         given = {"-c" if each.name in ("-dc", "-dw") else each.name for each in self.options}
         return next((phase for phase in PHASES if phase in given), "-link")
 
     @property
     def archs(self) -> list[str]:
-        """Those that the source is compiled for, as `sm_90`; or `native`, `all` or `all-major`."""
+        """The architectures to compile for, as `sm_90`; or `native`, `all` or `all-major`."""
         names = [
             name for value in self.values("-arch", "--offload-arch") for name in value.split(",")
         ]
@@ -70,7 +72,7 @@ class Command:
 
 
 def asks_for_sycl(words: Sequence[str]) -> bool:
-    """Such a command is for DPC++, which reads the rest of it."""
+    """Whether the command has `-fsycl`. It is then for DPC++, which reads the rest of it."""
     switches = [o.name for o in read_options(words) if o.name in ("-fsycl", "-fno-sycl")]
     return switches[-1:] == ["-fsycl"]
 
@@ -83,10 +85,13 @@ def parse(words: Sequence[str]) -> Command:
         for each in host_options(option.value) if option.name == "-Xcompiler" else [option]:
             if each.name in _OURS:
                 ours.append(each)
-                others += [Option("-rdc", "true")] * (each.name == "-dc")
+                if each.name == "-dc":
+                    others.append(Option("-rdc", "true"))
             elif not _DROPPED.fullmatch(each.name):
                 others += [each] if is_for_clang else _split_list(each)
-    sources, flags = sort_options([*others, *[Option("-U", "__NVCC__")] * is_for_clang])
+    if is_for_clang:
+        others.append(Option("-U", "__NVCC__"))
+    sources, flags = sort_options(others)
     command = Command(sources, flags, ours)
     _check_choices(command)
     # nvcc's -O is for the host alone, but `-O0 -g` is taken as a wish to debug, as by clang.
@@ -101,7 +106,7 @@ def parse(words: Sequence[str]) -> Command:
 
 
 def _split_list(option: Option) -> list[Option]:
-    """nvcc reads `-I a,b` as two folders, and `-DA,B=1` as two macros."""
+    """Splits a list as nvcc does: `-I a,b` is two folders, and `-DA,B=1` two macros."""
     name, value = option
     if name not in _LISTS or (name == "-D" and not _DEFINITIONS.fullmatch(value)):
         return [Option(name, value.replace("\\,", ",")) if name == "-D" else option]

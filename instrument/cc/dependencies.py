@@ -1,4 +1,4 @@
-"""Make rules that name the headers of a source."""
+"""Writes the Make rules that name the headers of a source."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from instrument.pipeline.job import Job
 
 
 def make_rule(command: Command, job: Job, files: Iterable[Path], target: Path) -> str:
-    """`files` may also hold those whose absence the build rests on."""
+    """Returns the rule for `target`. `files` may also hold those whose absence it rests on."""
     source = os.path.realpath(job.source)
     headers = [os.path.realpath(file) if ".." in file.parts else str(file) for file in files]
     headers = [each for each in dict.fromkeys(headers) if each != source and os.path.isfile(each)]

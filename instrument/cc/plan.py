@@ -1,4 +1,4 @@
-"""The steps that DPC++'s driver would run, as `icpx -###` prints them."""
+"""Parses the commands that DPC++'s driver would run, as `icpx -###` prints them."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _LINKER = re.compile(r"(.*-)?(ld(\.\w+)?|lld|mold)")
 
 @dataclass(frozen=True)
 class Subcommand:
+    """One command that the driver would run, such as a compile or a link."""
+
     words: tuple[str, ...]
 
     @property
@@ -35,7 +37,7 @@ class Subcommand:
         return "link" if self.is_link else self.program
 
     def value(self, option: str) -> str:
-        """The word after the option's last use; empty if there is none."""
+        """Returns the word after the option's last use; empty if there is none."""
         pairs = zip(self.words, self.words[1:], strict=False)
         return "".join([value for name, value in pairs if name == option][-1:])
 
@@ -64,7 +66,7 @@ class Subcommand:
 
     @property
     def takes_linked_device_code(self) -> bool:
-        """Its last word is one target's device code, for the whole program."""
+        """Whether its last word is one target's device code, for the whole program."""
         return self.program == "sycl-post-link"
 
     @property
@@ -74,6 +76,8 @@ class Subcommand:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that the driver would do for one command line."""
+
     steps: Sequence[Subcommand]
     messages: str
     """The driver's own warnings and errors."""

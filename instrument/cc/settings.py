@@ -1,4 +1,4 @@
-"""The tools, device and architectures, which the environment chooses."""
+"""Reads the tools, device and architectures from the environment."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LINKS_CXX = {"gcc": "g++", "cc": "c++", "clang": "clang++"}
 
 
 def with_standing_flags(words: Sequence[str]) -> list[str]:
-    """nvcc adds these to every command."""
+    """Adds the flags that nvcc takes from the environment for every command."""
     before, after = (
         split_words(os.environ.get(name, ""), name)
         for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
@@ -28,7 +28,7 @@ def with_standing_flags(words: Sequence[str]) -> list[str]:
 
 
 def tool_specs(text: str) -> list[str]:
-    """Commas part tools, as spaces do, unless what follows is an option of the tool before."""
+    """Splits a list of tools at spaces, and at commas that no option of a tool follows."""
     specs: list[str] = []
     for word in split_words(text, "INSTRUMENT_TOOLS", also_at=";"):
         for index, piece in enumerate(word.split(",")):
@@ -57,7 +57,7 @@ def device() -> str:
 
 
 def archs(given: Sequence[str], device: str) -> list[str]:
-    """Empty if the choice is left to the pipeline."""
+    """Returns the architectures to build; none if the choice is left to the pipeline."""
     groups = {
         "native": [],
         "all": [f"sm_{number}" for number in nvidia.ARCHS],
@@ -75,7 +75,7 @@ def archs(given: Sequence[str], device: str) -> list[str]:
 
 
 def use_host_compiler(ccbin: str) -> None:
-    """nvcc's `-ccbin` names a folder, or a compiler for C or C++. Here it only links."""
+    """Chooses the compiler that links, from `-ccbin`: a folder, or a compiler for C or C++."""
     path = Path(ccbin, "g++") if Path(ccbin).is_dir() else Path(ccbin)
     if path.name == "instrument-cc":
         return

@@ -1,4 +1,4 @@
-"""The `instrument` command."""
+"""This package is the `instrument` command."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from instrument.support import console, process
 
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
-        goes_on = sys.argv[1:2] == ["repl"]  # there Ctrl-C ends only an input
-        process.stop_on_signals(signal.SIGTERM, *[signal.SIGINT] * (not goes_on))
+        interrupts = [] if sys.argv[1:2] == ["repl"] else [signal.SIGINT]  # there it ends an input
+        process.stop_on_signals(signal.SIGTERM, *interrupts)
 
     def command() -> int:
         arguments = parse(sys.argv[1:] if argv is None else list(argv))

@@ -1,4 +1,4 @@
-"""The command line's grammar."""
+"""Defines and parses the command line."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from instrument.support.errors import InstrumentError
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    """Words that are not our options go to `rest`, in order; those after `--` to `program`."""
+    """Parses a command. Words that are not our options go to `rest`; after `--`, to `program`."""
     split = words.index("--") if "--" in words else len(words)
     parser = _parser()
     own, rest = _separate(words[:split], parser)
@@ -26,7 +26,7 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 
 def _separate(words: list[str], parser: argparse.ArgumentParser) -> tuple[list[str], list[str]]:
-    """argparse would take `-ofoo` or `-hx` for ours, and lose the order of sources and flags."""
+    """Splits our options from the rest, in which argparse would take `-ofoo` and lose order."""
     if not words or words[0] not in ("run", "build", "opt"):
         return words, []
     actions: Any = next(action.choices for action in parser._actions if action.choices)
@@ -46,7 +46,7 @@ def _separate(words: list[str], parser: argparse.ArgumentParser) -> tuple[list[s
 
 
 def _refuse_near_miss(option: str, command: str, parsers: Any) -> None:
-    """Otherwise it would go to the compiler, and its value would be taken for a source."""
+    """Refuses a misspelt or misplaced option of ours, which would otherwise go to the compiler."""
     others = [name for name in parsers if option in parsers[name]._option_string_actions]
     if others:
         mend = f"it belongs to `instrument {others[0]}`"

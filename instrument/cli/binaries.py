@@ -1,4 +1,4 @@
-"""`instrument inspect` and `instrument replace`."""
+"""Carries out `instrument inspect` and `instrument replace`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from instrument.support import console
 from instrument.support.damage import reading
 from instrument.support.errors import InstrumentError
 from instrument.support.files import check_output, make_folder, read_bytes, write_atomically
+from instrument.support.wording import counted
 
 
 def inspect(arguments: Namespace) -> int:
@@ -44,7 +45,7 @@ def _extract(parts: list[Part], folder: Path, binary: Path) -> None:
             raise InstrumentError(f"{folder / name} exists, and differs", "choose another folder")
     for name, content in files:
         write_atomically(folder / name, content())
-    console.say(f"wrote {len(files)} file{'s' * (len(files) != 1)} to {folder}")
+    console.say(f"wrote {counted(len(files), 'file')} to {folder}")
 
 
 def replace(arguments: Namespace) -> int:

@@ -1,4 +1,4 @@
-"""What `instrument inspect` finds, as data and as text. See docs/binaries.md."""
+"""Presents what `instrument inspect` finds, as data and as text. See docs/binaries.md."""
 
 from __future__ import annotations
 
@@ -110,20 +110,21 @@ def _sections(elf: Elf) -> Iterator[Json]:
         if each.section and each.name and each.type != "STT_SECTION":
             extent = {"name": each.name, "offset": each.offset, "size": each.size}
             symbols.setdefault(each.section.index, {})[each.name] = extent
-    for section in elf.sections:
-        if section.has_content and section["sh_type"] not in sections.STRUCTURAL:
-            own = list(symbols.get(section.index, {}).values())
-            yield {"name": section.name, "size": section.size, "symbols": own}
+    for section in sections.replaceable(elf):
+        own = list(symbols.get(section.index, {}).values())
+        yield {"name": section.name, "size": section.size, "symbols": own}
 
 
 def extractable(parts: Sequence[Part]) -> Iterator[tuple[str, Callable[[], bytes]]]:
-    """Distinct, safe file names, each with a way to get its content."""
+    """Yields distinct, safe file names, each with a function that gives its content."""
     used = Counter[str]()
 
     def name(*pieces: str, suffix: str = "") -> str:
         stem = re.sub(r"[^\w.+-]", "_", ".".join(filter(None, pieces)))[:200].lstrip(".") or "_"
         used[stem + suffix] += 1
-        return stem + f"~{used[stem + suffix]}" * (used[stem + suffix] > 1) + suffix
+        return (
+            stem + suffix if used[stem + suffix] == 1 else f"{stem}~{used[stem + suffix]}{suffix}"
+        )
 
     for part in parts:
         for number, each in enumerate(part.fatbins, 1):
@@ -135,9 +136,8 @@ def extractable(parts: Sequence[Part]) -> Iterator[tuple[str, Callable[[], bytes
         if (elf := part.elf) and part.member and elf.machine == "EM_AMDGPU":
             yield name(part.member, suffix=".hsaco"), functools.partial(bytes, part.content)
         elif elf and _has_own_sections(elf):
-            for section in elf.sections:
-                if section.has_content and section["sh_type"] not in sections.STRUCTURAL:
-                    yield name(part.member, section.name), functools.partial(elf.data, section)
+            for section in sections.replaceable(elf):
+                yield name(part.member, section.name), functools.partial(elf.data, section)
 
 
 def describe(file: str, found: Json, *, with_sites: bool) -> Iterator[str]:
@@ -152,14 +152,15 @@ def describe(file: str, found: Json, *, with_sites: bool) -> Iterator[str]:
 
 def _describe_part(part: Json, with_sites: bool) -> Iterator[str]:
     if code := part.get("code"):
-        yield from [f"  for {code['arch']}"] * bool(code["arch"])
+        if code["arch"]:
+            yield f"  for {code['arch']}"
         yield from _describe_code([code], "  ")
     for section in part.get("sections", ()):
         yield f"  section {section['name']}, {section['size']:,} bytes"
         for each in section["symbols"]:
             yield f"    {each['name']} at {each['offset']:,}, {each['size']:,} bytes"
     for each in part["fatbins"]:
-        yield f"  fatbin {each['number']}" + f", in {each['section']}" * bool(each["section"])
+        yield f"  fatbin {each['number']}" + (f", in {each['section']}" if each["section"] else "")
         rows = [
             [
                 *(image["kind"], image["arch"], f"{image['stored_bytes']:,} bytes"),
@@ -175,7 +176,7 @@ def _describe_part(part: Json, with_sites: bool) -> Iterator[str]:
 
 
 def _describe_code(images: Sequence[Json], indent: str) -> Iterator[str]:
-    """Each thing once, though most are in every image."""
+    """Yields a line for each kernel, function and variable, once for all the images."""
     lines = [
         f"{indent}{kind:9}{each['name']}{_details(each)}"
         for kind in ("kernel", "function", "variable")
@@ -211,6 +212,7 @@ def _describe_unit(unit: Json, with_sites: bool) -> Iterator[str]:
             site["operation"],
             site["kernel"],
         ]
-        for site in unit["sites"] * with_sites
+        for site in unit["sites"]
+        if with_sites
     ]
     yield from table(rows, range(5), "    ")

@@ -1,4 +1,4 @@
-"""The commands whose kernels are compiled at run time: the REPL, and `run` of a Python script."""
+"""Starts the commands that compile kernels at run time: the REPL, and `run` of a Python script."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def repl(arguments: Namespace) -> int:
 
 
 def script_environment(script: Path, arguments: Namespace) -> dict[str, str]:
-    """What makes Python run the script with its kernels instrumented."""
+    """Returns the variables that make Python run the script with its kernels instrumented."""
     if not script.is_file():
         raise InstrumentError(f"there is no file {script}")
     if arguments.hooks or arguments.arch or arguments.keep or len(arguments.rest) > 1:

@@ -1,4 +1,4 @@
-"""The options that `run` and `report` share: what is done with a report."""
+"""Handles the options that `run` and `report` share: what is done with a report."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from instrument.support.files import check_output, write_atomically
 
 
 class Outputs:
-    """Made before the program runs, so that a bad option does not waste the run."""
+    """Where a report goes. It is made before the run, so that a bad option does not waste that."""
 
     def __init__(self, arguments: Namespace, inputs: list[Path]) -> None:
         given = {form: getattr(arguments, form) for form in ("json", "html", "sarif")}
@@ -42,7 +42,7 @@ class Outputs:
         self._baseline = _read_baseline(arguments) if arguments.baseline else None
 
     def deliver(self, report: Report, already_printed: Collection[Finding] = ()) -> int:
-        """Gives the exit status."""
+        """Prints the report, writes the files that were asked for, and returns the exit status."""
         if self._baseline:
             report = comparison.compare(report, self._baseline, self._limits)
         console.relay(text.render(report, already_printed))

@@ -1,1 +1,1 @@
-"""Kernels that are compiled and launched while Python runs. See docs/python.md."""
+"""This package compiles and launches kernels while Python runs. See docs/python.md."""

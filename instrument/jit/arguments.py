@@ -16,6 +16,7 @@ import numpy as np
 from instrument.jit import arrays
 from instrument.jit.types import Pointer, Record, Row, Scalar, Signature, Type, leaves
 from instrument.support.errors import InstrumentError
+from instrument.support.wording import counted
 
 _FLOATS = {2: struct.Struct("e"), 4: struct.Struct("f"), 8: struct.Struct("d")}
 _ADDRESS = struct.Struct("Q")
@@ -25,8 +26,12 @@ class ArgumentError(InstrumentError, TypeError):
     """A value does not fit its parameter."""
 
 
+def wrong_count(title: str, wanted: int, given: int) -> ArgumentError:
+    return ArgumentError(f"{title} takes {counted(wanted, 'argument')}, and got {given}")
+
+
 class Packed:
-    """Parameters, in which the places of arrays are still blank."""
+    """The bytes of a launch's parameters, in which the addresses of arrays are still blank."""
 
     __slots__ = ("arrays", "data", "stream")
 
@@ -34,14 +39,16 @@ class Packed:
         self.data = bytearray(size)
         self.stream = stream
         self.arrays: list[tuple[arrays.View, int, bool]] = []
-        """Each with its place in the data, and whether the kernel may write to it."""
+        """The arrays, each with its offset in the data, and whether the kernel may write to it."""
 
 
 Encoder = Callable[[Any, Packed, int], None]
-"""Puts a value at an offset, or raises a ValueError whose text continues "it ..."."""
+"""A function that puts a value at an offset, or raises a ValueError that continues "it ..."."""
 
 
 class Packer:
+    """Checks and packs the arguments of each call of one kernel or function."""
+
     def __init__(self, signature: Signature) -> None:
         self._signature, self._size = signature, signature.size
         self._steps = [(encoder_for(each.type), each.offset) for each in signature.parameters]
@@ -49,8 +56,7 @@ class Packer:
     def pack(self, values: Sequence[Any], stream: int | None) -> Packed:
         title, parameters = self._signature.title, self._signature.parameters
         if len(values) != len(parameters):
-            count = f"{len(parameters)} argument{'s' * (len(parameters) != 1)}"
-            raise ArgumentError(f"{title} takes {count}, and got {len(values)}")
+            raise wrong_count(title, len(parameters), len(values))
         packed = Packed(self._size, stream)
         for index, (encode, offset) in enumerate(self._steps):
             try:
@@ -159,13 +165,13 @@ class _PointerEncoder:
         elif value.__class__.__name__ == "CUdeviceptr":
             value = int(value)
         elif value is not None or type.is_reference:
-            hint = "; for an address, use ctypes.c_void_p" * isinstance(value, int)
+            hint = "; for an address, use ctypes.c_void_p" if isinstance(value, int) else ""
             raise ValueError(f"must be an array, not {_what(value)}{hint}")
         _ADDRESS.pack_into(packed.data, offset, value or 0)
 
 
 def _bytes_in_each(target: Type | None, element: arrays.Element) -> int:
-    """An array of floats will do for `float4`, if it has a multiple of four."""
+    """Returns the size that an array must be a multiple of. Floats will do for `float4`."""
     if not target or (isinstance(target, Scalar) and target.name == "char"):
         return 1
     wanted = tuple(leaves(target))
@@ -252,7 +258,7 @@ def _items(value: Any, count: int) -> Sequence[Any]:
 
 
 def to_bytes(type: Type, value: Any) -> bytes:
-    """For a value that outlasts the call, and so can hold no array of the host."""
+    """Encodes a value that outlasts the call, and so can hold no array of the host."""
     packed = Packed(type.size)
     encoder_for(type)(value, packed, 0)
     for view, offset, _ in packed.arrays:
@@ -265,7 +271,7 @@ def to_bytes(type: Type, value: Any) -> bytes:
 
 
 def from_bytes(type: Type, data: bytes) -> Any:
-    """Structs become named tuples, arrays lists, and pointers addresses."""
+    """Decodes a value. Structs become named tuples, arrays lists, and pointers addresses."""
     if isinstance(type, Record):
         values = (from_bytes(f.type, data[f.offset : f.offset + f.type.size]) for f in type.fields)
         return _tuple_for(type)(*values)

@@ -13,7 +13,7 @@ import numpy as np
 from instrument.jit.types import Leaf
 
 Place = Literal["host", "cpu", "gpu"]
-"""`host` is always copied; `cpu` is a framework's, which the CPU device uses where it lies."""
+"""Where an array is. `host` is always copied; `cpu` is used in place by the CPU device."""
 
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
@@ -21,15 +21,19 @@ _ALIGNMENT = 256
 
 
 class Element(NamedTuple):
+    """The type of an array's elements."""
+
     name: str
     size: int
     leaves: tuple[Leaf, ...]
 
 
 class View(NamedTuple):
+    """An array's memory, described in the same way for every library."""
+
     address: int
     size: int
-    """From its first byte to its last, with any gaps."""
+    """The distance from its first byte to its last, with any gaps."""
     element: Element
     place: Place
     is_dense: bool
@@ -37,13 +41,13 @@ class View(NamedTuple):
     lead: int = 0
     """How far it would start past an aligned address, if its whole array were on the device."""
     stream: int | None = None
-    """Where work on it was last queued, or would be."""
+    """The stream where work on it was last queued, or would be."""
     owner: object = None
-    """Keeps the memory alive."""
+    """An object that keeps the memory alive."""
 
 
 def view_of(value: Any, stream: int | None = None) -> View | None:
-    """None if it is no array. A DLPack producer makes it ready for `stream`."""
+    """Returns an array's view, or None for other values. DLPack makes it ready for `stream`."""
     if isinstance(value, np.ndarray):
         return _from_numpy(value)
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
@@ -71,7 +75,7 @@ def _from_numpy(array: np.ndarray[Any, Any]) -> View:
 
 
 def _from_torch(tensor: Any, torch: Any) -> View:
-    """Directly, since both its protocols take longer than the rest of a launch."""
+    """Reads a tensor directly, since both its protocols take longer than the rest of a launch."""
     is_cuda = tensor.is_cuda
     if not (is_cuda or tensor.is_cpu) or tensor.layout is not torch.strided:
         raise ValueError(f"is a {tensor.layout} tensor on {tensor.device}")
@@ -93,7 +97,7 @@ _TORCH_STREAM = -1
 
 
 def resolve_stream(stream: int) -> int:
-    """PyTorch is asked once for a launch, and not for each tensor."""
+    """Returns a view's real stream. PyTorch is asked once for a launch, not for each tensor."""
     if stream != _TORCH_STREAM:
         return stream
     torch = sys.modules["torch"]
@@ -118,7 +122,7 @@ def _from_interface(interface: dict[str, Any]) -> View:
 
 
 class _Tensor(ctypes.Structure):
-    """DLTensor."""
+    """DLPack's `DLTensor`."""
 
     _fields_ = (
         ("data", ctypes.c_uint64),
@@ -130,7 +134,7 @@ class _Tensor(ctypes.Structure):
 
 
 class _Versioned(ctypes.Structure):
-    """DLManagedTensorVersioned."""
+    """DLPack's `DLManagedTensorVersioned`."""
 
     _fields_ = (("head", ctypes.c_uint64 * 3), ("flags", ctypes.c_uint64), ("tensor", _Tensor))
 
@@ -144,7 +148,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def _from_dlpack(value: Any, stream: int | None) -> View:
-    """The capsule is only looked into, so it still releases the array when it goes."""
+    """Reads a capsule without consuming it, so it still releases the array when it goes."""
     device = int(value.__dlpack_device__()[0])
     if device not in (_CPU, _CUDA, _PINNED, _MANAGED):
         raise ValueError(f"is on a device of DLPack type {device}, which is not CUDA's")
@@ -171,7 +175,7 @@ def _from_dlpack(value: Any, stream: int | None) -> View:
 
 
 def _span(shape: Sequence[int], strides: Sequence[int] | None, item: int) -> tuple[int, bool]:
-    """Its bytes from first to last, and whether it has each of them once."""
+    """Returns an array's bytes from first to last, and whether it has each of them once."""
     if strides is None or 0 in shape:
         return item * int(np.prod(shape, dtype=np.int64)), True
     steps = sorted((stride, n) for stride, n in zip(strides, shape, strict=True) if n > 1)
@@ -186,7 +190,7 @@ def _span(shape: Sequence[int], strides: Sequence[int] | None, item: int) -> tup
 
 @functools.cache
 def _simple_element(kind: str, size: int, lanes: int = 1) -> Element:
-    name = (kind if kind == "bool" else f"{kind}{8 * size}") + f"x{lanes}" * (lanes > 1)
+    name = (kind if kind == "bool" else f"{kind}{8 * size}") + (f"x{lanes}" if lanes > 1 else "")
     if kind == "complex":
         kind, size, lanes = "float", size // 2, 2 * lanes
     parts = tuple((lane * size, kind.removeprefix("u"), size) for lane in range(lanes))

@@ -17,20 +17,22 @@ from instrument.support.errors import InstrumentError
 
 RESULT = "__instrument_result"
 CPP_NAME = re.compile(r"(::)?[^\W\d]\w*(::\w+)*(<[\w\s:,<>*&+\-.\[\]()]*>(::\w+)*)?")
-"""No text of this form can end the expression that it is put in, or start a comment."""
+"""The form of a name, which can neither end the expression around it nor start a comment."""
 _WANTED = "__instrument_wanted"
 _RETURN = "__instrument_return"
 
 
 @dataclass(frozen=True)
 class Wanted:
+    """The function that is to become a module's only kernel."""
+
     name: str
     is_symbol: bool
-    """Otherwise it is a `CPP_NAME`, which clang looks up."""
+    """Whether the name is a symbol. Otherwise it is a `CPP_NAME`, which clang looks up."""
 
 
 def source_naming(wanted: Wanted, source: Path) -> Path:
-    """A source that makes clang emit the function, and say which it is."""
+    """Returns a source that makes clang emit the function, and say which it is."""
     if not CPP_NAME.fullmatch(wanted.name) or any(each in str(source) for each in '"\n'):
         raise InstrumentError(f"cannot look for {wanted.name!r} in {source}")
     text = f'#include "{source}"\n__device__ auto {_WANTED} = &{wanted.name};\n'
@@ -57,7 +59,7 @@ def make_only_kernel(module: ir.Module, described: ir.Module, wanted: Wanted) ->
 
 
 def _turn_into_kernel(function: ir.Function, signature: Signature) -> None:
-    """It keeps its name and lines, so that findings speak of the function and of no wrapper."""
+    """Makes a function a kernel in place, so that findings name it and not a wrapper."""
     module = function.module
     callable_copy = module.clone(function, module.unused_name(f"{function.name}.called"))
     callable_copy.linkage = "internal"
@@ -89,7 +91,7 @@ def _turn_into_kernel(function: ir.Function, signature: Signature) -> None:
 
 
 def define_return(module: ir.Module, table: Table) -> None:
-    """Only now, or tools would count the store as the function's own."""
+    """Defines the store of the result, after the tools, which would count it as the user's."""
     result, declared = module.variable(RESULT), module.function(_RETURN)
     if result:
         table.added_variables[RESULT] = module.layout.size(result.type)
@@ -102,7 +104,7 @@ def define_return(module: ir.Module, table: Table) -> None:
 
 
 def export(module: ir.Module, variable: ir.Variable) -> None:
-    """The host finds it by name, and may change it."""
+    """Makes a variable external, so that the host can find it by name, and change it."""
     text = str(variable)
     for linkage in ("internal", "private"):
         text = text.replace(f" = {linkage} ", " = ", 1) if variable.linkage == linkage else text

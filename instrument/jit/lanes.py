@@ -36,7 +36,7 @@ class _Lanes:
         self._known: dict[tuple[ir.Value, int], ir.Value | None] = {}
 
     def of(self, vector: ir.Value, lane: int, depth: int = 0) -> ir.Value | None:
-        """None if it comes from anything but constants, scalars and arithmetic."""
+        """Returns a lane as a scalar; None unless it is of constants, scalars and arithmetic."""
         if not isinstance(vector.type, ir.VectorType):
             return vector  # a select's one condition
         if depth > _MAX_DEPTH or lane not in range(vector.type.count):

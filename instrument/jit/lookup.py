@@ -18,7 +18,7 @@ class UnknownName(InstrumentError, KeyError):
 
 
 def short_name(title: str) -> str:
-    """`void ns::scale<float>(float*)` becomes `ns::scale<float>`."""
+    """Turns `void ns::scale<float>(float*)` into `ns::scale<float>`."""
     title, depth, start = title.replace("(anonymous namespace)::", ""), 0, 0
     for index, character in enumerate(title):
         if not depth and character == "(" and not title.endswith("operator", 0, index):
@@ -74,5 +74,5 @@ def unknown(name: str, signatures: Sequence[Signature], variables: Sequence[str]
 
 def _listed(names: Sequence[str]) -> str:
     names = list(dict.fromkeys(names))
-    more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     return ", ".join(names[:_MOST_LISTED]) + more

@@ -1,4 +1,4 @@
-"""What a module's names lead to: kernels, device functions and variables."""
+"""Defines what a module's names lead to: kernels, device functions and variables."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ONE_THREAD = (1,) * 6
 
 
 class Member:
-    """It keeps its module open, unless that is closed by hand."""
+    """A kernel, function or variable. It keeps its module open, unless that is closed by hand."""
 
     def __init__(self, session_handle: SessionHandle, title: str) -> None:
         self._session_handle, self._title = session_handle, title
@@ -34,19 +34,19 @@ class Member:
         stream: Any = None,
         cooperative: bool = False,
     ) -> None:
-        """Start a kernel, with `shared` bytes of dynamic shared memory."""
+        """Starts a kernel, with `shared` bytes of dynamic shared memory."""
         raise self._is_not("a kernel")
 
     def __call__(self, *values: Any, stream: Any = None) -> Any:
-        """Run a device function in one thread, and give its value."""
+        """Runs a device function in one thread, and returns its value."""
         raise self._is_not("a device function")
 
     def read(self) -> Any:
-        """A variable's value, once all kernels have ended."""
+        """Returns a variable's value, once all kernels have ended."""
         raise self._is_not("a variable")
 
     def write(self, value: Any) -> None:
-        """Set a variable, once all kernels have ended."""
+        """Sets a variable, once all kernels have ended."""
         raise self._is_not("a variable")
 
     def _is_not(self, what: str) -> InstrumentError:
@@ -139,7 +139,7 @@ def _size(given: Any, what: str, least: int) -> int:
 
 
 def _stream(given: Any) -> int | None:
-    """From cuda-python, PyTorch or CuPy, or as a handle."""
+    """Returns the handle of a stream from cuda-python, PyTorch or CuPy, or of a plain number."""
     if given is None:
         return None
     if protocol := getattr(given, "__cuda_stream__", None):

@@ -1,4 +1,4 @@
-"""`instrument.compile`, and the module that it gives."""
+"""Defines `instrument.compile`, and the module that it gives."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def compile(
     results: str | os.PathLike[str] | None = None,
     keep: str | os.PathLike[str] | None = None,
 ) -> Module:
-    """Instrument CUDA C++, OpenCL C or LLVM IR, and load it on a device.
+    """Instruments CUDA C++, OpenCL C or LLVM IR, and loads it on a device.
 
     `tools` are as for `--tool`, or plugins themselves. `link` gives earlier modules whose device
     functions and variables the source may declare and use. `name` is what findings call a source
@@ -92,12 +92,12 @@ def _flags(given: str | Sequence[str]) -> Flags:
 
 
 class Module(ABC):
-    """Kernels, device functions and variables, by their names."""
+    """A loaded source, which gives its kernels, device functions and variables by name."""
 
     @property
     @abstractmethod
     def device(self) -> str:
-        """`gpu` or `cpu` for CUDA, or `opencl`."""
+        """The device: `gpu` or `cpu` for CUDA, or `opencl`."""
 
     @abstractmethod
     def __getitem__(self, name: str) -> members.Member: ...
@@ -107,15 +107,15 @@ class Module(ABC):
 
     @abstractmethod
     def synchronize(self) -> None:
-        """Wait for the device, and raise an error if a kernel has failed."""
+        """Waits for the device, and raises an error if a kernel has failed."""
 
     @abstractmethod
     def results(self) -> Report:
-        """What the tools have found in this module's launches so far. It waits for the device."""
+        """Waits for the device, and returns the report of this module's launches so far."""
 
     @abstractmethod
     def close(self) -> None:
-        """Give its memory back. Its results can still be read."""
+        """Gives its memory back. Its results can still be read."""
 
     def __enter__(self) -> Self:
         return self
@@ -125,6 +125,8 @@ class Module(ABC):
 
 
 class CudaModule(Module):
+    """A module of CUDA or its IR. A function that is no kernel is built when first named."""
+
     def __init__(
         self,
         source: sources.Source,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from instrument import ir
-from instrument.jit.arguments import ArgumentError, Packed, encoder_for, to_bytes
+from instrument.jit.arguments import ArgumentError, Packed, encoder_for, to_bytes, wrong_count
 from instrument.jit.types import Kind, Opaque, Pointer, Row, Scalar, Type
 from instrument.platforms.opencl.frontend import Argument, arguments_of
 
@@ -28,18 +28,22 @@ _NUMBERS: dict[str, tuple[int, Kind]] = {
 
 @dataclass
 class Bound:
+    """The arguments of one launch, as PyOpenCL takes them."""
+
     values: list[Any] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
-    """The bytes behind each."""
+    """The number of bytes behind each value."""
     events: list[Any] = field(default_factory=list)
-    """What the launch must wait for."""
+    """The events that the launch must wait for."""
     outputs: list[tuple[Any, Any]] = field(default_factory=list)
-    """Host memory, and the buffer to copy back into it."""
+    """Pairs of host memory and the buffer to copy back into it."""
     copies: dict[range, tuple[Any, bool]] = field(default_factory=dict)
-    """For host addresses, their buffer, and whether the kernel may write to it."""
+    """The buffer for each range of host addresses, and whether the kernel may write to it."""
 
 
 class Parameters:
+    """The parameters of an OpenCL kernel, to which it binds Python values."""
+
     def __init__(self, kernel: ir.Function) -> None:
         self._declared = list(zip(arguments_of(kernel), kernel.parameters, strict=True))
         self._layout = kernel.module.layout
@@ -51,9 +55,8 @@ class Parameters:
         return bool(arrays) and isinstance(value, getattr(arrays, "Array", ()))
 
     def bind(self, values: Sequence[Any], queue: Any) -> Bound:
-        if len(values) != (wanted := len(self._declared)):
-            count = f"{wanted} argument{'s' * (wanted != 1)}"
-            raise ArgumentError(f"{self.title} takes {count}, and got {len(values)}")
+        if len(values) != len(self._declared):
+            raise wrong_count(self.title, len(self._declared), len(values))
         bound = Bound()
         for number, ((argument, parameter), value) in enumerate(
             zip(self._declared, values, strict=True), 1
@@ -96,7 +99,7 @@ class Parameters:
 
 
 def _number_type(spelled: str) -> Type | None:
-    """Of `uint*`, or `float __attribute__((ext_vector_type(4)))`; None for any other kind."""
+    """Returns the number in `uint*` or `float __attribute__((ext_vector_type(4)))`, or None."""
     name, _, vector = spelled.removesuffix("*").partition(" __attribute__((ext_vector_type(")
     if name not in _NUMBERS:
         return None

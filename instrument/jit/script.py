@@ -16,20 +16,20 @@ _VARIABLE = "INSTRUMENT_SCRIPT"
 
 
 def environment(tools: Sequence[str], device: str) -> dict[str, str]:
-    """Through the environment, so that the processes that a script starts are covered too."""
+    """Returns the variables that set a script up, and the processes that it starts too."""
     path = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = {"tools": list(tools), "device": device}
     return {_VARIABLE: json.dumps(settings), "PYTHONPATH": os.pathsep.join(path)}
 
 
 def defaults() -> tuple[list[str], str]:
-    """The tools and the device for code that names none."""
+    """Returns the tools and the device for code that names none."""
     settings = json.loads(os.environ.get(_VARIABLE) or "{}")
     return settings.get("tools", []), settings.get("device", "auto")
 
 
 class TritonWatcher:
-    """Leaves it to the script to import Triton, which reads its settings then."""
+    """An import hook that waits for the script to import Triton, which reads settings then."""
 
     def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
         if name != "triton":

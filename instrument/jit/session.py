@@ -1,4 +1,4 @@
-"""Units that are loaded together, with their own tools and results."""
+"""Loads compiled units into this process's runtime, and launches their kernels."""
 
 from __future__ import annotations
 
@@ -41,11 +41,13 @@ class KernelError(InstrumentError):
 
 @dataclass(eq=False)
 class LoadedUnit:
+    """One compiled unit that a session has loaded, with its kernels and variables."""
+
     session: Session
     handle: int
     built: building.Built
     copies: dict[str, list[tuple[LoadedUnit, str]]] = field(default_factory=dict)
-    """For each of its constants, the later units that have a copy."""
+    """The later units that have a copy of each of its constants."""
 
     def kernel(self, signature: Signature) -> int:
         return int(self.session.engine.kernel(self.handle, self.built.kernels.index(signature)))
@@ -68,11 +70,14 @@ class LoadedUnit:
 
 
 Holders = Mapping[str, tuple[LoadedUnit, str]]
-"""For a variable's symbol, the unit that holds it, and its symbol there."""
+"""A map from a variable's symbol to the unit that holds it, and its symbol there."""
 
 
 class Session:
-    """It stays loaded until it is released, and so are those that use its variables."""
+    """Units that are loaded together, with their own tools and results file.
+
+    It stays loaded until it is released, and so is each session that uses its variables.
+    """
 
     def __init__(self, engine: Engine, plugins: Sequence[Pass], results: Path | None) -> None:
         self.engine, self._plugins = engine, plugins
@@ -156,7 +161,7 @@ class Session:
         cooperative: bool = False,
         wait: bool = False,
     ) -> None:
-        """`shape` is the grid and then the block, each in three dimensions."""
+        """Launches a kernel. `shape` is the grid and then the block, each in three dimensions."""
         engine, stream, parts = self.engine, packed.stream, []
         is_cpu, streams = engine.device == "cpu", set()
         for view, position, is_written in packed.arrays:
@@ -249,7 +254,7 @@ class Session:
 
 
 class SessionHandle:
-    """Keeps a session loaded until it is ended, or until nothing refers to it."""
+    """A handle that keeps a session loaded until it is ended, or nothing refers to it."""
 
     def __init__(self, session: Session) -> None:
         self.end = weakref.finalize(self, session.release)

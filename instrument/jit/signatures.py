@@ -67,7 +67,7 @@ def type_of(variable: ir.Variable, module: ir.Module) -> Type:
 
 
 def returned_through(parameter: ir.Parameter) -> ir.Type | None:
-    """The result's type, if the caller passes a place for it in this parameter."""
+    """Returns the result's type, if the caller passes a place for it in this parameter."""
     word = next((each for each in parameter.attributes if each.startswith("sret(")), None)
     return ir.parse_type(word[len("sret(") : -1]) if word else None
 
@@ -92,12 +92,14 @@ def _from_ir(given: ir.Type, layout: ir.Layout) -> Type:
 
 
 class _Described:
+    """Reads types from debug information."""
+
     def __init__(self, metadata: ir.debug.Metadata) -> None:
         self._metadata = metadata
         self._pointers_entered = 0
 
     def type(self, reference: str) -> Type | None:
-        """None for void, and for what is only declared."""
+        """Returns the type that a node describes; None for void, and for what is only declared."""
         if reference not in self._metadata:
             return None
         node = self._metadata[reference]
@@ -136,7 +138,7 @@ class _Described:
         target = self.type(base) if self._pointers_entered <= 2 else None
         self._pointers_entered -= 1
         name = name or (target.name if target else "void")
-        return Pointer(f"{'const ' * is_const}{name}{mark}", target, is_const, mark != "*")
+        return Pointer(f"{'const ' if is_const else ''}{name}{mark}", target, is_const, mark != "*")
 
     def _row(self, node: ir.debug.Node, element: Type | None, size: int) -> Type | None:
         if not element or not size:

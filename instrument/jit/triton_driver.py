@@ -14,7 +14,7 @@ _MOST_THREADS = 1024
 
 
 class CpuDriver:
-    """Launches never come here: see triton_kernels.py."""
+    """Triton's view of the CPU device. Launches never come here: see triton_kernels.py."""
 
     def __init__(self) -> None:
         self.utils = self
@@ -47,7 +47,7 @@ class CpuDriver:
         return None
 
     def load_binary(self, *description: Any) -> tuple[None, None, int, int, int]:
-        """A module, a function, its registers, its spills and its largest block."""
+        """Returns a stand-in module and function, with registers, spills and the largest block."""
         return None, None, 32, 0, _MOST_THREADS
 
     def get_benchmarker(self) -> Callable[..., list[float]]:

@@ -136,7 +136,7 @@ class TritonKernels:
             return self._launchers[kernel.hash]
 
     def results(self) -> Report:
-        """What the tools have found so far. It waits for the device."""
+        """Waits for the device, and returns the report of the launches so far."""
         if not self._has_ended:
             self._note_gaps()
         return self._session.results()

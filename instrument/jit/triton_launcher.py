@@ -26,7 +26,7 @@ _SCRATCH = ("global scratch", "profile scratch")  # Triton adds these to every k
 
 
 def build(kernel: Any, settings: building.Settings) -> building.Built:
-    """`kernel` is Triton's CompiledKernel. This needs no GPU, whichever the target."""
+    """Instruments one of Triton's `CompiledKernel`s. This needs no GPU, whichever the target."""
     import triton
 
     metadata = kernel.metadata
@@ -40,7 +40,7 @@ def build(kernel: Any, settings: building.Settings) -> building.Built:
         compiler=(f"-isystem{library}",),
         ptxas=() if metadata.enable_fp_fusion else ("--fmad=false",),
     )
-    arch = f"sm_{capability}{'a' * (capability >= 90)}"
+    arch = f"sm_{capability}{'a' if capability >= 90 else ''}"
     source = sources.take(_adapt(kernel, library), "llvm")
     built = building.build(source, dataclasses.replace(settings, arch=arch, flags=flags))
     (signature,) = built.kernels
@@ -53,7 +53,7 @@ def build(kernel: Any, settings: building.Settings) -> building.Built:
 
 
 def _adapt(kernel: Any, library: Path) -> str:
-    """What Triton tells its back end by options, we must say in the IR."""
+    """Returns the kernel's IR, in which it says what Triton tells its back end by options."""
     module = ir.Module(llvm.read(as_llvm_22(kernel.asm["llir"])))
     module.retarget(nvidia.TRIPLE, sources.DATA_LAYOUT)  # hooks have 64-bit shared pointers
     if python := getattr(getattr(kernel.src, "fn", None), "fn", None):
@@ -73,7 +73,7 @@ def _arithmetic(module: ir.Module) -> Iterator[ir.Instruction]:
 
 
 def _correct_paths(module: ir.Module, source: Path, library: Path) -> None:
-    """Triton's cache gives the same kernel to a copy of a file, with the paths of the first."""
+    """Corrects source paths, since Triton's cache gives a copy of a file those of the first."""
     metadata, where = module.metadata, module.kernels[0].location
     if not where:
         return
@@ -113,7 +113,7 @@ def _passed(types: Sequence[Any], values: Sequence[Any]) -> Iterator[Any]:
 
 
 def _put_pointer(value: Any, packed: arguments.Packed, offset: int) -> None:
-    """Triton chose the type by the tensor, and the kernel is told any strides."""
+    """Encodes a tensor unchecked: Triton chose the type by it, and passes any strides."""
     view = arrays.view_of(value) or arrays.view_of(getattr(value, "base", None))
     if view:
         packed.arrays.append((view._replace(stream=None) if view.stream else view, offset, True))
@@ -130,6 +130,8 @@ def _encoder(type: Type) -> arguments.Encoder:
 
 
 class Launcher:
+    """One instrumented Triton kernel, loaded in a session."""
+
     def __init__(self, kernel: Any, settings: building.Settings, session: Session) -> None:
         built = build(kernel, settings)
         signature = built.kernels[0]

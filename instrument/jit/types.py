@@ -1,4 +1,4 @@
-"""The C types of parameters, results and variables."""
+"""Defines the C types of parameters, results and variables."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["int", "uint", "float", "bfloat", "bool", "integer"]
-"""An `integer` comes from IR, which does not say whether it has a sign."""
+"""The kind of a number. An `integer` comes from IR, which does not say whether it has a sign."""
 Leaf = tuple[int, str, int]
-"""An offset, a kind and a size. Integers of either sign, and pointers, are all `int`."""
+"""The offset, kind and size of a scalar. Integers of either sign, and pointers, are all `int`."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Scalar:
 class Pointer:
     name: str
     target: Type | None
-    """None if it is void, or unknown."""
+    """The type that it points to; None if that is void, or unknown."""
     is_const: bool = False
     is_reference: bool = False
     size: int = 8
@@ -38,6 +38,8 @@ class Field:
 
 @dataclass(frozen=True)
 class Record:
+    """A struct or class."""
+
     name: str
     size: int
     fields: tuple[Field, ...]
@@ -45,6 +47,8 @@ class Record:
 
 @dataclass(frozen=True)
 class Row:
+    """An array or vector of fixed length."""
+
     name: str
     size: int
     element: Type
@@ -64,9 +68,11 @@ Type = Scalar | Pointer | Record | Row | Opaque
 
 @dataclass(frozen=True)
 class Signature:
+    """The parameters and result of a kernel or device function."""
+
     symbol: str
     title: str
-    """As C++ writes it, such as `scale(float*, int)`."""
+    """The signature as C++ writes it, such as `scale(float*, int)`."""
     parameters: tuple[Field, ...]
     result: Type | None
     is_kernel: bool

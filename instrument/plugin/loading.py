@@ -41,7 +41,7 @@ def installed() -> dict[str, metadata.EntryPoint]:
 
 @functools.lru_cache(1)
 def _installed(_folders: object) -> dict[str, metadata.EntryPoint]:
-    """It reads every package's metadata, so only again once a folder on the path has changed."""
+    """Reads every package's metadata, which is slow, so only when a folder has changed."""
     return {entry.name: entry for entry in metadata.entry_points(group=ENTRY_POINT_GROUP)}
 
 
@@ -55,7 +55,7 @@ def load_all(specs: Iterable[ToolSpec]) -> list[Pass]:
 
 
 def load(spec: ToolSpec) -> list[Pass]:
-    """`NAME[:key=value,...]` or `FILE.py[:key=value,...]`. A file may hold several plugins."""
+    """Loads `NAME[:key=value,...]` or `FILE.py[:key=value,...]`. A file may hold several."""
     if isinstance(spec, Pass):
         return [spec]
     if isinstance(spec, type):
@@ -116,7 +116,7 @@ def _classes_in(file: Path) -> list[type[Pass]]:
 
 @contextmanager
 def blaming(doing: str) -> Iterator[None]:
-    """Turn an exception in a plugin's code into an error that names the plugin's line."""
+    """Turns an exception in a plugin's code into an error that names the plugin's line."""
     try:
         yield
     except Exception as error:
@@ -177,7 +177,7 @@ def source_file(plugin: Pass) -> Path | None:
 
 
 def identify(plugin: Pass) -> str | None:
-    """Changes when the plugin's code or options do; None if its code cannot be pinned down."""
+    """Returns a digest of a plugin's code and options; None if its code cannot be pinned down."""
     file = source_file(plugin)
     if not file or "<locals>" in type(plugin).__qualname__:
         return None
@@ -206,7 +206,7 @@ def identify(plugin: Pass) -> str | None:
 
 
 def describe(plugin: Pass) -> dict[str, Any]:
-    """What `restore` needs to load the same plugin for a report."""
+    """Returns a plugin's entry in the site table, from which `restore` loads it for a report."""
     entry = installed().get(plugin.name)
     is_installed = entry and entry.module == type(plugin).__module__
     file = None if is_installed else source_file(plugin)

@@ -1,4 +1,4 @@
-"""What a tool's `report` method reads."""
+"""Defines what a tool's `report` method reads."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Results:
 
     @staticmethod
     def open(path: str | Path, tool: str) -> Results:
-        """The stored results of the tool of that name, for reading them outside a report."""
+        """Opens the stored results of the tool of that name, to read them outside a report."""
         recording = merging.read(Path(path))
         if tool not in recording.tools:
             raise InstrumentError(f"{path} has no results of the tool {tool}")
@@ -33,7 +33,7 @@ class Results:
 
     @property
     def device(self) -> str:
-        """`cpu` if any process used the CPU device, or else `gpu`, `opencl`, `amd` or `sycl`."""
+        """The device: `cpu` if any process used it, or else `gpu`, `opencl`, `amd` or `sycl`."""
         used = [each.device for each in self._journals if each.device]
         return "cpu" if "cpu" in used else next(iter(used), "gpu")
 
@@ -56,7 +56,7 @@ class Results:
         self._recording.reasons.append(str(reason))
 
     def mark_modelled(self, explanation: str) -> None:
-        """Say, in a sentence, which figures come from a model and were not observed on a GPU."""
+        """Says, in a sentence, which figures come from a model and were not observed on a GPU."""
         self._recording.modelled.append(str(explanation))
 
     @overload
@@ -64,7 +64,7 @@ class Results:
     @overload
     def __getitem__(self, state: Records) -> list[Any]: ...
     def __getitem__(self, state: Counters | Records) -> dict[SiteInfo, Any] | list[Any]:
-        """Named tuples: for Counters, one for each site that counted; for Records, all of them."""
+        """Returns named tuples: of Counters, one for each site that counted; of Records, all."""
         if isinstance(state, Records):
             record = _named_tuple(["site", *state.fields])
             return [
@@ -88,7 +88,7 @@ class Results:
 
 
 class ProcessResults(Results):
-    """The part of one process, within which addresses and site numbers have their meaning."""
+    """One process's part of the results, in which addresses and site numbers have meaning."""
 
     def __init__(self, tool: str, recording: Recording, journal: Journal) -> None:
         super().__init__(tool, recording)
@@ -97,7 +97,7 @@ class ProcessResults(Results):
         self.sites: Mapping[int, SiteInfo] = journal.sites
 
     def file(self, extension: str) -> Path:
-        """Where `instrument::results_file(extension)` was in this process. It may not exist."""
+        """Returns what `instrument::results_file(extension)` gave there. It may not exist."""
         return folder.side_file(self._journals[0].file, extension)
 
 

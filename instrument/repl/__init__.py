@@ -1,1 +1,1 @@
-"""Incremental CUDA: `instrument repl`, `Interpreter` and `%%cuda`. See docs/repl.md."""
+"""This package runs CUDA incrementally: `instrument repl`, `Interpreter` and `%%cuda`."""

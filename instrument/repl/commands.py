@@ -1,4 +1,4 @@
-"""The lines that start with a colon, in the terminal and in IPython."""
+"""Carries out the lines that start with a colon, in the terminal and in IPython."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def is_command(line: str) -> bool:
 
 
 def obey(interpreter: Interpreter, line: str) -> int:
-    """Gives the exit status of any code that it ran."""
+    """Carries out a command, and returns the exit status of any code that it ran."""
     found = _COMMAND.fullmatch(line)
     name, argument = (found[1], found[2] or "") if found else (line.strip(), "")
     if name in ("tool", "tools"):

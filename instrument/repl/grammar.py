@@ -29,7 +29,7 @@ _NOTHING = Token("symbol", "", 0, 0)
 
 
 class Grammar:
-    """Over the outermost tokens. An end is the index past the last, or None if not reached."""
+    """A parser of the outermost tokens. An end is the index past the last; None if not reached."""
 
     def __init__(self, tokens: Sequence[Token]) -> None:
         self._tokens = tokens
@@ -72,13 +72,13 @@ class Grammar:
         return is_end or follower in ("=", "{", "const", "noexcept")
 
     def _is_bracketed_declarator(self, index: int) -> bool:
-        """As in `Real (*function)(Real)` and `Real (*rows)[4]`."""
+        """Whether these brackets are as in `Real (*function)(Real)` or `Real (*rows)[4]`."""
         words = [each.text for each in self[index].inner]
         is_plain = len(words) in (2, 3) and words[0] in ("*", "&")
         return is_plain and self[index + 1].text in ("(", "[") and self[index + 2].text != "."
 
     def _past_name(self, start: int) -> int:
-        """Of a name such as `::std::vector<int>::iterator`."""
+        """Returns the end of a name such as `::std::vector<int>::iterator`."""
         index = start + (self[start].text == "::")
         while self[index].kind == "word":
             index = self._past_template_arguments(index + 1)
@@ -107,7 +107,7 @@ class Grammar:
         return next(ends, None)
 
     def parameters(self, start: int) -> int | None:
-        """The first brackets that could be a function's parameters."""
+        """Returns the index of the first brackets that could be a function's parameters."""
         index = self.past_template_heads(start)
         while self[index].text not in ("", ";", "=", "{"):
             if self[index].text == "operator":
@@ -120,7 +120,7 @@ class Grammar:
         return None
 
     def function_end(self, start: int) -> int | None:
-        """None also if the declaration is not a function with a body."""
+        """Returns the end of a function's definition; None also for any other declaration."""
         index, initialises_members = self.parameters(start), False
         while index is not None and self[index].text not in ("", ";", "="):
             initialises_members |= self[index].text == ":"

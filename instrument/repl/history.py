@@ -1,4 +1,4 @@
-"""The terminal's history. An entry is a whole input, so one press brings back a whole kernel."""
+"""Keeps the terminal's history. An entry is a whole input, so one press brings back a kernel."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _MAX_ENTRIES = 1000
 
 
 def load() -> None:
-    """Also gives `input` line editing. Without readline there is neither."""
+    """Loads the history, and gives `input` line editing. Without readline there is neither."""
     with contextlib.suppress(ImportError, OSError, ValueError, TypeError):
         import readline
 

@@ -17,10 +17,12 @@ _CONSTRUCTORS, _REGISTER, _LOAD = (
     "__cuda_register_globals",
     "__cuda_module_ctor",
 )
-_MANAGED = ".managed."  # in the names of the variables that frontends/managed.py adds for one
+_MANAGED = ".managed."  # in the names of the variables that the front end adds for one
 
 
 class HostSide:
+    """The host module of one step, and what it needs of the device and of earlier steps."""
+
     def __init__(self, text: str, storage: Storage, draft: Draft) -> None:
         self.module = module = ir.Module(text)
         pruning.forget_used_lists(module)
@@ -37,7 +39,7 @@ class HostSide:
 
     @property
     def kernels(self) -> list[str]:
-        """Those that the step can launch, by their symbols on the device."""
+        """The kernels that the step can launch, by their symbols on the device."""
         return [kernel for kernel, stub in self._stubs.items() if stub in self._live]
 
     @property
@@ -52,14 +54,14 @@ class HostSide:
         return any(name.startswith(prefixes) for name in self._live)
 
     def home_of(self, variable: ir.Variable, key: str, size: int) -> Home | None:
-        """Of a device variable's stand-in; None if this step is the first to have it."""
+        """Returns the home of a device variable's stand-in; None if this step first has it."""
         if variable.name not in self._stand_ins:
             self._add_stand_in(variable, key, size)
         name = self._stand_ins[variable.name]
         return self.storage.find(self._keys[name], size) if name in self._earlier else None
 
     def finish(self, library: int) -> str:
-        """Also enters the step's own variables in `storage`."""
+        """Returns the step's final IR, and enters its own variables in `storage`."""
         module, roots = self.module, [ENTRY]
         self._refresh_what_is_shown()
         self._let_interruptions_in()
@@ -94,7 +96,7 @@ class HostSide:
         return str(module)
 
     def _registered(self, callee: str) -> Iterator[tuple[str, str]]:
-        """Each symbol on the device, with that of its stand-in on the host."""
+        """Yields each symbol on the device, with that of its stand-in on the host."""
         function = self.module.function(_REGISTER)
         for call in function.instructions if function else ():
             if call.callee == callee:
@@ -123,7 +125,7 @@ class HostSide:
         return is_own or name.partition(_MANAGED)[0] in self._stand_ins.values()
 
     def _define_entry(self) -> list[str]:
-        """It calls the initialisers that have not run yet, and gives their names."""
+        """Defines the function that calls the new initialisers, and returns their names."""
         module, unordered, ordered = self.module, [], []
         constructors = module.variable(_CONSTRUCTORS)
         assert constructors and constructors.initializer  # the divider has one
@@ -160,12 +162,13 @@ class HostSide:
             )
 
     def _add_stand_in(self, variable: ir.Variable, key: str, size: int) -> None:
-        """clang registers no variable that the host cannot name, such as a function's static."""
+        """Registers a variable that clang does not, as the host cannot name a function's static."""
         module = self.module
         name = self._stand_ins[variable.name] = module.unused_name("stand_in")
         own = module.add_variable(f"@{name} = internal global [{size} x i8] undef").value
         # A `__host__ __device__` function has a static variable on each side.
-        self._keys[name] = key + " on the device" * variable.name.startswith(LOCAL_PREFIXES)
+        is_static = variable.name.startswith(LOCAL_PREFIXES)
+        self._keys[name] = f"{key} on the device" if is_static else key
         if self._keys[name] in self.storage:
             self._earlier.add(name)
             return
@@ -188,7 +191,7 @@ class HostSide:
                 instruction.erase()
 
     def _let_interruptions_in(self) -> None:
-        """A signal would hardly ever find a loop of `printf`s outside the C library."""
+        """Polls before library calls: a signal would hardly find a `printf` loop outside libc."""
         for function in self.module.definitions:
             place = function.location if function.name in self._live else None
             is_typed = place and place.file.endswith(">")  # as an input's name does
@@ -209,7 +212,7 @@ class HostSide:
 
 
 def _thread_word(variable: ir.Variable) -> str:
-    return "thread_local " * (" thread_local" in str(variable).partition(" global ")[0])
+    return "thread_local " if " thread_local" in str(variable).partition(" global ")[0] else ""
 
 
 def _zeroed(variable: ir.Variable) -> str:

@@ -23,10 +23,12 @@ _TALLY = re.compile(r"\d+ (warning|error)s? .*generated.*")
 
 @dataclass(frozen=True)
 class Place:
+    """A position in a listing."""
+
     index: int
-    """Of the piece."""
+    """The index of the piece."""
     offset: int
-    """Within its text; negative in what was written around it."""
+    """The offset within the piece's text; negative in what was written around it."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Diagnostic:
 
 
 class Listing:
-    """Pieces from `first_new` on belong to the input that is to run.
+    """The source file of a step. Pieces from `first_new` on are the input that is to run.
 
     A divider's call comes before and after the initialisers of the earlier ones.
     """
@@ -67,14 +69,15 @@ class Listing:
         self.text = "".join(parts)
 
     def diagnostics(self, output: str, source: Path) -> list[Diagnostic]:
-        """`output` names lines of `source`, the file with this text, whatever `#line` says."""
+        """Parses clang's output, which names lines of the file `source`, whatever `#line` says."""
         found: list[Diagnostic] = []
         includers = ""
         for line in output.split("\n"):
             said = _DIAGNOSTIC.fullmatch(line) if not line.startswith(" ") else None
             shown = self._with_input_names(line, source) + "\n"
             if line.startswith("In file included from "):
-                includers += shown * (line != f"In file included from {source}:1:")  # the prelude
+                if line != f"In file included from {source}:1:":  # the prelude
+                    includers += shown
             elif said and (found or said[4] != "note"):
                 if said[4] != "note":
                     found.append(Diagnostic(said[4] == "error"))
@@ -88,7 +91,7 @@ class Listing:
         return found
 
     def is_news(self, diagnostic: Diagnostic) -> bool:
-        """A warning about an earlier input was shown with that input."""
+        """Whether to show it. A warning about an earlier input was shown with that input."""
         places = [remark.place for remark in diagnostic.remarks if remark.place]
         return diagnostic.is_error or any(place.index >= self.first_new for place in places)
 
@@ -115,7 +118,7 @@ class Listing:
 
 
 def _movable_includes(pieces: Sequence[Piece]) -> list[int]:
-    """Those of system headers, up to the first directive that could change what a header means."""
+    """Returns the system `#include`s before any directive that could change what they mean."""
     found = []
     for index, piece in enumerate(pieces):
         if piece.kind == "directive":
@@ -130,13 +133,14 @@ def _indent(piece: Piece) -> int:
 
 
 def _surroundings(piece: Piece, index: int) -> tuple[str, str]:
-    """A statement becomes a variable's initialiser, so that it runs in order with the others."""
+    """Returns the text around a piece. A statement becomes an initialiser, to run in order."""
     position = f'#line {piece.line} "{piece.file}"\n'
     if piece.is_lasting:
         return position, ""
     last_line = piece.line + piece.text.count("\n")
     is_shown = piece.kind == "expression"
     space = f"{SHOWING_WRAPPER if is_shown else WRAPPER}_{index}"
-    before = f"{position}namespace {space} {{ void top_level() {{ {'(' * is_shown}\n{position}"
-    after = f'\n#line {last_line} "{piece.file}"\n{"), __instrument_repl::Show();" * is_shown}'
+    opening, closing = ("(", "), __instrument_repl::Show();") if is_shown else ("", "")
+    before = f"{position}namespace {space} {{ void top_level() {{ {opening}\n{position}"
+    after = f'\n#line {last_line} "{piece.file}"\n{closing}'
     return before, after + "} static int has_run = (top_level(), 0); }"

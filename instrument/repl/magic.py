@@ -1,4 +1,4 @@
-"""`%%cuda` and `%cuda`, which `%load_ext instrument` gives to IPython."""
+"""Defines `%%cuda` and `%cuda`, which `%load_ext instrument` gives to IPython."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from instrument.support.errors import InstrumentError
 
 
 class CellFailed(Exception):
-    """Stops a notebook as any error does, but with no traceback of our own code."""
+    """An error that stops a notebook as any other does, but with no traceback of our own code."""
 
     def _render_traceback_(self) -> list[str]:
         return [f"instrument: error: {self}"]

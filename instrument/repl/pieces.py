@@ -16,13 +16,15 @@ from instrument.repl.tokens import Malformed, Token, Unfinished
 PieceKind = Literal[
     "directive", "opening", "closing", "declaration", "function", "statement", "expression"
 ]
-"""A namespace or `extern "C"` block is an opening, the pieces that it holds, and a closing."""
+"""A piece's kind. A namespace or `extern "C"` block is an opening, its pieces, and a closing."""
 _NOT_TEXT = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the gap stands for undecoded bytes
 _LOOP_PRAGMAS = ("unroll", "nounroll", "omp", "loop")
 
 
 @dataclass(frozen=True)
 class Piece:
+    """One outermost directive, declaration or statement, with where it was typed."""
+
     kind: PieceKind
     text: str
     file: str
@@ -47,12 +49,12 @@ class Piece:
 
 
 def normalise(text: str) -> str:
-    """Without a byte-order mark, and with the line ends that `split` counts."""
+    """Returns text without a byte-order mark, and with the line ends that `split` counts."""
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def split(text: str, file: str, line: int = 1, earlier: Iterable[Piece] = ()) -> list[Piece]:
-    """Raises Malformed or Unfinished. The `earlier` pieces may define macros that it uses."""
+    """Splits text, or raises Malformed or Unfinished. `earlier` pieces may define its macros."""
     if text.removesuffix("\n").endswith("\\"):
         raise Unfinished("the last line ends with a backslash", len(text.rstrip()))
     if found := _NOT_TEXT.search(text):
@@ -107,7 +109,7 @@ class _Splitter:
                 kind = self._unterminated(kind, outer[start:], bool(scope))
             last = outer[-1] if end is None else outer[end - 1]
             if first.text != ";":
-                suffix = ";" * (end is None and kind != "expression")
+                suffix = ";" if end is None and kind != "expression" else ""
                 piece = self._piece(kind, first.start, last.end, scope, suffix)
                 self._follow(piece, first.start)
                 yield piece
@@ -132,7 +134,7 @@ class _Splitter:
         return "declaration", grammar.past_semicolon(start)
 
     def _unterminated(self, kind: PieceKind, rest: Sequence[Token], in_block: bool) -> PieceKind:
-        """The last semicolon may be left out where nothing else could be missing."""
+        """Returns the kind of a piece with no semicolon, if nothing else could be missing."""
         grammar = Grammar(rest)
         if in_block:
             raise Malformed("this declaration has no semicolon", rest[0].start)
@@ -163,7 +165,7 @@ class _Splitter:
 
 
 def _block_after(grammar: Grammar, start: int) -> int | None:
-    """The braces of a namespace or of `extern "C"`, if one starts here."""
+    """Returns the index of the braces of a namespace or of `extern "C"`, if one starts here."""
     index = start + (grammar[start].text == "inline")
     if grammar[index].text == "extern" and grammar[index + 1].kind == "literal":
         index += 2

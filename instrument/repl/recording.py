@@ -1,4 +1,4 @@
-"""Reports from a session's results files: for its latest step, and for all of it."""
+"""Makes reports from a session's results files."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _EXCERPTS = shutil.ignore_patterns("*.step")
 
 
 class Recorder:
+    """The results of a session. It reports on the latest step, or on all of them."""
+
     def __init__(self, results: Path, device: str) -> None:
         self.results, self._device = results, device
         self._reasons: list[str] = []  # those that the interpreter found, and not the runtime
@@ -27,7 +29,7 @@ class Recorder:
     def step_report(
         self, plugins: Collection[Pass], reasons: Sequence[str]
     ) -> tuple[Report, list[Finding]]:
-        """Of all since the last call, and the findings that the process has printed itself."""
+        """Returns the report since the last call, and the findings that the process printed."""
         self._reasons += reasons
         excerpts = [*filter(None, map(self._excerpt, folder.journals_in(self.results)))]
         recording = merging.merge(excerpts)
@@ -42,7 +44,7 @@ class Recorder:
         return self._report(recording, plugins, self._reasons)
 
     def copy_to(self, destination: Path) -> None:
-        """In place of an earlier session's."""
+        """Copies the results to a folder, in place of an earlier session's."""
         earlier = folder.journals_in(destination)
         shutil.copytree(self.results, destination, ignore=_EXCERPTS, dirs_exist_ok=True)
         folder.replace_earlier(earlier, [])
@@ -59,7 +61,7 @@ class Recorder:
         return replace(make_report(recording, plugins), device=self._device, exit_code=0)
 
     def _excerpt(self, journal: Path) -> Path | None:
-        """A results file with the lines that are new; None if they say nothing."""
+        """Writes a results file with the lines that are new; returns None if they say nothing."""
         with journal.open("rb") as file:
             file.seek(self._offsets.get(journal, 0))
             lines = [line for line in file if line.endswith(b"\n")]

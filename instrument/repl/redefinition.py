@@ -16,7 +16,7 @@ from instrument.repl.tokens import Token
 from instrument.support.names import plain_name
 
 SHADOW_MARK = "__before"
-"""With the number of the input that took its name, it ends the new name of what is shadowed."""
+"""The suffix of a shadowed name, before the number of the input that took the name."""
 
 
 class Draft:
@@ -59,7 +59,7 @@ class Draft:
                 yield f"until it is defined again, the earlier {name} stays in {', '.join(listed)}"
 
     def mend(self, errors: Sequence[Diagnostic]) -> bool:
-        """Edit what the errors of its latest listing point at. Was there anything?"""
+        """Edits what the errors of its latest listing point at. Returns whether it did."""
         before = list(self._pieces)
         collisions = [each for error in errors for each in self._collisions(error)]
         renamed = {place for error in errors for place in self._lost_uses(error)}
@@ -75,7 +75,7 @@ class Draft:
         return has_changed
 
     def reconsider(self, errors: Sequence[Diagnostic]) -> bool:
-        """Only clang knows what a header's macro is, so try it as the next kind. Was there one?"""
+        """Tries a header's macro, which only clang knows, as the next kind. True if it did."""
         before = list(self._pieces)
         for first, *notes in (error.remarks for error in errors):
             piece = before[first.place.index] if first.place else None
@@ -99,7 +99,7 @@ class Draft:
                     yield first.place, note.place, first.message
 
     def _lost_uses(self, error: Diagnostic) -> Iterator[Place]:
-        """A use of what was renamed is now an error, and so clang finds each one for us."""
+        """Yields the uses of what was renamed. Each is now an error, so clang finds it for us."""
         first, *notes = error.remarks
         for remark in (first, *(n for n in notes if n.message.startswith("expanded from macro"))):
             if remark.place and first.place:
@@ -108,7 +108,7 @@ class Draft:
                     yield remark.place
 
     def _give_way(self, before: list[Piece], new: Place, old: Place, message: str) -> list[Place]:
-        """Gives the places that are to be renamed."""
+        """Makes an old definition give way to a new one. Returns the places to be renamed."""
         piece = before[old.index]
         name, ahead = _word_at(piece, old.offset), piece.text[: old.offset]
         is_alike = bool(re.fullmatch("redefinition of '[^']*'", message))
@@ -131,7 +131,7 @@ class Draft:
         return []
 
     def _declare_successor(self, name: str, old_index: int, new_index: int) -> None:
-        """Where the old variable was, so that earlier functions use the new one."""
+        """Declares a new variable where the old one was, so that earlier functions use it."""
         old, new = self._pieces[old_index], self._pieces[new_index]
         space = SPACES.intersection(old.words)
         is_used_first = any(name in p.words for p in self._pieces[self._first_new : new_index])
@@ -140,7 +140,7 @@ class Draft:
             self._additions.setdefault(old_index, []).append(replace(old, text=text, indent=0))
 
     def _rename_by_macro(self, name: str, old_index: int, new_index: int) -> None:
-        """For a name that a macro has pasted together."""
+        """Renames, with a `#define`, a name that a macro has pasted together."""
         if name not in self._successors:
             self._successors[name] = new_index
             renaming = f"#define {name} {name}{self.suffix}", f"#undef {name}"
@@ -149,7 +149,7 @@ class Draft:
                 self._additions.setdefault(index, []).append(added)
 
     def _cut_down(self, index: int) -> bool:
-        """To its prototype, so that earlier callers get the new body."""
+        """Cuts a function down to its prototype, so that earlier callers get the new body."""
         piece = self._pieces[index]
         prototype = _prototype(piece) if piece.kind == "function" else piece.text
         if prototype is not None:
@@ -157,7 +157,7 @@ class Draft:
         return prototype is not None
 
     def _move_defaults(self, new_index: int, old_index: int) -> None:
-        """C++ takes each default argument once, and earlier callers need it too."""
+        """Moves default arguments to the old declaration: C++ takes each only once."""
         new, old = self._pieces[new_index], self._pieces[old_index]
         lists = zip(_default_spans(new), _default_spans(old), strict=True)
         pairs = [pair for a, b in lists for pair in zip(a[::-1], b[::-1], strict=False)]
@@ -168,7 +168,7 @@ class Draft:
 
     @staticmethod
     def _type_uses(pieces: Sequence[Piece], name: str, scope: tuple[str, ...]) -> Iterator[Place]:
-        """Not left to clang, since `struct Name` and a constructor are no errors without it."""
+        """Yields a type's uses. clang would not: `struct Name` and a constructor are no errors."""
         for index, piece in enumerate(pieces):
             if piece.scope[: len(scope)] == scope and piece.kind != "directive":
                 found = list(tokens.flatten(piece.text)) if name in piece.words else []
@@ -194,14 +194,16 @@ class Draft:
     def _insert_additions(self) -> None:
         for index, added in sorted(self._additions.items(), reverse=True):
             self._pieces[index + 1 : index + 1] = added
-            self._first_new += len(added) * (index < self._first_new)
+            if index < self._first_new:
+                self._first_new += len(added)
             for name, successor in self._successors.items():
-                self._successors[name] += len(added) * (index < successor)
+                if index < successor:
+                    self._successors[name] += len(added)
         self._additions.clear()
 
 
 def _shareable(piece: Piece) -> Piece:
-    """Without internal linkage, so that each variable is emitted, and names never change."""
+    """Drops internal linkage, so that each variable is emitted, and names never change."""
     if piece.kind == "opening" and piece.words == ("namespace", "{"):
         return replace(piece, text="inline namespace anonymous {")
     if piece.kind not in ("declaration", "function"):
@@ -222,7 +224,7 @@ def _word_at(piece: Piece, offset: int) -> str:
 
 
 def _is_outermost(piece: Piece, offset: int) -> bool:
-    """Members and local variables cannot be defined again on their own; enumerators can."""
+    """Whether a name can be defined again on its own, as enumerators can and members cannot."""
     in_braces = any(each.text == "{" and each.start < offset < each.end for each in piece.outline)
     is_enumeration = any(each.text == "enum" for each in piece.outline)
     return piece.kind in ("declaration", "function") and (is_enumeration or not in_braces)
@@ -255,11 +257,11 @@ def _function_name(piece: Piece) -> str:
 
 
 def _prototype(function: Piece) -> str | None:
-    """None if callers need the body: for its value, or for the type of its result."""
+    """Returns a function's prototype; None if callers need the body, for its value or type."""
     grammar = Grammar(function.outline)
     outer, parameters = [each.text for each in function.outline], grammar.parameters(0) or 0
     name = outer.index("operator") if "operator" in outer else parameters - 1
-    if "::" in (grammar[name - 1].text, grammar[name - 2].text * (grammar[name - 1].text == "~")):
+    if grammar[name - 2 if grammar[name - 1].text == "~" else name - 1].text == "::":
         return ""  # a member, which its class has declared
     head = outer[grammar.past_template_heads(0) : parameters]
     if "constexpr" in head or ("auto" in head and "->" not in outer):
@@ -269,7 +271,7 @@ def _prototype(function: Piece) -> str | None:
 
 
 def _default_spans(piece: Piece) -> list[list[tuple[int, int]]]:
-    """Of the default arguments of a function's template, and of the function."""
+    """Returns the spans of the default arguments of a function's template, and of the function."""
     grammar = Grammar(piece.outline)
     parameters = grammar.parameters(0)
     template = piece.outline[2 : max(grammar.past_template_heads(0) - 1, 0)]

@@ -1,4 +1,4 @@
-"""A header, macro, type or constant that is given again unchanged stays the same one."""
+"""Drops a header, macro, type or constant that is given again unchanged, so it stays the same."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class _Standing:
                 self._mentions.setdefault(word, []).append(_key(piece))
 
     def _withdraw(self, names: set[str]) -> None:
-        """These have a new meaning, and so has each macro that uses them."""
+        """Forgets the pieces that use these redefined names, or a macro that uses them."""
         self._constants -= names
         pending = list(names)
         while pending:
@@ -66,7 +66,7 @@ def _has_words(macro: Piece) -> bool:
 
 
 def _declared_names(piece: Piece) -> set[str]:
-    """Or a few more."""
+    """Returns the names that a piece declares, and perhaps a few more."""
     is_promise = len(piece.words) == 3 and piece.words[0] in CLASS_KEYS
     if is_promise or (piece.kind != "declaration" and "constexpr" not in piece.words):
         return set()

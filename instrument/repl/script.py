@@ -13,7 +13,7 @@ _INCLUDE = re.compile(r"\s*#\s*include\s*<")
 
 
 def inputs(script: str, is_unfinished: Callable[[str], bool]) -> Iterator[tuple[int, str]]:
-    """Each with the number of its first line."""
+    """Yields each input, with the number of its first line."""
     script, start, line = pieces.normalise(script) + "\n", 0, 1
     while start < len(script):
         end = script.index("\n", start)

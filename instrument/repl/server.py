@@ -1,4 +1,4 @@
-"""The process that runs a session's code. runtime/repl/driver.cpp is the other half."""
+"""Talks to the process that runs a session's code. runtime/repl/driver.cpp is the other half."""
 
 from __future__ import annotations
 
@@ -34,8 +34,10 @@ class Lost(Exception):
 
 
 class Server:
+    """The child process that holds the runtime, and loads a library for each step."""
+
     def __init__(self, driver: Path, results: Path) -> None:
-        """Libraries are loaded from the driver's folder."""
+        """Starts the process, which loads libraries from the driver's folder."""
         self._socket, theirs = socket.socketpair()
         with theirs:
             environment = {"INSTRUMENT_RESULTS": str(results), "INSTRUMENT_RUN": "repl"}
@@ -54,7 +56,7 @@ class Server:
             self._selector.register(pipe, selectors.EVENT_READ, (stream, decoder))
 
     def request(self, words: str, write: Writer) -> dict[str, Any]:
-        """What the process prints meanwhile goes to `write`."""
+        """Sends a request, and returns the reply. What is printed meanwhile goes to `write`."""
         self._reply = b""
         try:
             with contextlib.suppress(OSError):  # waiting finds out why
@@ -68,7 +70,7 @@ class Server:
         return reply
 
     def finish(self, write: Writer) -> Lost | None:
-        """Let it end as a program does, with its destructors. Gives what went wrong."""
+        """Lets the process end as a program does, with destructors. Returns what went wrong."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
         self._wait(write, lambda: False)
@@ -76,7 +78,7 @@ class Server:
         return loss if loss.status else None
 
     def _wait(self, write: Writer, is_done: Callable[[], bool]) -> bool:
-        """False if the process ended, or outlasted Ctrl-C, or a second one came."""
+        """Waits for `is_done`. False if the process ended or outlasted Ctrl-C, or on a second."""
         with _noting_interruptions() as times:
             while not is_done() and self._child.poll() is None:
                 if times:
@@ -119,7 +121,7 @@ class Server:
 
 @contextlib.contextmanager
 def _noting_interruptions() -> Iterator[list[float]]:
-    """The times of Ctrl-C, which as an exception could come halfway through a reply."""
+    """Collects the times of Ctrl-C, which as an exception could come halfway through a reply."""
     times: list[float] = []
     is_main = threading.current_thread() is threading.main_thread()
     is_ours = is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -1,4 +1,4 @@
-"""What running one input gives."""
+"""Defines what running one input gives."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ MAX_KEPT_CHARACTERS = 1 << 24
 
 @dataclass(frozen=True)
 class Step:
+    """The output, value and report of one input."""
+
     stdout: str
     stderr: str
-    """With warnings and findings, as the terminal shows them."""
+    """The error stream, with warnings and findings, as the terminal shows them."""
     value: str | None
-    """That of a last expression with no semicolon, as text."""
+    """The value of a last expression with no semicolon, as text."""
     report: Report = field(repr=False)
     """What the tools saw of this input alone."""
 
@@ -38,7 +40,7 @@ class Stopped(InstrumentError):
         super().__init__(cause)
         self.step = step
         self.status = status
-        """What a program would have exited with."""
+        """The status that a program would have exited with."""
         self.is_exit = is_exit
         self.is_lost = is_lost
         """Whether the session has started anew."""
@@ -53,9 +55,8 @@ class Output:
         self._sizes = dict.fromkeys(self._parts, 0)
 
     def write(self, stream: Stream, text: str) -> None:
-        self._parts[stream] += filter(
-            None, [text[: max(MAX_KEPT_CHARACTERS - self._sizes[stream], 0)]]
-        )
+        if kept := text[: max(MAX_KEPT_CHARACTERS - self._sizes[stream], 0)]:
+            self._parts[stream].append(kept)
         self._sizes[stream] += len(text)
         if self._echo and text:
             print(text, end="", file=getattr(sys, stream), flush=True)
@@ -65,4 +66,5 @@ class Output:
 
     def text(self, stream: Stream) -> str:
         excess = self._sizes[stream] - MAX_KEPT_CHARACTERS
-        return "".join(self._parts[stream]) + f"\n[and {excess:,} more characters]\n" * (excess > 0)
+        kept = "".join(self._parts[stream])
+        return f"{kept}\n[and {excess:,} more characters]\n" if excess > 0 else kept

@@ -1,4 +1,4 @@
-"""Where the session's variables live: each in the library of the first step that needed it."""
+"""Tracks where a session's variables live: each in the library of the first step to need it."""
 
 from __future__ import annotations
 
@@ -18,21 +18,23 @@ LOCAL_PREFIXES = ("_ZZ", "_ZGVZ")  # a function's static variable, and its guard
 
 @dataclass(frozen=True)
 class Home:
+    """The place of one variable in an earlier step's library."""
+
     symbol: str
-    """What its library exports it as."""
+    """The symbol that its library exports it as."""
     size: int
     is_lazy: bool
     """Whether clang emits it only where it is used."""
 
 
 class Storage:
-    """Homes by key, which is what identifies a variable from one step to the next."""
+    """The homes of variables by key, which is what identifies one from step to step."""
 
     def __init__(self, homes: dict[str, Home] | None = None) -> None:
         self._homes = dict(homes or {})
 
     def after(self, draft: Draft, keys: Iterable[str]) -> Storage:
-        """A copy in which the names that `draft` defines again are free. `keys` are its own."""
+        """Returns a copy in which the names that `draft` defines again are free. It has `keys`."""
         homes = dict(self._homes)
         for key in keys:
             earlier = key
@@ -66,7 +68,7 @@ class Storage:
 
 
 def keys_of(module: ir.Module, variables: Iterable[ir.Variable]) -> dict[str, str]:
-    """By symbol. A function that is defined again has new static variables, by the same names."""
+    """Returns keys by symbol. A redefined function has new static variables, of the same names."""
     keys = {each.name: demangle(each.name) + _content(each) for each in variables}
     owners: dict[str, list[str]] = {name: [] for name in keys if name.startswith(LOCAL_PREFIXES)}
     for function in module.definitions if owners else ():
@@ -80,6 +82,6 @@ def keys_of(module: ir.Module, variables: Iterable[ir.Variable]) -> dict[str, st
 
 
 def _content(variable: ir.Variable) -> str:
-    """A constant is shared only for the sake of its address, and never with another value."""
+    """Returns a constant's part of its key: it is never shared with one of another value."""
     is_fixed = variable.is_constant and not variable.address_space
     return f" = {cache.digest(str(variable.initializer))}" if is_fixed else ""

@@ -1,4 +1,4 @@
-"""`instrument repl`: a prompt on a terminal, or a script on stdin."""
+"""Carries out `instrument repl`: a prompt on a terminal, or a script on stdin."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def converse(tools: list[str], device: str) -> int:
         is_typed = bool(sys.stdin) and sys.stdin.isatty()
         if is_typed or device == "auto":
             where = "the GPU" if interpreter.device == "gpu" else "the CPU device"
-            console.say(f"running on {where}" + "; :help lists the commands" * is_typed)
+            console.say(f"running on {where}" + ("; :help lists the commands" if is_typed else ""))
         status = _prompt(interpreter) if is_typed else _run_script(interpreter, _read_script())
     if interpreter._keep_files(_KEPT_RESULTS):
         console.say(f"to see the results, run: instrument report {_KEPT_RESULTS}")
@@ -51,7 +51,7 @@ def _read_script() -> str:
 
 
 def _run_script(interpreter: Interpreter, source: str) -> int:
-    """It goes on after a failure, as a person would, and the first one decides the status."""
+    """Runs a script, on past failures as a person would. The first decides the status."""
     failures: list[int] = []
     verdicts: list[int] = []  # a reset forgets the results, but not that there was an error
     has_skipped = False

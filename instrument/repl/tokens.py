@@ -30,21 +30,23 @@ _KINDS: dict[str | None, TokenKind] = {"word": "word", "symbol": "symbol", "dire
 
 
 class Malformed(Exception):
-    """Text that no further lines could mend."""
+    """The text has a fault that no further lines could mend."""
 
     def __init__(self, cause: str, offset: int) -> None:
         self.cause, self.offset = cause, offset
 
 
 class Unfinished(Malformed):
-    """Text that further lines could complete."""
+    """The text stops short, and further lines could complete it."""
 
 
 @dataclass(frozen=True)
 class Token:
+    """A word, literal, symbol or directive; or a group, which is brackets with all they hold."""
+
     kind: TokenKind
     text: str
-    """For a group, which is a pair of brackets with all that they hold, its first bracket."""
+    """The token's text; for a group, its first bracket."""
     start: int
     end: int
     inner: tuple[Token, ...] = ()
@@ -59,7 +61,7 @@ def tokenize(text: str) -> Iterator[Token]:
 
 
 def outline(text: str) -> list[Token]:
-    """The outermost tokens."""
+    """Returns the outermost tokens, in which each pair of brackets is one group."""
     levels: list[list[Token]] = [[]]
     for token in tokenize(text):
         if token.text in _CLOSERS:
@@ -79,7 +81,7 @@ def outline(text: str) -> list[Token]:
 
 
 def balanced_line_ends(text: str, start: int) -> Iterator[int]:
-    """The offsets of the newlines that are outside all brackets and comments."""
+    """Yields the offsets of the newlines that are outside all brackets and comments."""
     depth = 0
     for found in _TOKEN.finditer(text, start):
         if found["unclosed"]:
@@ -90,7 +92,7 @@ def balanced_line_ends(text: str, start: int) -> Iterator[int]:
 
 
 def directive_tokens(directive: Token) -> Iterator[Token]:
-    """What follows the `#`, at its offsets in the whole text, but for any further `#`."""
+    """Yields the tokens after the `#`, at their offsets in the whole text, but no further `#`."""
     with contextlib.suppress(Unfinished):
         for token in tokenize(directive.text.replace("#", " ")):
             start, end = directive.start + token.start, directive.start + token.end
@@ -98,7 +100,7 @@ def directive_tokens(directive: Token) -> Iterator[Token]:
 
 
 def flatten(text: str) -> Iterator[Token]:
-    """Every token, inside brackets and preprocessor lines too."""
+    """Yields every token, inside brackets and preprocessor lines too."""
     for token in tokenize(text):
         yield from directive_tokens(token) if token.kind == "directive" else [token]
 
@@ -110,5 +112,5 @@ def replace_spans(text: str, edits: Iterable[tuple[int, int, str]]) -> str:
 
 
 def blank_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
-    """What remains keeps its line and column."""
+    """Replaces spans with spaces, so that what remains keeps its line and column."""
     return replace_spans(text, [(a, b, re.sub(".", " ", text[a:b])) for a, b in spans])

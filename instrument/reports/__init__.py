@@ -1,1 +1,1 @@
-"""A report, for the terminal, for a browser and for code scanning."""
+"""This package holds a report, and lays it out for terminals, browsers and code scanning."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from instrument.reports.model import SCHEMA, STANDARD_FIGURES, Change, Comparison
 from instrument.reports.report import Report
-from instrument.results.model import Finding, Measurement, figure
+from instrument.results.model import Finding, Measurement, figure, figure_names
 from instrument.support.damage import DAMAGE, must_be
 from instrument.support.errors import InstrumentError
 from instrument.support.files import read_bytes
@@ -23,7 +23,7 @@ from instrument.support.names import plain_name
 TOOL = "baseline"
 FINDINGS = "findings"
 Limits = Mapping[str, Fraction]
-"""For each figure that is checked, the percentage by which it may rise."""
+"""The percentage by which each figure that is checked may rise."""
 _ROW_KEYS = ("kernel", "file", "line", "access", "space", "size")
 
 
@@ -41,7 +41,7 @@ def parse_limits(settings: Sequence[str]) -> Limits:
 
 
 def read_json_report(path: Path) -> Report:
-    """As much of it as a comparison needs."""
+    """Reads as much of a JSON report as a comparison needs."""
     content = read_bytes(path)
     try:
         data = json.loads(content)
@@ -78,10 +78,11 @@ def _measurement(row: dict[str, Any], ignored: Sequence[str]) -> Measurement:
 
 
 def compare(report: Report, baseline: Report, limits: Limits) -> Report:
-    """The report with its comparison, and an error for each limit that is passed."""
-    now, then = _figure_names(report), _figure_names(baseline)
+    """Returns the report with its comparison, and an error for each limit that is passed."""
+    now, then = figure_names(report.sites), figure_names(baseline.sites)
     has_same_tools = set(report.tools) == set(baseline.tools)  # then an absent figure is zero
-    shared = [name for name in now | then if has_same_tools or (name in now and name in then)]
+    either = dict.fromkeys(now + then)
+    shared = [name for name in either if has_same_tools or (name in now and name in then)]
     renamed = _renamed_kernels(baseline, report)
     before, after = _totals(baseline, renamed), _totals(report, {})
     kernels, common = [*{**after, **before}], after.keys() & before.keys()
@@ -108,10 +109,6 @@ def compare(report: Report, baseline: Report, limits: Limits) -> Report:
     return replace(report, findings=findings, comparison=comparison)
 
 
-def _figure_names(report: Report) -> dict[str, None]:
-    return {name: None for row in report.sites for name in row.figures}
-
-
 def _totals(report: Report, renamed: Mapping[str, str]) -> defaultdict[str | None, Counter[str]]:
     totals: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
     for row in report.sites:
@@ -121,7 +118,7 @@ def _totals(report: Report, renamed: Mapping[str, str]) -> defaultdict[str | Non
 
 
 def _renamed_kernels(baseline: Report, report: Report) -> dict[str, str]:
-    """A kernel whose parameters changed is still itself, if its name is unambiguous."""
+    """Maps old signatures to new where only parameters changed, and the name is unambiguous."""
 
     def kernels(of: Report) -> set[str]:
         return {each.kernel for each in of.sites} | {each.kernel for each in of.findings}
@@ -136,7 +133,7 @@ def _renamed_kernels(baseline: Report, report: Report) -> dict[str, str]:
 def _match_findings(
     current: Sequence[Finding], earlier: Sequence[Finding], renamed: Mapping[str, str]
 ) -> tuple[list[int], int]:
-    """The positions of the new findings, and how many have gone. Closer likenesses pair first."""
+    """Returns the new findings' positions, and how many have gone. Closer likenesses pair first."""
     new = dict(enumerate(current))
     old = [replace(f, kernel=renamed.get(f.kernel, f.kernel)) for f in earlier if f.tool != TOOL]
     details: list[Callable[[Finding], Hashable]] = [
@@ -170,7 +167,7 @@ def _failure(kind: str, message: str, at: Finding | Measurement | None = None) -
 def _doubts(
     report: Report, baseline: Report, limits: Limits, shared: Sequence[str]
 ) -> Iterator[Finding]:
-    """A check must not pass because something was never measured, or a run stopped early."""
+    """Yields an error wherever a limit might hold only because something went unmeasured."""
     for tool in baseline.tools:
         if tool not in report.tools:
             yield _failure("not-measured", f"the baseline used {tool}, and this run did not")
@@ -187,7 +184,7 @@ def _doubts(
 def _regressions(
     report: Report, changes: Sequence[Change], limits: Limits, common: Collection[str | None]
 ) -> Iterator[Finding]:
-    """A new kernel has nothing to rise from, so it counts only towards the whole run."""
+    """Yields an error for each passed limit. A new kernel counts only towards the whole run."""
     for name, limit in limits.items():
         risen = [
             each

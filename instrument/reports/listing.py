@@ -1,4 +1,4 @@
-"""The source part of the page: which lines are shown, coloured, and with what beside them."""
+"""Makes the source part of the page: the lines shown, their colours, and the notes beside them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pygments.token import Comment, Keyword, Name, Number, String
 
 from instrument.reports.model import ReportData
 from instrument.reports.sources import Sources
-from instrument.results.model import SEVERITIES, Finding, SiteInfo
+from instrument.results.model import Finding, SiteInfo, worst_first
 
 MAX_MARKED_LINES = 5000
 _MAX_SHOWN_LINES = 20_000
@@ -32,7 +32,7 @@ _CUDA_WORDS = {*CudaLexer.function_qualifiers, *CudaLexer.variable_qualifiers}
 
 Place = tuple[str, int]
 Tokens = list[tuple[str, str]]
-"""Pieces of a line, each with the name of its style."""
+"""The pieces of a line, each with the name of its style."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Line:
     skipped_before: int
     findings: Sequence[Finding]
     mentions: Sequence[tuple[str, Finding]]
-    """Findings elsewhere that name this line, each with its role in them."""
+    """The findings elsewhere that name this line, each with the line's role in it."""
 
 
 @dataclass
@@ -55,13 +55,15 @@ class File:
 
 
 class Listing:
+    """The source files of a report, cut down to the lines that matter and their surroundings."""
+
     def __init__(self, report: ReportData, sources: Sources) -> None:
         self._sources = sources
         self._colour_budget = _MAX_COLOURED_CHARACTERS
         self._anchors: dict[Place, str] = {}
         self._findings: defaultdict[Place, list[Finding]] = defaultdict(list)
         self._mentions: defaultdict[Place, list[tuple[str, Finding]]] = defaultdict(list)
-        findings = sorted(report.findings, key=lambda each: SEVERITIES.index(each.severity))
+        findings = worst_first(report.findings)
         for finding in findings:
             self._findings[finding.file, finding.line].append(finding)
             for other in finding.related:
@@ -76,7 +78,7 @@ class Listing:
         self.files = [self._file(n, name, by_file[name]) for n, name in enumerate(by_file)]
 
     def anchor(self, file: str, line: int) -> str:
-        """Empty if that line is not shown."""
+        """Returns the name of a line's link target; empty if that line is not shown."""
         return self._anchors.get((file, line), "")
 
     def code(self, file: str, line: int) -> str:

@@ -1,4 +1,4 @@
-"""A report, as data and as JSON. See docs/formats.md."""
+"""Defines a report as data, and its form in JSON. See docs/formats.md."""
 
 from __future__ import annotations
 
@@ -19,8 +19,10 @@ STANDARD_FIGURES = ("count", "requests", "sectors", "wavefronts")
 
 @dataclass(frozen=True)
 class Change:
+    """One figure that differs from the baseline's."""
+
     kernel: str | None
-    """None for the whole run."""
+    """The kernel's signature; None for the whole run."""
     figure: str
     before: int | float
     after: int | float
@@ -32,9 +34,11 @@ class Change:
 
 @dataclass(frozen=True)
 class Comparison:
+    """How a report differs from its baseline."""
+
     changes: Sequence[Change]
     new_findings: Sequence[int]
-    """Positions in the report's findings."""
+    """The positions, in the report's findings, of those that the baseline lacks."""
     gone_findings: int
     remarks: Sequence[str]
 
@@ -65,23 +69,23 @@ class ReportData:
 
     device: str
     exit_code: int
-    """The program's own; 128 plus the signal's number if one killed it."""
+    """The program's own status; 128 plus the signal's number if one killed it."""
     reasons: Sequence[str]
-    """Why it is incomplete."""
+    """Why the report is incomplete."""
     findings: Sequence[Finding]
     sites: Sequence[Measurement]
     tables: Sequence[Table] = ()
     pictures: Sequence[Picture] = ()
     modelled: Sequence[str] = ()
-    """Which figures were worked out from a model of a GPU, and not observed on one."""
+    """Sentences that say which figures come from a model of a GPU, and were not observed."""
     tools: Sequence[str] = ()
     processes: Sequence[Process] = ()
     directory: str = ""
-    """What relative source paths start from."""
+    """The folder that relative source paths start from."""
     comparison: Comparison | None = None
     coverage: Sequence[Coverage] = ()
     counts_launches: bool = True
-    """False for a target, or for stored results, whose launches were not counted."""
+    """Whether launches were counted, which some targets and older results do not do."""
     suppressed: int = 0
     """The number of findings that suppressions left out."""
     has_checker: bool = False

@@ -1,4 +1,4 @@
-"""A report as a notebook shows it: short, and with no script."""
+"""Lays out a report for a notebook, as short HTML with no script."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from html import escape
 from instrument.reports import text
 from instrument.reports.model import ReportData
 from instrument.reports.sources import Sources
-from instrument.results.model import Finding
+from instrument.results.model import Finding, figure_names, worst_first
 from instrument.support.names import short_kernel_name
 
 _MOST_ROWS = 25
@@ -19,12 +19,12 @@ def render(report: ReportData) -> str:
     parts = [f"<p><b>{escape(text.summary(report))}</b></p>"]
     parts += (f"<p><b>Incomplete:</b> {escape(reason)}</p>" for reason in report.reasons)
     sources = Sources(report)
-    findings = sorted(report.findings, key=lambda each: list(_COLOURS).index(each.severity))
+    findings = worst_first(report.findings)
     parts += (_finding(each, sources) for each in findings[:_MOST_ROWS])
     parts += _rest(len(findings), "findings")
     for table in report.tables:
         parts += _table(table.title, table.columns, [map(text.cell_text, r) for r in table.rows])
-    names = list(dict.fromkeys(name for row in report.sites for name in row.figures))
+    names = figure_names(report.sites)
     rows = [
         [
             *(short_kernel_name(row.kernel), f"{row.file}:{row.line}", row.access, row.space),
@@ -60,4 +60,4 @@ def _table(title: str, columns: Sequence[str], rows: Sequence[Iterable[str]]) ->
 
 
 def _rest(count: int, what: str) -> list[str]:
-    return [f"<p>and {count - _MOST_ROWS:,} more {what}</p>"] * (count > _MOST_ROWS)
+    return [f"<p>and {count - _MOST_ROWS:,} more {what}</p>"] if count > _MOST_ROWS else []

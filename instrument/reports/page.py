@@ -1,4 +1,4 @@
-"""A report as one HTML file that needs nothing else."""
+"""Lays out a report as one HTML file that needs nothing else."""
 
 from __future__ import annotations
 
@@ -17,7 +17,14 @@ from instrument.reports import text
 from instrument.reports.listing import Listing
 from instrument.reports.model import ReportData
 from instrument.reports.sources import Sources
-from instrument.results.model import SEVERITIES, Finding, Picture, SiteInfo
+from instrument.results.model import (
+    SEVERITIES,
+    Finding,
+    Picture,
+    SiteInfo,
+    figure_names,
+    worst_first,
+)
 from instrument.support.names import short_kernel_name
 
 _SCRIPTS = ("elements.js", "tables.js", "pictures.js", "source.js", "main.js")
@@ -65,7 +72,7 @@ def _title(report: ReportData) -> str:
 
 
 class _Data:
-    """What the page's scripts draw. A cell is text, a number, null, or an object with `text`."""
+    """The data that the page's scripts draw. A cell is text, a number, null, or has `text`."""
 
     def __init__(self, report: ReportData, listing: Listing) -> None:
         self._report = report
@@ -77,7 +84,7 @@ class _Data:
 
     def as_json(self) -> Json:
         report = self._report
-        figures = list(dict.fromkeys(name for row in report.sites for name in row.figures))
+        figures = figure_names(report.sites)
         tables = {f"table-{n}": self._table(t.columns, t.rows) for n, t in enumerate(self.tables)}
         coverage = text.coverage_table(report)
         tables |= {
@@ -110,14 +117,13 @@ class _Data:
                 {"text": finding.severity, "value": order, "style": f"badge {finding.severity}"},
                 self._place(finding.file, finding.line),
                 finding.message,
-                finding.tool if finding.kind == "note" else f"{finding.tool}: {finding.kind}",
+                finding.label,
                 short_kernel_name(finding.kernel),
                 finding.count,
             ]
 
-        findings = sorted(self._report.findings, key=lambda each: SEVERITIES.index(each.severity))
         columns = ["severity", "line", "message", "kind", "kernel", "times"]
-        return self._table(columns, map(row, findings))
+        return self._table(columns, map(row, worst_first(self._report.findings)))
 
     def _sites(self, figures: Sequence[str]) -> Json:
         rows = (

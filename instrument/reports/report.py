@@ -1,4 +1,4 @@
-"""The report that users hold."""
+"""Defines the report that users hold, which can show itself."""
 
 from __future__ import annotations
 

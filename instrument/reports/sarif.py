@@ -1,4 +1,4 @@
-"""Findings in SARIF 2.1.0, which code scanning services and editors read."""
+"""Writes findings in SARIF 2.1.0, which code scanning services and editors read."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Json = dict[str, Any]
 
 
 def render(report: ReportData, sources: Sources) -> Json:
-    """Files below the current directory are relative to it, as a repository's scanner expects."""
+    """Returns the log. Files below the current folder are relative to it, as scanners expect."""
     firsts = {_rule_id(each): each for each in reversed(report.findings)}
     positions = {rule: position for position, rule in enumerate(sorted(firsts))}
     results = _Results(report, sources)
@@ -75,7 +75,7 @@ def _rule(example: Finding) -> Json:
 
 
 def _message(text: str) -> Json:
-    """Braces would be placeholders, and `[a](b)` a link."""
+    """Returns a SARIF message, escaped: braces would be placeholders, and `[a](b)` a link."""
     return {"text": text.replace("{", "{{").replace("}", "}}").replace("](", "] (")}
 
 
@@ -98,6 +98,13 @@ class _Results:
         message = _message(finding.message)
         for number, each in enumerate(related, 1):  # some viewers show only those that are linked
             message["text"] += f"\n[{_link_text(each.role)}]({number})"
+        stacks: list[Json] = []
+        if len(finding.stack) > 1:
+            stacks.append({"frames": [*map(self._frame, finding.stack)]})
+        for each in related:
+            if each.callers:
+                frames = [*map(self._frame, each.stack + each.callers)]
+                stacks.append({"message": _message(each.role), "frames": frames})
         optional = {
             "locations": location and [location],
             "relatedLocations": [
@@ -105,15 +112,7 @@ class _Results:
                 | self._location(each.file, each.line, _column(each.stack, each.file, each.line))
                 for number, each in enumerate(related, 1)
             ],
-            "stacks": [{"frames": [*map(self._frame, finding.stack)]}] * (len(finding.stack) > 1)
-            + [
-                {
-                    "message": _message(each.role),
-                    "frames": [*map(self._frame, each.stack + each.callers)],
-                }
-                for each in related
-                if each.callers
-            ],
+            "stacks": stacks,
         }
         return {
             "ruleId": _rule_id(finding),
@@ -151,7 +150,7 @@ class _Results:
         return lines[line - 1] if 0 < line <= len(lines) else ""
 
     def _fingerprint(self, finding: Finding) -> str:
-        """Stays the same when lines move, and when addresses in the message change."""
+        """Returns a key that stays the same when lines move, or the message's addresses change."""
         code = "".join(self._text(finding.file, finding.line).split())
         digest = hashlib.sha256(_bytes(f"{_rule_id(finding)}\0{finding.kernel}\0{code}"))
         short = digest.hexdigest()[:32]

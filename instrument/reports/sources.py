@@ -15,16 +15,21 @@ _SUFFIXES = (
     *(".cu", ".cuh", ".c", ".cc", ".cpp", ".cxx", ".c++", ".cl", ".hip", ".py"),
     *(".h", ".hh", ".hpp", ".hxx", ".inc", ".inl", ".ipp", ".tcc", ".tpp", ".def"),
 )
+_IS_NEWER = "This file is newer than the program, so its lines may have moved."
 
 
 @dataclass(frozen=True)
 class Source:
+    """One source file's lines, and what keeps them from being shown or trusted."""
+
     path: Path | None
     lines: Sequence[str] = ()
     problem: str = ""
 
 
 class Sources:
+    """The source files of a report, by name. Each is read when it is first asked for."""
+
     def __init__(self, report: ReportData, root: Path | None = None) -> None:
         self._directory = report.directory
         self._root = root
@@ -56,6 +61,7 @@ class Sources:
             content = path.read_text(encoding="utf-8-sig", errors="replace")
         except OSError as error:
             return Source(path, (), f"This file cannot be read: {error.strerror}.")
-        is_newer = 0 < self._built < int(status.st_mtime)
-        problem = "This file is newer than the program, so its lines may have moved." * is_newer
-        return Source(path, content.removesuffix("\n").split("\n"), problem)
+        lines = content.removesuffix("\n").split("\n")
+        if 0 < self._built < int(status.st_mtime):
+            return Source(path, lines, _IS_NEWER)
+        return Source(path, lines)

@@ -1,4 +1,4 @@
-"""Reports for the terminal."""
+"""Lays out a report for the terminal."""
 
 from __future__ import annotations
 
@@ -8,9 +8,17 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 
 from instrument.reports.model import ReportData
-from instrument.results.model import Finding, Measurement, Process, SiteInfo, Table
+from instrument.results.model import (
+    Finding,
+    Measurement,
+    Process,
+    SiteInfo,
+    Table,
+    figure_names,
+)
 from instrument.support.console import printable
 from instrument.support.names import short_kernel_name
+from instrument.support.wording import counted, first_few
 
 _MAX_ROWS_FOR_KERNEL = 25
 _MAX_ROWS_FOR_TABLE = 15
@@ -20,7 +28,7 @@ _MAX_COMMAND = 60
 
 
 def render(report: ReportData, already_printed: Collection[Finding] = ()) -> str:
-    """Findings that the program printed itself are only counted."""
+    """Returns the report's text. Findings that the program printed itself are only counted."""
     printed = {(each.tool, each.kind, each.message) for each in already_printed}
     lines = [line for each in report.tables for line in _titled_table(each)]
     lines += _measurements(report.sites)
@@ -32,7 +40,7 @@ def render(report: ReportData, already_printed: Collection[Finding] = ()) -> str
             if finding.processes:
                 lines.append(f"    in {name_processes(report, finding.processes)}")
         elif finding.processes:
-            place = f" at {finding.file}:{finding.line}" * bool(finding.file)
+            place = f" at {finding.file}:{finding.line}" if finding.file else ""
             who = name_processes(report, finding.processes)
             lines.append(f"instrument: the {finding.kind} {finding.severity}{place} is in {who}")
     lines += _failed_processes(report)
@@ -44,7 +52,7 @@ def render(report: ReportData, already_printed: Collection[Finding] = ()) -> str
 
 
 def table(rows: Sequence[Sequence[str]], left: Collection[int], indent: str = "") -> Iterator[str]:
-    """Aligned columns; those numbered in `left` are text, and the others numbers."""
+    """Yields rows in aligned columns; those numbered in `left` are text, and the others numbers."""
     rows = [[*map(printable, row)] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -64,12 +72,14 @@ def name_processes(report: ReportData, positions: Sequence[int]) -> str:
 
 
 def _identify(process: Process) -> str:
-    """Ranks all have one command; tests are told apart by theirs."""
+    """Names a process by its rank if it has one, or else with its command, as a test needs."""
     if process.rank is not None or not process.command:
         return process.name
     program, space, arguments = process.command.partition(" ")
     command = os.path.basename(program) + space + arguments
-    return f"{process.name} ({command[:_MAX_COMMAND]}{'...' * (len(command) > _MAX_COMMAND)})"
+    if len(command) > _MAX_COMMAND:
+        command = f"{command[:_MAX_COMMAND]}..."
+    return f"{process.name} ({command})"
 
 
 def _failed_processes(report: ReportData) -> Iterator[str]:
@@ -81,7 +91,7 @@ def _failed_processes(report: ReportData) -> Iterator[str]:
 
 
 def _unchecked(report: ReportData) -> Iterator[str]:
-    """Kernels that were passed over for a reason which leaves the run complete."""
+    """Yields a line for each kernel that was passed over, though the run is complete."""
     rows = [
         each
         for each in report.coverage
@@ -96,7 +106,7 @@ def _unchecked(report: ReportData) -> Iterator[str]:
 
 
 def _launches(count: int) -> str:
-    return f"{count:,} launch{'es' * (count != 1)}"
+    return counted(count, "launch", "launches")
 
 
 def coverage_table(report: ReportData) -> Table:
@@ -108,7 +118,7 @@ def coverage_table(report: ReportData) -> Table:
 
 
 def coverage_summary(report: ReportData) -> str:
-    """Such as `3 of 4 launches checked`; other tools mention only a shortfall."""
+    """Returns text such as `3 of 4 launches checked`. Only checkers mention full coverage."""
     if not report.counts_launches:
         return ""
     own = [each for each in report.coverage if not each.is_library]
@@ -118,8 +128,7 @@ def coverage_summary(report: ReportData) -> str:
         checked, launches = sum(each.checked for each in own), sum(each.launches for each in own)
         parts.append(f"{checked:,} of {_launches(launches)} checked")
     if libraries:
-        names = ", ".join(short_kernel_name(each.kernel) for each in libraries[:_MAX_KERNELS_NAMED])
-        names += ", ..." * (len(libraries) > _MAX_KERNELS_NAMED)
+        names = first_few([short_kernel_name(row.kernel) for row in libraries], _MAX_KERNELS_NAMED)
         count = sum(each.launches for each in libraries)
         parts.append(f"{count:,} in NVIDIA's libraries ({names})")
     return ", and ".join(parts)
@@ -149,7 +158,7 @@ def _measurements(rows: Sequence[Measurement]) -> Iterator[str]:
     for kernel, group in groupby(sorted(rows, key=lambda row: row.kernel), lambda row: row.kernel):
         own = list(group)
         busiest = sorted(own, key=lambda row: -row.count)[:_MAX_ROWS_FOR_KERNEL]
-        names = list(dict.fromkeys(name for row in own for name in row.figures))
+        names = figure_names(own)
         cells = [["line", "access", "space", "size", *names]]
         for row in (row for row in own if row in busiest):
             size = "varies" if row.size is None else str(row.size)
@@ -169,12 +178,13 @@ def summary(report: ReportData) -> str:
     for row in report.sites:
         counts[row.access] += row.count
     counts.update(finding.severity for finding in report.findings)
-    parts = [f"{n:,} {name}{'s' * (n != 1)}" for name, n in counts.items() if n]
-    notes = [
-        coverage_summary(report),
-        f"{report.suppressed:,} suppressed" * bool(report.suppressed),
-    ]
-    notes.append("the run is incomplete" * (not report.complete))
+    found = ", ".join(counted(n, name) for name, n in counts.items() if n) or "no findings"
     where = _PLACES.get(report.device, f"on the {report.device.upper() or 'host'}")
-    where += f", in {len(report.processes):,} processes" * (len(report.processes) > 1)
-    return f"{', '.join(parts) or 'no findings'} ({where})" + "".join(f"; {n}" for n in notes if n)
+    if len(report.processes) > 1:
+        where += f", in {len(report.processes):,} processes"
+    parts = [f"{found} ({where})", coverage_summary(report)]
+    if report.suppressed:
+        parts.append(f"{report.suppressed:,} suppressed")
+    if not report.complete:
+        parts.append("the run is incomplete")
+    return "; ".join(filter(None, parts))

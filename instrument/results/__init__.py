@@ -1,1 +1,1 @@
-"""What a run recorded, and the report that is made from it, as data."""
+"""This package reads what a run recorded: its results files, and the site tables in them."""

@@ -1,4 +1,4 @@
-"""Which launches of a run were checked, and whether that is enough for a verdict."""
+"""Works out which launches of a run were checked, and whether that is enough for a verdict."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from instrument.results.model import Coverage
 
 
 def by_kernel(journals: Sequence[Journal]) -> list[Coverage]:
-    """One row for each kernel that was launched, added up over all processes."""
+    """Returns a row for each kernel that was launched, added up over all processes."""
     rows: dict[str, Coverage] = {}
     for row, _ in (each for journal in journals for each in journal.launches):
         earlier = rows.get(row.kernel) or replace(row, launches=0, checked=0)
@@ -24,7 +24,7 @@ def by_kernel(journals: Sequence[Journal]) -> list[Coverage]:
 
 
 def require_tool(journals: Sequence[Journal], tool: str) -> Iterator[str]:
-    """Mark as unchecked what was built without a tool that was asked for, and give the reasons."""
+    """Marks as unchecked what was built without a tool that was asked for, and yields why."""
     is_in_none = all(tool not in each.tools for each in journals)
     for journal in journals:
         if tool not in journal.tools and (journal.launches or is_in_none):
@@ -37,7 +37,7 @@ def require_tool(journals: Sequence[Journal], tool: str) -> Iterator[str]:
 
 
 def idle_checkers(journals: Sequence[Journal], checkers: Collection[str]) -> Iterator[str]:
-    """Give a reason for each checker that had nothing to check in any process."""
+    """Yields a reason for each checker that had nothing to check in any process."""
     launches = [each for journal in journals for each in journal.launches]
     for tool in checkers:
         if all(each.is_idle for each in journals):

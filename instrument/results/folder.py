@@ -1,4 +1,4 @@
-"""The files in a results folder: whose they are, and when they are replaced."""
+"""Manages the files in a results folder: whose they are, and when they are replaced."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def journals_in(folder: Path) -> list[Path]:
 
 
 def find_journals(paths: Sequence[Path]) -> list[Path]:
-    """Each path is a folder or one process's file. One that is named twice counts once."""
+    """Returns the results files at these paths, which are folders or files. Each comes once."""
     found: dict[Path, Path] = {}
     for path in paths:
         if not path.exists():
@@ -35,7 +35,7 @@ def find_journals(paths: Sequence[Path]) -> list[Path]:
 
 
 def side_file(journal: Path, extension: str) -> Path:
-    """A file that a tool's host code writes beside its process's journal."""
+    """Returns the path of a file that a tool's host code writes beside its process's journal."""
     return journal.with_suffix(f".{extension}")
 
 
@@ -49,12 +49,12 @@ def is_being_written(journal: Path) -> bool:
 
 
 def written_by(run: str, journals: Sequence[Path]) -> list[Path]:
-    """Leaves out those of another `instrument run`. A rank on another machine may name no run."""
+    """Returns the files of this `instrument run`. A rank on another machine may name no run."""
     return [each for each in journals if _from_header(each, "run") in (run, "")]
 
 
 def replace_earlier(earlier: Sequence[Path], own: Sequence[Path]) -> None:
-    """Those of the same `ctest` or `mpirun` stay, and so do those of processes that still run."""
+    """Deletes earlier results, except those of the same `ctest` or `mpirun`, or still in use."""
     jobs = {_from_header(each, "job") for each in own} - {""}
     for journal in earlier:
         if _from_header(journal, "job") not in jobs and not is_being_written(journal):

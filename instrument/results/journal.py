@@ -23,7 +23,7 @@ _HEADER = struct.Struct("<IHBB")  # a message's site, type, words of payload and
 
 @dataclass
 class Journal:
-    """What one process recorded."""
+    """The content of one results file: all that one process recorded."""
 
     file: Path
     process: Process = field(default_factory=Process)
@@ -31,7 +31,7 @@ class Journal:
     ranks: int = 0
     device: str = ""
     directories: set[str] = field(default_factory=set)
-    """Where those of its sources were built that have relative paths."""
+    """The folders in which its sources with relative paths were built."""
     tools: dict[str, dict[str, Any]] = field(default_factory=dict)
     sites: dict[int, SiteInfo] = field(default_factory=dict)
     counters: defaultdict[str, Counter[SiteInfo]] = field(
@@ -42,12 +42,12 @@ class Journal:
     )
     findings: dict[int, Finding] = field(default_factory=dict)
     access_kinds: dict[int, str] = field(default_factory=dict)
-    """For each finding, the kind of its site."""
+    """The kind of each finding's site, by the finding's number."""
     shown: list[Finding] = field(default_factory=list)
     """The findings that it printed on the stderr of `instrument run`."""
     suppressed: set[str] = field(default_factory=set)
     launches: list[tuple[Coverage, list[str]]] = field(default_factory=list)
-    """Each count comes with the tools that saw any of the kernel."""
+    """The counts of launches, each with the tools that saw any of the kernel."""
     counts_launches: bool = True
     is_idle: bool = False
     """Whether it ended without having used a device."""
@@ -69,8 +69,9 @@ class _Module:
 
 
 class Reader:
-    """With a `root`, relative source paths start there, and not where each was built.
+    """Reads results files into journals.
 
+    With a `root`, relative source paths start there, and not where each was built.
     With `is_live`, the process has just written all that it has, and need not have ended.
     """
 
@@ -109,7 +110,7 @@ class Reader:
         return journal
 
     def _is_cut_short(self, line: bytes) -> bool:
-        """A killed process may leave half of its last line, and a machine that stops, zeros."""
+        """Whether this is half a line, as a killed process leaves, or zeros, as a crash does."""
         starts_well = line[:2] in (b'{"', b"{") or (self._has_header and not line.strip(b"\0"))
         return starts_well and not line.endswith(b"\n")
 
@@ -134,7 +135,8 @@ class Reader:
             journal.findings[entry["id"]] = finding = self._finding(entry["finding"])
             site = journal.sites.get(entry["finding"]["site"])
             journal.access_kinds[entry["id"]] = site.kind if site else ""
-            journal.shown += [finding] * bool(entry.get("is_shown"))
+            if entry.get("is_shown"):
+                journal.shown.append(finding)
         elif "suppressed" in entry:
             journal.suppressed.add(must_be(str, entry["suppressed"]))
         elif "launches" in entry:

@@ -18,9 +18,11 @@ _MAX_RANKS_NAMED = 8
 
 @dataclass
 class Recording:
+    """The journals of all the processes of a run, from which its report is made."""
+
     journals: list[Journal]
     directory: str
-    """What relative source paths start from."""
+    """The folder that relative source paths start from."""
     reasons: list[str]
     modelled: list[str] = field(default_factory=list)
 
@@ -38,7 +40,7 @@ class Recording:
 
     @property
     def findings(self) -> list[Finding]:
-        """One fault is one finding, though its message has other addresses in each process."""
+        """The findings of all processes. One fault is one, though its addresses differ in each."""
         if len(self.journals) == 1:
             return list(self.journals[0].findings.values())
         groups: defaultdict[tuple[Finding, str], list[tuple[int, Finding]]] = defaultdict(list)
@@ -57,7 +59,7 @@ class Recording:
 
 
 def read(*paths: Path) -> Recording:
-    """Each path is a results folder, or one process's file."""
+    """Returns the recording at these paths. Each is a results folder, or one process's file."""
     files = folder.find_journals(paths)
     return merge(files, expect_all_ranks=any(path.is_dir() for path in paths))
 
@@ -76,7 +78,7 @@ def merge(files: Sequence[Path], *, expect_all_ranks: bool = True) -> Recording:
 
 
 def read_live(file: Path) -> Recording:
-    """Of a module in this process, which has just written all that it has."""
+    """Returns the recording of a module in this process, which has just written all it has."""
     journal = Reader(is_live=True).read(file)
     return Recording([journal], min(journal.directories, default=""), journal.reasons)
 
@@ -90,5 +92,5 @@ def _missing_ranks(journals: Sequence[Journal]) -> Iterator[str]:
         if count := size - len(ranks):
             candidates = range(min(size, len(ranks) + _MAX_RANKS_NAMED))
             named = [str(rank) for rank in candidates if rank not in ranks]
-            listed = ", ".join(named) + ", ..." * (count > len(named))
+            listed = ", ".join([*named, "..."] if count > len(named) else named)
             yield f"{count} of {size} ranks left no results here: {listed}"

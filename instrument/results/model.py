@@ -1,10 +1,10 @@
-"""The things that a run gives: sites, findings, measurements, tables and pictures."""
+"""Defines the things that a run gives: sites, findings, measurements, tables and pictures."""
 
 from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -40,7 +40,7 @@ class SiteInfo:
         count: int = 1,
         related: Mapping[str, SiteInfo] | None = None,
     ) -> Finding:
-        """`related` maps a role, such as `allocated`, to another site."""
+        """Returns a finding here. `related` maps a role, such as `allocated`, to another site."""
         others = tuple(
             Related(role, s.file, s.line, s.stack) for role, s in (related or {}).items()
         )
@@ -61,7 +61,7 @@ class SiteInfo:
         return self.finding("note", message, severity="note")
 
     def measurement(self, *, space: str | None = None, **figures: int | float) -> Measurement:
-        """A row of the report's `sites`. Rows for the same access on one line are added up."""
+        """Returns a row of the report's `sites`. Rows for one access on one line are added up."""
         return Measurement(
             self.kernel, self.file, self.line, self.kind, space or self.space, self.size, figures
         )
@@ -69,6 +69,8 @@ class SiteInfo:
 
 @dataclass(frozen=True)
 class Related:
+    """Another place that has a role in a finding, such as the line that allocated the memory."""
+
     role: str
     file: str
     line: int
@@ -79,6 +81,8 @@ class Related:
 
 @dataclass(frozen=True)
 class Finding:
+    """An error, warning or note that a tool reports at a source line."""
+
     tool: str
     kind: str
     severity: Severity
@@ -90,14 +94,17 @@ class Finding:
     stack: tuple[Frame, ...] = ()
     related: tuple[Related, ...] = ()
     processes: tuple[int, ...] = ()
-    """Positions in the report's processes, if it has several and they reported it themselves."""
+    """The positions in the report's processes, if it has several, of those that reported it."""
+
+    @property
+    def label(self) -> str:
+        return self.tool if self.kind == "note" else f"{self.tool}: {self.kind}"
 
     def lines(self) -> Iterator[str]:
         """Yields its text, as the terminal shows it."""
         place = f"{self.file}:{self.line}: " if self.file else ""
         repeats = f" ({self.count:,} times)" if self.count > 1 else ""
-        label = self.tool if self.kind == "note" else f"{self.tool}: {self.kind}"
-        yield f"{place}{self.severity}: {self.message}{repeats} [{label}]"
+        yield f"{place}{self.severity}: {self.message}{repeats} [{self.label}]"
         for frame in self.stack if len(self.stack) > 1 else ():
             yield f"    in {frame.function} at {frame.file}:{frame.line}"
         for other in self.related:
@@ -114,6 +121,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Measurement:
+    """A row of figures, such as counts, for one kind of access on one source line."""
+
     kernel: str
     file: str
     line: int
@@ -135,23 +144,25 @@ class Coverage:
     launches: int
     checked: int
     reason: str | None
-    """Why the others were not."""
+    """Why the other launches were not checked."""
     is_library: bool = False
     """Whether it is in one of NVIDIA's libraries, which no tool is expected to see."""
 
 
 @dataclass(frozen=True)
 class Process:
+    """One process of a run, as its results file describes it."""
+
     pid: int = 0
     host: str = ""
     rank: int | None = None
     command: str = ""
     exit_code: int | None = None
-    """None if it left no record of its end."""
+    """Its exit status; None if it left no record of its end."""
     source: str = ""
-    """The first that its program was built from."""
+    """The first source that its program was built from."""
     built: int = 0
-    """When its executable was written, in seconds since 1970."""
+    """The time when its executable was written, in seconds since 1970."""
 
     @property
     def name(self) -> str:
@@ -191,7 +202,7 @@ class Picture:
 
 @dataclass(frozen=True)
 class Table:
-    """Rows in order of importance. A cell that is a site stands for its source line."""
+    """A table whose rows are in order of importance. A cell that is a site stands for its line."""
 
     title: str
     columns: Sequence[str]
@@ -217,8 +228,17 @@ class Table:
         return {**vars(self), "rows": rows}
 
 
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda each: SEVERITIES.index(each.severity))
+
+
+def figure_names(rows: Iterable[Measurement]) -> list[str]:
+    """Returns the name of each figure that any row has, in the order first met."""
+    return list(dict.fromkeys(name for row in rows for name in row.figures))
+
+
 def figure(value: object) -> int | float:
-    """A plain, finite number, so that NumPy's are taken and JSON stays valid."""
+    """Returns a plain, finite number, so that NumPy's are taken and JSON stays valid."""
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real) and math.isfinite(value):

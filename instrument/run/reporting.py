@@ -1,4 +1,4 @@
-"""Has the tools of a recording make their report, or export their bulk data."""
+"""Makes the report of a recording, or exports its bulk data, by calling its tools."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from instrument.support.errors import InstrumentError
 
 
 def require_tools(recording: Recording, asked: Iterable[Pass]) -> None:
-    """Make a recording incomplete where a program was built without a tool that was asked for."""
+    """Makes a recording incomplete where a program was built without a tool that was asked for."""
     for plugin in asked:
         recording.reasons += coverage.require_tool(recording.journals, plugin.name)
 
 
 def make_report(recording: Recording, given: Iterable[Pass] = ()) -> Report:
-    """Tools that are not `given` are loaded again, as the program's site table describes them."""
+    """Returns the tools' report. Those not `given` are loaded as the site table describes them."""
     plugins = {plugin.name: plugin for plugin in given}
     journals, findings = recording.journals, recording.findings
     checkers = [name for name, each in recording.tools.items() if each["is_checker"]]

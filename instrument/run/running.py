@@ -29,6 +29,8 @@ _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 @dataclass(frozen=True)
 class Outcome:
+    """A finished run of a program, with its report."""
+
     report: Report
     finished: process.Finished
     printed: Sequence[Finding]
@@ -46,7 +48,7 @@ def run(
     capture: bool = False,
     if_empty: str = "",
 ) -> Outcome:
-    """A run that leaves no results is an error, or is incomplete for the reason `if_empty`."""
+    """Runs a program. Leaving no results is an error, or incomplete for the reason `if_empty`."""
     is_rank = any(map(os.getenv, _RANK_VARIABLES)) or os.getenv("SLURM_STEP_NUM_TASKS", "1") != "1"
     with tempfile.TemporaryDirectory() as scratch:
         place, name = (results or Path(scratch)).absolute(), uuid.uuid4().hex
@@ -102,7 +104,7 @@ def run(
 
 
 def _await_stragglers(run: str) -> set[int]:
-    """Wait for processes that outlive the program and may yet launch; give those that remain."""
+    """Waits for processes that outlive the program and may yet launch; returns those left."""
     deadline = time.monotonic() + _SECONDS_FOR_STRAGGLERS
     while (found := _stragglers(run)) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -110,7 +112,7 @@ def _await_stragglers(run: str) -> set[int]:
 
 
 def _stragglers(run: str) -> set[int]:
-    """A daemon with no instrumented code, such as a build's server, is none of them."""
+    """Returns the run's live processes, less daemons with no instrumented code, such as servers."""
     found = set()
     for entry in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):

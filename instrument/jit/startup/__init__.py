@@ -1,1 +1,1 @@
-"""Put on the path of a script that runs under tools."""
+"""This folder is put on the path of a script that runs under tools."""
