@@ -23,6 +23,19 @@ Ordering = Literal["plain", "volatile", "relaxed", "acquire", "release", "acq_re
 Scope = Literal["none", "thread", "block", "cluster", "device", "system"]
 Side = Literal["device", "host"]
 
+Transfer = Literal["value", "copy", "fill", "argument", "async_copy", "bulk"]
+Completion = Literal["immediate", "group", "mbarrier"]
+Issuer = Literal["thread", "warp"]
+Update = Literal[
+    "xchg", "cmpxchg", "add", "sub", "and", "nand", "or", "xor", "max", "min", "umax", "umin",
+    "fadd", "fsub", "fmax", "fmin", "fmaximum", "fminimum",
+    "uinc_wrap", "udec_wrap", "usub_cond", "usub_sat",
+]  # fmt: skip
+Barrier = Literal["block", "cluster", "grid", "mbarrier"]
+Role = Literal["sync", "arrive", "wait", "expect", "complete", "init", "invalidate"]
+Collective = Literal["sync", "shuffle", "vote", "match", "reduce", "elect"]
+ShuffleMode = Literal["up", "down", "xor", "index"]
+
 ACCESS_KINDS = frozenset[Kind](["read", "write", "atomic"])
 RUNTIME_KINDS = frozenset[Kind](["launch", "allocate", "free", "copy"])
 
@@ -38,6 +51,18 @@ class _Registry(Protocol):
     def is_users(self, file: str) -> bool: ...
 
 
+@dataclass(frozen=True)
+class Shuffle:
+    """The operands of a shuffle. Each is None if its asm statement computes it."""
+
+    mode: ShuffleMode
+    value: Operand | None
+    lane: Operand | None
+    """The source lane, or the distance to it."""
+    clamp: Operand | None
+    """PTX's last lane and segment mask, in one word."""
+
+
 @dataclass(eq=False)
 class Site:
     """One thing that an instruction does. A `memcpy` has two sites: a read and a write."""
@@ -45,7 +70,7 @@ class Site:
     kind: Kind
     instruction: ir.Instruction
     operation: str = ""
-    """What it is in the IR: `load`, `memcpy`, `ld.global.nc.u32`, the name of a callee..."""
+    """Its name in reports: `load`, `ld.global.nc.u32`, a callee... Tools test the other fields."""
     side: Side = "device"
     space: Space = "generic"
     """`generic` if it is not known until the program runs. `shared` is the block's own."""
@@ -61,6 +86,32 @@ class Site:
     the same launch makes."""
     in_cluster: bool = False
     """Whether its memory, or its `mbarrier`, may be the shared memory of another block."""
+    bypasses_l1: bool = False
+    """Whether it has a cache operator that goes past the multiprocessor's own cache."""
+    transfer: Transfer = "value"
+    """What an access moves: a `value` in registers; bytes, as `memcpy` (`copy`), `memset` (`fill`)
+    or `cp.async` does; a struct `argument`; or a `bulk` range, which hardware moves at once."""
+    completion: Completion = "immediate"
+    """How a thread learns that an asynchronous access is done."""
+    is_multicast: bool = False
+    """Whether the copy writes to the same place in several blocks."""
+    vector_length: int = 1
+    """The elements of the value, each of which is atomic only by itself."""
+    update: Update | None = None
+    """What an atomic does, as LLVM names it."""
+    issuer: Issuer = "thread"
+    """`warp` if all lanes must run this very instruction together, as PTX's `.aligned` demands."""
+    barrier: Barrier | None = None
+    """What a barrier operates on. A fence has `mbarrier` if it orders only their initialisation."""
+    role: Role | None = None
+    """What it does to its barrier. `sync` both arrives and waits."""
+    collective: Collective | None = None
+    """What a warp operation does."""
+    has_mask: bool = False
+    """Whether a warp operation names its lanes, even if `value` cannot give them."""
+    shuffle: Shuffle | None = None
+    is_allocation: bool = False
+    """Whether the call takes memory from the device's heap. Its first argument is the size."""
     address: Operand | None = None
     """A generic pointer."""
     own_address: Operand | None = None
@@ -68,6 +119,9 @@ class Site:
     mbarrier: Operand | None = None
     """A generic pointer to the `mbarrier` that it operates or completes on. If that may be another
     block's, this is the same place in this block's own shared memory."""
+    barrier_id: Operand | None = None
+    """An i32: a named barrier's number, or the address of the `mbarrier` in shared memory. It is
+    None if the asm statement computes that."""
     length: Operand | None = None
     """The size, where it is not constant."""
     value: Operand | None = None
@@ -87,6 +141,17 @@ class Site:
     @property
     def function(self) -> ir.Function:
         return self.instruction.function
+
+    @property
+    def ends_thread(self) -> bool:
+        """Whether it is an exit of the whole thread, and no mere return to a caller."""
+        is_return = self.instruction.opcode == "ret"
+        return self.kind == "exit" and (self.function.is_kernel or not is_return)
+
+    @property
+    def is_block_barrier(self) -> bool:
+        """Whether every thread of the block must come here, and waits, as at `__syncthreads`."""
+        return self.barrier == "block" and self.role == "sync" and not self.value
 
     def before(self) -> ir.Builder:
         """A builder whose code runs just before the site."""

@@ -10,10 +10,10 @@ import pytest
 from support import PROGRAMS, ROOT, program, seeded
 
 from instrument import InstrumentError, Pass, ir
-from instrument.dialects import ptx_syntax as ptx
 from instrument.dialects.discovery import discover
 from instrument.ir import llvm
 from instrument.plugin import loading
+from instrument.ptx import syntax as ptx
 from instrument.reports import text
 from instrument.results import merging
 from instrument.run.reporting import make_report

@@ -7,12 +7,11 @@ memory is undecodable.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from instrument import ir
 from instrument.dialects import core
-from instrument.dialects.ptx_syntax import bindings
+from instrument.ptx.syntax import bindings
 from instrument.sites import Kind, Site, Space
 
 _COMMENT = re.compile(r"/\*.*?\*/|(?://|;)[^\n]*", re.DOTALL)
@@ -53,12 +52,12 @@ def parse(template: str) -> list[Statement]:
     return statements
 
 
-def assembly(call: ir.Instruction, template: str) -> Iterator[tuple[Site, ir.Value | None]]:
+def assembly(call: ir.Instruction, template: str) -> core.Sites:
     statements = [each for each in parse(template) if not each.mnemonic.startswith(_WAITS)]
     for statement in statements:
         mnemonic = statement.mnemonic
         if mnemonic == "s_barrier":
-            yield Site("barrier", call, mnemonic, scope="block"), None
+            yield core.barrier(call, mnemonic), None
         elif mnemonic.startswith(_FENCES) and ":" not in mnemonic:
             yield Site("fence", call, mnemonic, ordering="acq_rel", scope="device"), None
         elif mnemonic.startswith(_WARP_OPERATIONS) and ":" not in mnemonic:

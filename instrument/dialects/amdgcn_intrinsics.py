@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from instrument import ir
 from instrument.dialects import core
 from instrument.sites import Kind, Operand, Site
-
-Sites = Iterator[tuple[Site, ir.Value | None]]
 
 LIBRARIES = ("__ockl_", "__ocml_")
 SEGMENTS = ("llvm.amdgcn.dispatch.ptr", "llvm.amdgcn.implicitarg.ptr", "llvm.amdgcn.queue.ptr")
@@ -35,12 +31,12 @@ _WRITE_AN_INT = ("frexp", "remquo", "lgamma")
 _WRITE_A_REAL = ("sincos", "sincospi", "modf", "fract")
 
 
-def intrinsic(call: ir.Instruction, callee: str) -> Sites:
+def intrinsic(call: ir.Instruction, callee: str) -> core.Sites:
     name = callee.removeprefix("llvm.amdgcn.")
     if name.startswith(_WARP_OPERATIONS):
         yield Site("warp", call, name), None
     elif name == "s.barrier":
-        yield Site("barrier", call, name, scope="block"), None
+        yield core.barrier(call, name), None
     elif name == "endpgm":
         yield Site("exit", call, name), None
     elif name.startswith(("raw.buffer.", "raw.ptr.buffer.")) and ".format." not in name:
@@ -65,14 +61,14 @@ def intrinsic(call: ir.Instruction, callee: str) -> Sites:
         raise core.Undecodable(callee)
 
 
-def library_call(call: ir.Instruction, callee: str) -> Sites:
+def library_call(call: ir.Instruction, callee: str) -> core.Sites:
     """The libraries are linked after the sites are found, so their own accesses are not seen."""
     pointers = [n for n, each in enumerate(call.arguments) if isinstance(each.type, ir.PointerType)]
     function = callee.split("_")[3]
     if callee.startswith(_LIBRARY_WARP_OPERATIONS):
         yield Site("warp", call, callee), None
     elif callee.startswith(_LIBRARY_BARRIERS):
-        yield Site("barrier", call, callee, scope="block" if "wgred" in callee else "device"), None
+        yield core.barrier(call, callee, "block" if "wgred" in callee else "device"), None
     elif callee.startswith("__ocml_") and pointers and function in _WRITE_AN_INT + _WRITE_A_REAL:
         size = 4 if function in _WRITE_AN_INT else _size_of(call, call.type)
         yield core.access("write", call, pointers[0], size, callee)
@@ -97,7 +93,7 @@ def _size_of(call: ir.Instruction, type: ir.Type) -> int:
     return call.function.module.layout.store_size(type)
 
 
-def _buffer_access(call: ir.Instruction, name: str) -> Sites:
+def _buffer_access(call: ir.Instruction, name: str) -> core.Sites:
     words = name.partition("buffer.")[2].split(".")
     kind = _BUFFER_KINDS[words[0]]
     site = Site(kind, call, name, space="global")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from instrument import ir
-from instrument.dialects import ptx_syntax as ptx
+from instrument.ptx import syntax as ptx
 from instrument.sites import Operand, Site
 
 _SHARED = ir.PointerType(3)

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
+from typing import cast
 
 from instrument import ir
 from instrument.analysis import address_spaces
 from instrument.analysis.address_spaces import to_generic
-from instrument.sites import Kind, Operand, Ordering, Scope, Site, Verdicts
+from instrument.sites import Kind, Operand, Ordering, Scope, Site, Update, Verdicts
+
+Sites = Iterator[tuple[Site, ir.Value | None]]
+"""What a decoder yields: each site, with the pointer whose space it has."""
 
 _ORDERINGS: dict[str | None, Ordering] = {
     "unordered": "relaxed",
@@ -52,6 +56,13 @@ def access(
     return site, instruction.operands[index]
 
 
+def barrier(call: ir.Instruction, operation: str, scope: Scope = "block") -> Site:
+    """Makes the site of a barrier at which a whole block, or the whole grid, waits."""
+    site = Site("barrier", call, operation, scope=scope, role="sync")
+    site.barrier = "block" if scope == "block" else "grid"
+    return site
+
+
 def memory_instruction(instruction: ir.Instruction) -> tuple[Site, ir.Value | None]:
     """The site of one of MEMORY_OPCODES."""
     opcode = instruction.opcode
@@ -64,18 +75,21 @@ def memory_instruction(instruction: ir.Instruction) -> tuple[Site, ir.Value | No
         kind: Kind = "read" if opcode == "load" else "write" if opcode == "store" else "atomic"
         site, address = access(kind, instruction, int(opcode == "store"), size, opcode)
         site.alignment = instruction.alignment or 1
+        if isinstance(instruction.element_type, ir.VectorType):
+            site.vector_length = instruction.element_type.count
         if opcode == "load":
             site.is_non_coherent = _is_from_ldg(instruction)
         else:
             site.value = operand(instruction, 0 if opcode == "store" else -1)
         if opcode == "cmpxchg":
+            site.update = "cmpxchg"
             site.result = lambda builder: builder.extract(instruction.value, 0)
             site.fallback = partial(_exchange_with_zero, instruction)
         elif opcode != "store":
             site.result = lambda _: instruction.value
         if opcode == "atomicrmw":
             name = next(flag for flag in instruction.flags if flag != "volatile")
-            site.operation = f"atomicrmw.{name}"
+            site.operation, site.update = f"atomicrmw.{name}", cast(Update, name)
     if site.kind == "atomic" and _is_from_cuda_function(instruction):
         site.ordering, site.scope = "relaxed", "device"
     elif instruction.ordering:
@@ -121,6 +135,7 @@ def memory_intrinsic(call: ir.Instruction, callee: str) -> Iterator[tuple[Site, 
     for kind, index in parts[operation == "memset" :]:
         site, address = access(kind, call, index, size, operation)
         found.append((site, address))
+        site.transfer = "fill" if operation == "memset" else "copy"
         site.alignment = _alignment(call, index)
         if size is None:
             site.length = lambda builder: builder.convert(call.arguments[2], ir.I64)
@@ -140,7 +155,7 @@ def fill_destination(read: Site, write: Site, verdicts: Verdicts, builder: ir.Bu
     if read not in verdicts:
         return
     assert write.address
-    is_intrinsic = write.operation in ("memcpy", "memmove")
+    is_intrinsic = write.transfer == "copy"
     fills = None if is_intrinsic else builder.binary("xor", verdicts[read], 1)
     if write in verdicts:
         fills = builder.binary("and", fills, verdicts[write]) if fills else verdicts[write]
@@ -201,7 +216,7 @@ def by_value_arguments(call: ir.Instruction) -> Iterator[tuple[Site, ir.Value]]:
             if passed := ir.Parameter(ir.PTR, "", tuple(attributes)).by_value:
                 size = call.function.module.layout.size(passed)
                 site, address = access("read", call, index, size, "byval")
-                site.fallback, structs[site] = call_with_zeros, index
+                site.transfer, site.fallback, structs[site] = "argument", call_with_zeros, index
                 yield site, address
 
 

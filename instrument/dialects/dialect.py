@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cached_property
 
 from instrument import ir
@@ -16,16 +15,15 @@ from instrument.dialects import (
     core,
     device_runtime,
     mangling,
-    nvvm,
     opencl,
-    ptx,
+    ptx_sites,
     spirv,
 )
+from instrument.dialects.core import Sites
 from instrument.sites import Site, Space
 from instrument.support.names import demangle
 
-Sites = Iterator[tuple[Site, ir.Value | None]]
-"""Each with the pointer whose space it has. Decoding raises `core.Undecodable` if it fails."""
+_ALLOCATORS = ("malloc", "__nv_aligned_device_malloc")
 
 
 class Dialect:
@@ -48,15 +46,16 @@ class Dialect:
     def intrinsic(self, call: ir.Instruction, callee: str) -> Sites:
         yield from core.memory_intrinsic(call, callee)
 
-    def assembly(self, call: ir.Instruction, template: str) -> Sites:
-        if template.strip():
-            raise core.Undecodable(" ".join(template.split())[:80])
+    def assembly(self, call: ir.Instruction, code: ir.InlineAssembly) -> Sites:
+        if code.template.strip():
+            raise core.Undecodable(" ".join(code.template.split())[:80])
         yield from ()
 
     def call(self, call: ir.Instruction, callee: str) -> Sites:
         """Of anything but an intrinsic. `callee` is empty if the call is indirect."""
         yield from core.by_value_arguments(call)
-        yield Site("call", call, demangle(callee) or "indirect"), None
+        name = demangle(callee) or "indirect"
+        yield Site("call", call, name, is_allocation=callee in _ALLOCATORS), None
 
 
 class NvvmDialect(Dialect):
@@ -73,11 +72,11 @@ class NvvmDialect(Dialect):
 
     def intrinsic(self, call: ir.Instruction, callee: str) -> Sites:
         if callee.startswith("llvm.nvvm."):
-            return nvvm.intrinsic(call, callee)
+            return ptx_sites.intrinsic(call, callee)
         return super().intrinsic(call, callee)
 
-    def assembly(self, call: ir.Instruction, template: str) -> Sites:
-        return ptx.assembly(call, template)
+    def assembly(self, call: ir.Instruction, code: ir.InlineAssembly) -> Sites:
+        return ptx_sites.assembly(call, code)
 
     def call(self, call: ir.Instruction, callee: str) -> Sites:
         if device_runtime.makes_unseen_accesses(callee):
@@ -138,8 +137,8 @@ class AmdgcnDialect(OpenClDialect):
             return amdgcn_intrinsics.intrinsic(call, callee)
         return super().intrinsic(call, callee)
 
-    def assembly(self, call: ir.Instruction, template: str) -> Sites:
-        return amdgcn_assembly.assembly(call, template)
+    def assembly(self, call: ir.Instruction, code: ir.InlineAssembly) -> Sites:
+        return amdgcn_assembly.assembly(call, code.template)
 
     def call(self, call: ir.Instruction, callee: str) -> Sites:
         if callee.startswith(amdgcn_intrinsics.LIBRARIES):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from instrument import ir
@@ -103,7 +102,7 @@ class _FunctionSites:
         known.update(dict.fromkeys(chain, known[pointer]))
         return known[pointer]
 
-    def _decode(self, instruction: ir.Instruction) -> Iterator[tuple[Site, ir.Value | None]]:
+    def _decode(self, instruction: ir.Instruction) -> core.Sites:
         on_device = self._side == "device"
         if instruction.opcode in core.MEMORY_OPCODES:
             yield core.memory_instruction(instruction)
@@ -117,7 +116,7 @@ class _FunctionSites:
             if callee.startswith("llvm."):
                 yield from self._dialect.intrinsic(instruction, callee)
             elif (assembly := instruction.assembly) and on_device:
-                yield from self._dialect.assembly(instruction, assembly.template)
+                yield from self._dialect.assembly(instruction, assembly)
             elif assembly:
                 _refuse_host_assembly(assembly)
             elif callee.startswith(OURS) or callee in self._ignored:

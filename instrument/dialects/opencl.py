@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from instrument import ir
 from instrument.analysis import address_spaces
 from instrument.dialects import core, mangling
 from instrument.sites import Kind, Ordering, Scope, Site
-
-Sites = Iterator[tuple[Site, ir.Value | None]]
 
 # The values of `memory_order` and `memory_scope`, as clang's opencl-c-base.h has them.
 _ORDERINGS: dict[int | None, Ordering] = {0: "relaxed", 2: "acquire", 3: "release", 4: "acq_rel"}
@@ -30,11 +26,11 @@ _HARMLESS = (
 _OPAQUE = ("read_image", "write_image", "__read_pipe", "__write_pipe", "__enqueue_kernel")
 
 
-def builtin(call: ir.Instruction, callee: str) -> Sites:
+def builtin(call: ir.Instruction, callee: str) -> core.Sites:
     """For a call of a function that the module only declares."""
     name, _ = mangling.split(callee)
     if name in ("barrier", "work_group_barrier"):
-        yield Site("barrier", call, name, scope="block"), None
+        yield core.barrier(call, name), None
     elif name in _FENCES:
         yield Site("fence", call, name, ordering=_FENCES[name], scope="block"), None
     elif name == "atomic_work_item_fence":
@@ -51,7 +47,7 @@ def builtin(call: ir.Instruction, callee: str) -> Sites:
     elif name.startswith("sub_group_"):
         yield Site("warp", call, name), None
     elif name.startswith("work_group_"):  # reductions and the like, which the whole group reaches
-        yield Site("barrier", call, name, scope="block"), None
+        yield core.barrier(call, name), None
 
 
 def takes_pointer(call: ir.Instruction) -> bool:
@@ -66,7 +62,7 @@ def _scope(value: ir.Value) -> Scope:
     return _SCOPES.get(value.as_int, "system")
 
 
-def _atomic(call: ir.Instruction, name: str) -> Sites:
+def _atomic(call: ir.Instruction, name: str) -> core.Sites:
     verb = name.partition("_")[2].removesuffix("_explicit")
     kind: Kind = "atomic"
     if verb == "load":

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 from instrument import ir
 from instrument.dialects import core
-from instrument.dialects import ptx_syntax as ptx
-from instrument.dialects.ptx_registers import declared_bits, destinations
+from instrument.dialects.ptx_registers import declared_bits
 from instrument.ir.values import quote
+from instrument.ptx import syntax as ptx
+from instrument.ptx.instructions import destinations
 from instrument.sites import Operand, Site, Verdicts, all_hold
 
 _CONSTRAINT_BITS = {"c": 16, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64, "q": 128}
@@ -32,7 +33,7 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class Step:
+class GuardedAccess:
     """An instruction that accesses memory."""
 
     operation: ptx.Operation
@@ -42,27 +43,28 @@ class Step:
 
 
 class Fallback:
-    def __init__(self, call: ir.Instruction) -> None:
-        assert call.assembly
-        self._call, self._assembly = call, call.assembly
+    """A fallback collects the accesses of one statement, and builds its stand-in."""
+
+    def __init__(self, call: ir.Instruction, assembly: ir.InlineAssembly) -> None:
+        self._call, self._assembly = call, assembly
         self._statements = ptx.parse(self._assembly.template)
         self._bindings = ptx.bindings(self._assembly)
-        self.steps: list[Step] = []
+        self.accesses: list[GuardedAccess] = []
         self.synchronises = False
         """Whether the statement also holds a barrier, a fence or a warp operation."""
 
     def __call__(self, verdicts: Verdicts, builder: ir.Builder) -> ir.Value | None:
-        for step in self.steps:
-            if len(step.sites) == 2 and step.sites[1].kind == "write":
-                core.fill_destination(step.sites[0], step.sites[1], verdicts, builder)
+        for access in self.accesses:
+            if len(access.sites) == 2 and access.sites[1].kind == "write":
+                core.fill_destination(access.sites[0], access.sites[1], verdicts, builder)
         braces = sum(1 if s.opens else -1 for s in self._statements if isinstance(s, ptx.Scope))
         if braces or self._only_gives_what_it_reads():
             return None
         template, added = self._assembly.template, list[ir.Value]()
-        for step in reversed(self.steps):
-            if given := [verdicts[site] for site in step.sites if site in verdicts]:
-                lines = self._guarded(builder, step, all_hold(builder, given), added)
-                start, _, end = step.operation.span
+        for access in reversed(self.accesses):
+            if given := [verdicts[site] for site in access.sites if site in verdicts]:
+                lines = self._guarded(builder, access, all_hold(builder, given), added)
+                start, _, end = access.operation.span
                 template = f"{template[:start]}{{ {' '.join(lines)} }}{template[end:]}"
         inputs = [each for each in self._assembly.constraints if each[0] != "~"]
         constraints = ",".join([*inputs, *["r"] * len(added), "~{memory}"])
@@ -73,29 +75,31 @@ class Fallback:
 
     def _only_gives_what_it_reads(self) -> bool:
         """Then skipping the whole statement, which gives zeros, comes to the same."""
-        step, *others = self.steps
+        access, *others = self.accesses
         outputs = {ptx.Placeholder(n) for n, b in enumerate(self._bindings) if b.result is not None}
-        does_more = others or self.synchronises or step.completion
-        return not does_more and outputs <= set(destinations(step.operation))
+        does_more = others or self.synchronises or access.completion
+        return not does_more and outputs <= set(destinations(access.operation))
 
     def _guarded(
-        self, builder: ir.Builder, step: Step, allowed: ir.Value, added: list[ir.Value]
+        self, builder: ir.Builder, access: GuardedAccess, allowed: ir.Value, added: list[ir.Value]
     ) -> Iterator[str]:
         def placeholder(value: ir.Value) -> str:
             added.append(builder.convert(value, ir.I32))
             return f"${len(self._bindings) + len(added) - 1}"
 
-        goes = all_hold(builder, [allowed, step.predicate(builder)]) if step.predicate else allowed
-        _, opcode, end = step.operation.span
+        goes = (
+            all_hold(builder, [allowed, access.predicate(builder)]) if access.predicate else allowed
+        )
+        _, opcode, end = access.operation.span
         yield f".reg .pred {_GOES}, {_IS_REFUSED};"
         yield f"setp.ne.b32 {_GOES}, {placeholder(goes)}, 0;"
         yield f"setp.eq.b32 {_IS_REFUSED}, {placeholder(allowed)}, 0;"
         yield f"@{_GOES} {self._assembly.template[opcode:end].removesuffix(';')};"
-        for register in destinations(step.operation):
+        for register in destinations(access.operation):
             name, bits = self._register(register)
             if bits > 8:
                 yield f"@{_IS_REFUSED} mov.b{bits} {name}, {'{0, 0}' if bits > 64 else 0};"
-        if not (completion := step.completion):
+        if not (completion := access.completion):
             return
         barrier, bytes = (
             placeholder(each(builder)) for each in (completion.barrier, completion.bytes)

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from instrument import ir
-from instrument.dialects import ptx_syntax as ptx
 from instrument.dialects.core import Undecodable
 from instrument.dialects.ptx_registers import Registers
+from instrument.ptx import syntax as ptx
+from instrument.ptx.instructions import lookup
 from instrument.sites import Operand, all_hold
-
-_JUMPS = ("bra", "brx", "exit", "ret")
 
 
 class Flow:
@@ -24,7 +23,7 @@ class Flow:
         self._jumps = {
             at: labels.get(_target(each), len(statements))
             for at, each in enumerate(statements)
-            if isinstance(each, ptx.Operation) and each.opcode in _JUMPS
+            if isinstance(each, ptx.Operation) and lookup(each).category in ("jump", "exit")
         }
         self._is_indirect = any(getattr(each, "opcode", "") == "brx" for each in statements)
         self._taken: dict[int, Operand | None] = {}

@@ -13,24 +13,18 @@ from dataclasses import dataclass
 
 from instrument import ir
 from instrument.dialects import clusters
-from instrument.dialects import ptx_syntax as ptx
 from instrument.dialects.core import Undecodable
+from instrument.ptx import syntax as ptx
+from instrument.ptx.instructions import TYPES, destinations
 from instrument.sites import Operand, Space
 
-_TYPE = re.compile(r"(?:[bsuf]|bf)(8|16|32|64|128)(x2)?")
 _ADDRESS_SPACES: dict[str, int] = {"shared": 3, "constant": 4, "const": 4, "local": 5}
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "<<": "shl", "&": "and", "|": "or", "^": "xor"}
 _COMPARISONS = {"lo": "ult", "ls": "ule", "hi": "ugt", "hs": "uge", "eq": "eq", "ne": "ne"}
 _ORDERED = ("lt", "le", "gt", "ge")  # signed or not, as the type says
 _CONSTRAINTS = {1: "r", 16: "h", 32: "r", 64: "l"}
 _FIXED_REGISTER = re.compile(r"%(n?(tid|ctaid)\.[xyz]|laneid|cluster_n?ctarank)")
-_NO_DESTINATION = ("st", "red", "bra", "cp", "stmatrix", "membar", "fence", "nanosleep", "prefetch")
-
-
-def type_bits(modifier: str) -> int | None:
-    """The width of a type modifier such as `u32` or `f16x2`."""
-    found = _TYPE.fullmatch(modifier)
-    return int(found[1]) * (2 if found[2] else 1) if found else 1 if modifier == "pred" else None
+_IN_CLUSTER = ir.PointerType(7)
 
 
 @dataclass(frozen=True)
@@ -42,11 +36,12 @@ class _Content:
 
 
 class Registers:
-    def __init__(self, call: ir.Instruction) -> None:
-        assert call.assembly
+    """The registers of one statement, which `execute` follows from instruction to instruction."""
+
+    def __init__(self, call: ir.Instruction, assembly: ir.InlineAssembly) -> None:
         self._call = call
-        self._bindings = ptx.bindings(call.assembly)
-        self._statements = ptx.parse(call.assembly.template)
+        self._bindings = ptx.bindings(assembly)
+        self._statements = ptx.parse(assembly.template)
         self._contents: dict[ptx.Operand, _Content] = {}
         self._written: set[ptx.Operand] = set()
         self._written_since: dict[ptx.Operand, set[ptx.Operand]] = {}
@@ -69,6 +64,15 @@ class Registers:
                 return self._call.arguments[binding.argument].as_int
         return None
 
+    def given(self, operand: ptx.Operand) -> Operand | None:
+        """Returns a literal or an input of the statement as it is, and None for anything else."""
+        if isinstance(operand, ptx.Number):
+            return self.read(operand, ir.I32)
+        if isinstance(operand, ptx.Placeholder) and operand.index < len(self._bindings):
+            index = self._bindings[operand.index].argument
+            return None if index is None else self._argument(index).build
+        return None
+
     def is_predicate(self, operand: ptx.Operand) -> bool:
         return self.constant(operand) is None and self._content(operand).is_predicate
 
@@ -79,7 +83,9 @@ class Registers:
             if isinstance(bits, float):
                 bits = int.from_bytes(struct.pack(">d" if type.bits > 32 else ">f", bits))
             return lambda _: ir.Value.integer(type, bits)
-        if (known := self.constant(operand)) is not None:
+        # A constant of the right type is read late, as a tool may replace it: synccheck does masks.
+        known, content = self.constant(operand), self._contents.get(operand)
+        if known is not None and not (content and content.origin and content.origin.type == type):
             return lambda _: ir.Value.integer(type, known)
         if isinstance(operand, ptx.Negated):
             inner = self.read(operand.operand, ir.I1)
@@ -122,6 +128,9 @@ class Registers:
 
     def address_in_cluster(self, operand: ptx.Operand) -> Operand:
         """A generic pointer for an address that may be in any block's shared memory."""
+        given = self._contents.get(operand) if isinstance(operand, ptx.Placeholder) else None
+        if given and given.origin and given.origin.type == _IN_CLUSTER:
+            return lambda builder: builder.convert(given.build(builder), ir.PTR)
         bits = self.read(operand, ir.I64)
         return lambda builder: clusters.to_generic(builder, bits(builder))
 
@@ -163,7 +172,7 @@ class Registers:
             self._forget(self._written)  # or repeated
         try:
             computed = None if statement.predicate else self._compute(statement)
-        except (Undecodable, IndexError, ValueError):
+        except (Undecodable, LookupError, ValueError):
             computed = None
         written = destinations(statement)
         for registers in (self._written, *self._written_since.values()):
@@ -178,9 +187,10 @@ class Registers:
 
     def _compute(self, operation: ptx.Operation) -> _Content | None:
         opcode, modifiers, sources = operation.opcode, operation.modifiers, operation.operands[1:]
-        if not (bits := type_bits(modifiers[-1])) or modifiers[-1][0] == "f":
+        named = TYPES.get(modifiers[-1])
+        if not named or named.is_real or named.count > 1:
             return None
-        type, signed = ir.IntType(bits), modifiers[-1][0] == "s"
+        type, bits, signed = ir.IntType(named.bits), named.bits, named.signed
         if opcode == "mov":
             return self._contents.get(sources[0]) or _Content(
                 self.read(sources[0], type), is_predicate=bits == 1
@@ -189,10 +199,10 @@ class Registers:
             return self._convert_address(modifiers, sources[0], type)
         if opcode == "mapa":
             given, rank = self.read(sources[0], ir.I64), self.read(sources[1], ir.I32)
-            space = ".shared::cluster" * ("shared::cluster" in modifiers)
+            space = ".shared::cluster" if "shared::cluster" in modifiers else ""
             return _Content(lambda at: clusters.map_to_rank(at, given(at), rank(at), space))
         if opcode == "cvt" and len(modifiers) == 2 and modifiers[0][0] in "su":
-            source, wanted = self.read(sources[0], type), ir.IntType(type_bits(modifiers[0]) or 64)
+            source, wanted = self.read(sources[0], type), ir.IntType(TYPES[modifiers[0]].bits)
             if signed and wanted.bits > bits:
                 return _Content(lambda builder: builder.cast("sext", source(builder), wanted))
             return _Content(lambda builder: builder.convert(source(builder), wanted))
@@ -293,17 +303,9 @@ def declared_bits(statements: Iterable[ptx.Statement], name: str) -> int | None:
     """The width of a scalar register that one of the statements declares."""
     for each in statements:
         if isinstance(each, ptx.Declaration) and name in each.names and len(each.modifiers) == 2:
-            return type_bits(each.modifiers[1]) if each.modifiers[0] == "reg" else None
+            type = TYPES.get(each.modifiers[1])
+            return type.bits if type and each.modifiers[0] == "reg" else None
     return None
-
-
-def destinations(operation: ptx.Operation) -> tuple[ptx.Operand, ...]:
-    """The registers that an instruction writes."""
-    is_barrier = operation.opcode in ("bar", "barrier") and "red" not in operation.modifiers
-    if operation.opcode in _NO_DESTINATION or is_barrier or not operation.operands:
-        return ()
-    first = operation.operands[0]
-    return first.items if isinstance(first, ptx.Group) else (first,)
 
 
 def _packed(parts: list[Operand], type: ir.IntType) -> Operand:

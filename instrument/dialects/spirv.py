@@ -20,11 +20,10 @@ def is_builtin_variable(name: str | None) -> bool:
     return (name or "").startswith(f"{PREFIX}BuiltIn")
 
 
-def builtin(call: ir.Instruction, callee: str) -> opencl.Sites:
+def builtin(call: ir.Instruction, callee: str) -> core.Sites:
     name, arguments = mangling.split(callee)[0].removeprefix(PREFIX), call.arguments
     if name == "ControlBarrier":
-        is_subgroup = arguments[0].as_int == _SUBGROUP
-        yield Site("warp" if is_subgroup else "barrier", call, name, scope="block"), None
+        yield _group_operation(call, name), None
     elif name == "MemoryBarrier":
         scope = _SCOPES.get(arguments[0].as_int, "system")
         yield Site("fence", call, name, ordering=_ordering(arguments[1]), scope=scope), None
@@ -39,8 +38,13 @@ def builtin(call: ir.Instruction, callee: str) -> opencl.Sites:
     elif name.startswith(_OPAQUE) or opencl.takes_pointer(call):
         raise core.Undecodable(PREFIX + name)
     elif name.startswith(("Group", "Subgroup")):
-        is_subgroup = name.startswith("Subgroup") or arguments[0].as_int == _SUBGROUP
-        yield Site("warp" if is_subgroup else "barrier", call, name, scope="block"), None
+        yield _group_operation(call, name), None
+
+
+def _group_operation(call: ir.Instruction, name: str) -> Site:
+    if name.startswith("Subgroup") or call.arguments[0].as_int == _SUBGROUP:
+        return Site("warp", call, name, scope="block")
+    return core.barrier(call, name)
 
 
 def _ordering(semantics: ir.Value) -> Ordering:

@@ -8,7 +8,7 @@ from instrument import ir
 from instrument.analysis.generic_pointers import CAPTURES
 from instrument.analysis.stack import slot_uses
 from instrument.dialects import core, mangling, opencl, spirv
-from instrument.dialects.dialect import Sites, SpirDialect
+from instrument.dialects.dialect import SpirDialect
 from instrument.support.names import demangle, plain_name
 
 # A later step of DPC++ defines these, and they touch none of the program's data.
@@ -45,14 +45,14 @@ class SyclDialect(SpirDialect):
             return self._is_variable(slot)
         return (base.name or "").startswith(_INITIAL_VALUE) or super().is_hidden(function, pointer)
 
-    def intrinsic(self, call: ir.Instruction, callee: str) -> Sites:
+    def intrinsic(self, call: ir.Instruction, callee: str) -> core.Sites:
         if callee.startswith("llvm.genx.") or (
             callee.startswith(_MATHS) and opencl.takes_pointer(call)
         ):
             raise core.Undecodable(callee)
         return super().intrinsic(call, callee)
 
-    def call(self, call: ir.Instruction, callee: str) -> Sites:
+    def call(self, call: ir.Instruction, callee: str) -> core.Sites:
         function, name = self.module.function(callee), mangling.split(callee)[0]
         if not function or not function.is_declaration or name.startswith(spirv.PREFIX):
             yield from super().call(call, callee)

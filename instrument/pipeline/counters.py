@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 from instrument import ir
 from instrument.analysis import CallGraph
-from instrument.dialects import ptx_syntax
 from instrument.pipeline.table import Table
 from instrument.plugin import codegen
 from instrument.plugin.tool import Pass
+from instrument.ptx import syntax as ptx_syntax
 
 _MARKER = "llvm.annotation.i64.p0"
 _TAG = "ptr inttoptr (i64 4294967295 to ptr)"  # tells ours from the program's own annotations

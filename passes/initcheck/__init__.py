@@ -15,7 +15,6 @@ from .shared import SharedMemory
 from .slots import Slots
 
 _TRACKED = sites.accesses("global") | sites.accesses("shared")
-_ALLOCATORS = ("malloc", "__nv_aligned_device_malloc")
 
 
 class Initcheck(Tool):
@@ -39,9 +38,7 @@ class Initcheck(Tool):
         checks = Checks(context, shared, self._is_reported)
         for site in accesses:
             checks.plan(site)
-        allocations = [
-            site for site in context.sites if site.kind == "call" and site.operation in _ALLOCATORS
-        ]
+        allocations = [site for site in context.sites if site.is_allocation]
         _note(context, "leases", shared.needs_leases)
         _note(context, "heap", bool(allocations))
         _note(context, "partial_words", any(map(_is_narrow_global_atomic, accesses)))

@@ -13,7 +13,7 @@ from .markers import NULL, POISON, Detail, Marker, Piece, i32, with_size
 from .shared import SharedMemory
 
 WRITE_RANGE = "initcheck_write_range"
-_COPIES = ("memcpy", "memmove")
+_COPY_OR_FILL = ("copy", "fill")
 _MOST_PIECES = 32
 
 
@@ -25,7 +25,7 @@ def is_partial_write(site: Site) -> bool:
         return True
     if site.kind == "atomic":
         return site.space != "global" and not values.knows_outcome(site)
-    if site.operation in (*_COPIES, "memset"):
+    if site.transfer in _COPY_OR_FILL:
         return not _piece_size(site)
     return not site.value
 
@@ -33,10 +33,10 @@ def is_partial_write(site: Site) -> bool:
 def _piece_size(site: Site) -> int:
     """How a bulk operation is split into plain accesses; 0 if it is not."""
     call = site.instruction
-    if not site.size or (site.operation != "byval" and call.arguments[3].as_int):  # volatile
+    if not site.size or (site.transfer != "argument" and call.arguments[3].as_int):  # volatile
         return 0
     alignments = [site.alignment]
-    if site.operation in _COPIES:
+    if site.transfer == "copy":
         alignments = [values.argument_alignment(call, index) for index in range(2)]
     size = min(4, site.size & -site.size, *alignments)
     return size if site.size <= size * _MOST_PIECES and (size == 4 or site.size <= 16) else 0
@@ -72,7 +72,7 @@ class Checks:
 
     def insert(self) -> None:
         for instruction, sites in self._sites.items():
-            if sites[0].operation in (*_COPIES, "memset") and _piece_size(sites[0]):
+            if sites[0].transfer in _COPY_OR_FILL and _piece_size(sites[0]):
                 self._split_bulk(instruction, sites)
                 continue
             for site in sites:
@@ -101,7 +101,7 @@ class Checks:
 
     def _read(self, site: Site) -> None:
         instruction = site.instruction
-        if not site.result or site.operation in _COPIES or (site.size or 0) > 8 * _MOST_PIECES:
+        if not site.result or site.transfer == "copy" or (site.size or 0) > 8 * _MOST_PIECES:
             with _if_executed(site, site.before()) as builder:
                 self._check_range(site, builder)
             return
@@ -162,7 +162,7 @@ class Checks:
 
     def _write(self, site: Site) -> None:
         with _if_executed(site, site.before()) as builder:
-            has_value = site.value and site.operation not in (*_COPIES, "memset")
+            has_value = site.value and site.transfer not in _COPY_OR_FILL
             pieces = values.split(builder, site.value(builder)) if has_value and site.value else []
             self._mark(site, builder, pieces)
 
@@ -214,7 +214,7 @@ class Checks:
         write = next((site for site in sites if site.kind == "write"), None)
         step, size, builder = _piece_size(sites[0]), sites[0].size or 0, ir.Builder.before(call)
         type = ir.IntType(8 * step)
-        if sites[0].operation == "memset":
+        if sites[0].transfer == "fill":
             ones = ir.Value.integer(type, int.from_bytes(b"\1" * step))
             filler = builder.binary("mul", builder.convert(call.arguments[1], type), ones)
             self._mark(sites[0], builder, [Piece(at, filler) for at in range(0, size, step)])

@@ -31,9 +31,9 @@ def mask(pattern: bytes, offset: int, size: int) -> int:
 
 def fields_of(read: Site) -> Fields:
     call = read.instruction
-    if read.operation == "byval":
+    if read.transfer == "argument":
         types = [ir.Parameter(ir.PTR, "", tuple(a)).by_value for a in call.argument_attributes]
-    elif read.operation in ("memcpy", "memmove"):
+    elif read.transfer == "copy":
         types = [_pointee(call.function, each) for each in call.arguments[1::-1]]
     else:
         return Fields(is_opaque=read.alignment >= 4 and libraries.loads_class_as_words(read))

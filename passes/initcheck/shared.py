@@ -25,7 +25,7 @@ class SharedMemory:
                 self._kernels.setdefault(function, []).append(kernel)
 
         # A copy to many blocks at once marks only one of them.
-        multicasts = [site for site in context.sites if "multicast" in site.operation]
+        multicasts = [site for site in context.sites if site.is_multicast]
         self._has_unseen_writes = self._connected(
             site.function for site in (*multicasts, *context.undecoded)
         )
@@ -80,10 +80,7 @@ class SharedMemory:
         for site in self._context.sites:
             if site.kind == "entry" and site.function in self._variables:
                 self._enter(site.function, site.before())
-            ends_thread = site.kind == "exit" and (
-                site.function.is_kernel or site.operation != "ret"
-            )
-            if ends_thread and site.function in self._leased:
+            if site.ends_thread and site.function in self._leased:
                 with site.when_active() as builder:
                     builder.call("initcheck_leave_leases")
 

@@ -9,10 +9,10 @@ from instrument import Site, ir
 from .markers import Piece
 
 _ARITHMETIC = ("add", "sub", "and", "or", "xor")
-_CHOICES = ("xchg", "exch", "cmpxchg", "cas", "min", "max", "umin", "umax")
+_CHOICES = ("xchg", "cmpxchg", "min", "max", "umin", "umax")
 # They would let the optimiser assume that a loaded value is not poison.
 _CLAIMS = ("range", "noundef", "nonnull", "align", "dereferenceable", "dereferenceable_or_null")
-_STEPS = {"inc": "add", "uinc_wrap": "add", "dec": "sub", "udec_wrap": "sub"}
+_STEPS = {"uinc_wrap": "add", "udec_wrap": "sub"}
 
 
 def split(builder: ir.Builder, value: ir.Value, offset: int = 0) -> list[Piece]:
@@ -102,11 +102,11 @@ def is_whole_result(read: Site) -> bool:
 
 
 def pointer_operand(site: Site) -> ir.Value | None:
-    """The operand that a read's or an atomic's address is made from, unless it is assembly."""
+    """The operand that a read's or an atomic's address is made from, where that is plain."""
     instruction = site.instruction
-    if instruction.assembly or site.operation == "byval":
+    if instruction.assembly or site.transfer not in ("value", "copy"):
         return None
-    return instruction.operands[int(site.operation in ("memcpy", "memmove"))]
+    return instruction.operands[int(site.transfer == "copy")]
 
 
 def _users(instruction: ir.Instruction) -> list[ir.Instruction]:
@@ -142,28 +142,21 @@ def updates_bit_field(read: Site) -> bool:
 
 def is_blind_exchange(atomic: Site) -> bool:
     """An exchange whose result is not used is only a store."""
-    return atomic.operation == "atomicrmw.xchg" and not _users(atomic.instruction)
-
-
-def _operation(atomic: Site) -> str | None:
-    words = atomic.operation.split(".")
-    is_real = any(word.startswith(("f16", "bf16", "f32", "f64")) for word in words)
-    known = (*_CHOICES, *(() if is_real else (*_ARITHMETIC, *_STEPS)))
-    if atomic.instruction.opcode == "atomicrmw":
-        known += ("fadd", "fsub")
-    elif words[0] == "atomic":  # an intrinsic, whose name does not say whether it adds integers
-        known = known if isinstance(atomic.instruction.type, ir.IntType) else _CHOICES
-    return next((word for word in words if word in known), None)
+    instruction = atomic.instruction
+    return instruction.opcode == "atomicrmw" and atomic.update == "xchg" and not _users(instruction)
 
 
 def knows_outcome(atomic: Site) -> bool:
-    return bool(atomic.result and atomic.value and _operation(atomic))
+    known: tuple[str, ...] = (*_CHOICES, *_ARITHMETIC, *_STEPS)
+    if atomic.instruction.opcode == "atomicrmw":  # inline PTX gives only the bits of its reals
+        known += ("fadd", "fsub")
+    return bool(atomic.result and atomic.value and atomic.update in known)
 
 
 def outcome(atomic: Site, builder: ir.Builder, old: ir.Value) -> ir.Value:
     """What an atomic leaves in memory, if that is anything new that could look like poison."""
     assert atomic.value
-    operation, operand = _operation(atomic) or "", builder.convert(atomic.value(builder), old.type)
+    operation, operand = atomic.update or "", builder.convert(atomic.value(builder), old.type)
     if operation in _CHOICES:
         return operand
     if operation not in _STEPS:

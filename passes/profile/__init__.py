@@ -65,10 +65,7 @@ class Profile(Tool):
         by_function = defaultdict[ir.Function, list[Site]](list)
         for site in context.sites:
             by_function[site.function].append(site)
-        may_exit_in_calls = any(
-            site.kind == "exit" and site.operation != "ret" and not site.function.is_kernel
-            for site in context.sites
-        )
+        may_exit_in_calls = any(s.ends_thread and not s.function.is_kernel for s in context.sites)
         ending_kinds = ("exit", "call") if may_exit_in_calls else ("exit",)
 
         def insert() -> None:

@@ -157,7 +157,7 @@ class Insertion:
 
 def _diverges(builder: ir.Builder, branch: Site, lanes: ir.Value | int) -> ir.Value:
     assert branch.value
-    test = "splits" if branch.operation == "br" else "scatters"
+    test = "splits" if branch.instruction.opcode == "br" else "scatters"
     return _call(builder, test, lanes, branch.value(builder), result=ir.I32)
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from instrument import Site, ir
 
 from .algebra import Algebra, Polynomial, Unknown
-from .requests import Request, Selection, is_bulk, is_byte_loop
+from .requests import Request, Selection, is_byte_loop
 
 LANES = 32
 BANKS = 2  # of `Sums`, in device.cu
@@ -140,14 +140,14 @@ class Plan:
             return Region(block.terminator, region.loop)
 
         for site in sites:
-            if site.kind in ("call", "exit") or site.operation.startswith("bar.warp"):
+            if site.kind in ("call", "exit") or site.collective == "sync":
                 region = close(site.instruction)
             elif not self._selects(site):
                 continue
             elif site.kind == "branch":
                 if self._algebra[site.instruction.operands[0]].varying_in(block).terms:
                     region.branch = site
-            elif site.address and (is_byte_loop(site) or is_bulk(site)):
+            elif site.address and (is_byte_loop(site) or site.transfer == "bulk"):
                 self.loners.append((site, None))
             elif site.predicate or site.space == "generic":
                 self.loners += ((site, request) for request in requests[site])
@@ -223,7 +223,8 @@ class Plan:
 
 def is_serial(site: Site) -> bool:
     """Whether lanes take turns at one shared word. Increments are counted in one step."""
-    is_increment = site.operation == "atomicrmw.add" and site.instruction.operands[1].as_int == 1
+    adds = site.update == "add" and site.instruction.opcode == "atomicrmw"
+    is_increment = adds and site.instruction.operands[1].as_int == 1
     return site.kind == "atomic" and not (is_increment and site.size == _WORD)
 
 
@@ -244,4 +245,5 @@ def _loops_around(loop: ir.Loop | None) -> list[ir.Loop]:
 def _fixed_loads(sites: Sequence[Site]) -> set[ir.Instruction]:
     changes_parameters = any(each.space == "param" and each.kind != "read" for each in sites)
     spaces = ("constant",) if changes_parameters else ("constant", "param")
-    return {each.instruction for each in sites if each.operation == "load" and each.space in spaces}
+    reads = (each.instruction for each in sites if each.space in spaces)
+    return {read for read in reads if read.opcode == "load"}

@@ -12,7 +12,7 @@ from .algebra import Algebra, Polynomial
 WIDEST = 16
 _WIDEST_PIECE_OF_COPY = 8
 _LEAST_COPY_BY_LOOP = 128  # the back end makes a loop over bytes of it
-_COPIES = ("memcpy", "memmove", "memset", "byval")
+_COPIES = ("copy", "fill", "argument")
 _PLAIN = ("load", "store")
 
 
@@ -34,14 +34,8 @@ class Request:
 
 
 def is_byte_loop(site: Site) -> bool:
-    return (
-        site.operation in _COPIES[:3] and (site.size or _LEAST_COPY_BY_LOOP) >= _LEAST_COPY_BY_LOOP
-    )
-
-
-def is_bulk(site: Site) -> bool:
-    """Whether one instruction moves a whole range for each lane."""
-    return site.operation.startswith("cp.async.bulk")
+    is_long = not site.size or site.size >= _LEAST_COPY_BY_LOOP
+    return site.transfer in ("copy", "fill") and is_long
 
 
 class Selection:
@@ -58,7 +52,7 @@ class Selection:
         chains: list[_Chain] = []
         open_chains: list[_Chain] = []
         for site in sites:
-            if site not in self._addresses or is_byte_loop(site) or is_bulk(site):
+            if site not in self._addresses or is_byte_loop(site) or site.transfer == "bulk":
                 open_chains = [] if site.kind != "warp" else open_chains
                 continue
             for piece in self._pieces(site, sites):
@@ -73,17 +67,17 @@ class Selection:
         return [request for chain in chains for request in _merge(chain.members)]
 
     def _pieces(self, site: Site, neighbours: Sequence[Site]) -> Iterator[Request]:
-        address, is_plain = self._addresses[site], site.operation in _PLAIN
+        address, is_plain = self._addresses[site], site.instruction.opcode in _PLAIN
         ends = [site] if is_plain else [s for s in neighbours if s.instruction is site.instruction]
         # An asynchronous copy may read less than it writes, but it asks for as much.
         whole = widest = site.size or max(each.size or 1 for each in ends)
-        if site.operation in _COPIES:
+        if site.transfer in _COPIES:
             widest = min(_WIDEST_PIECE_OF_COPY, *(each.alignment for each in ends))
         elif is_plain:
             widest = min(WIDEST, site.alignment)
         # Copies are expanded after LLVM has merged what it can, and ptxas merges only shared ones.
-        mergeable = (*_PLAIN, *_COPIES) if site.space == "shared" else _PLAIN
-        may_merge = site.operation in mergeable and site.ordering == "plain"
+        is_mergeable = is_plain or (site.transfer in _COPIES and site.space == "shared")
+        may_merge = is_mergeable and site.ordering == "plain"
         offset = 0
         while offset < whole:
             size = min(widest, 1 << (whole - offset).bit_length() - 1)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntFlag
-from functools import cached_property
 
-from instrument import Site, ir
+from instrument import Site
 
 from .flags import Flags
 from .roots import Root, root_of
@@ -16,7 +15,6 @@ COARSEST_SHIFT = 3
 _KIND_SHIFT = 53
 _LARGEST_VALUE = 16
 _ATOMIC_SIZES_SHIFT = 5
-_PACKED_HALVES = {"f16x2", "bf16x2"}
 
 
 class Uses(IntFlag):
@@ -103,12 +101,7 @@ class Access:
         is_emulated = any(frame.file.endswith("cuda_ptx_derived.h") for frame in site.stack)
         if not self.is_atomic or site.ordering == "volatile" or is_emulated:
             return 0
-        if isinstance(type := site.instruction.element_type, ir.VectorType):
-            return site.function.module.layout.store_size(type.element)
-        if self._words & _PACKED_HALVES:
-            return 2
-        lanes = next((int(word[1:]) for word in self._words & {"v2", "v4", "v8"}), 1)
-        return 0 if "bulk" in self._words else (site.size or 0) // lanes
+        return 0 if site.transfer == "bulk" else (site.size or 0) // site.vector_length
 
     @property
     def writes_flag(self) -> bool:
@@ -138,19 +131,15 @@ class Access:
         bits = (self.site.size or 1) | self.site.alignment | 1 << COARSEST_SHIFT
         return (bits & -bits).bit_length() - 1
 
-    @cached_property
-    def _words(self) -> set[str]:
-        return set(self.site.operation.split("."))
-
     @property
     def compares(self) -> bool:
-        return bool(self._words & {"cmpxchg", "cas"})
+        return self.site.update == "cmpxchg"
 
     @property
     def detail(self) -> int:
         site = self.site
-        exchanges = self.compares or self._words & {"xchg", "exch"}
-        is_fill = site.operation == "memset"
+        exchanges = site.update in ("xchg", "cmpxchg")
+        is_fill = site.transfer == "fill"
         is_small = is_fill or (site.size or 0) in range(1, _LARGEST_VALUE + 1)
         root = SHARED_ROOT if site.space == "shared" else self.root_number
         flags = _joined(
@@ -158,7 +147,7 @@ class Access:
             (Detail.WRITES, site.kind != "read"),
             (Detail.ATOMIC, self.is_atomic),
             (Detail.FLAG, self.is_flag),
-            (Detail.BYPASSES_CACHES, site.ordering != "plain" or self._words & {"cg", "cv"}),
+            (Detail.BYPASSES_CACHES, site.ordering != "plain" or site.bypasses_l1),
             (Detail.HAS_VALUE, site.value and is_small and (site.kind == "write" or exchanges)),
             (Detail.REPEATS_VALUE, is_fill),
             (Detail.EXCHANGES, exchanges),

@@ -14,7 +14,7 @@ from instrument import Site, ir
 from .accesses import COARSEST_SHIFT, UNKNOWN_ROOT, Access, Detail, Uses, ordering_of
 from .barriers import signals, waits
 from .phases import Phases
-from .program import is_block_barrier, is_fence
+from .program import is_fence
 from .roots import SHARED_SPACE, Argument
 
 _VARIABLES = Argument(-1)
@@ -37,12 +37,7 @@ IN_FUNCTIONS = Needs.CLOCKS | Needs.LEASE | Needs.CALLS
 
 
 def is_warp_barrier(site: Site) -> bool:
-    return site.kind == "warp" and site.operation.startswith("bar.warp")
-
-
-def allocates(site: Site) -> bool:
-    """Whether it takes memory from the device's heap. Its first argument is the size."""
-    return site.kind == "call" and site.operation in ("malloc", "__nv_aligned_device_malloc")
+    return site.collective == "sync"
 
 
 def uses_clusters(sites: Iterable[Site]) -> bool:
@@ -58,7 +53,7 @@ class Code:
     accesses: list[Access]
     checked: list[Access]
     needs: Needs = IN_FUNCTIONS
-    barrier_identities: dict[Site, ir.Value] = field(default_factory=dict)
+    tells_barriers_apart: bool = True
     barrier_numbers: dict[Site, int] = field(default_factory=dict)
 
     @property
@@ -67,8 +62,8 @@ class Code:
         return bool(self.accesses) or any(
             site.kind in ("barrier", "fence")
             or is_warp_barrier(site)
-            or allocates(site)
-            or (site.kind == "exit" and site.operation != "ret")
+            or site.is_allocation
+            or (site.kind == "exit" and site.instruction.opcode != "ret")
             for site in self.sites
         )
 
@@ -105,7 +100,7 @@ def plan_kernel(kernel: Code, callees: Sequence[Code]) -> dict[str, Any]:
     accesses = [access for code in codes for access in code.accesses]
     if _has_releases(sites, accesses):
         needs |= Needs.RELEASES
-    has_barriers = any(map(is_block_barrier, sites))
+    has_barriers = any(site.is_block_barrier for site in sites)
     has_flags = any(each.is_flag and each.site.kind != "write" for each in checked)
     if needs & (Needs.CALLS | Needs.RELEASES) or has_flags or any(map(is_warp_barrier, sites)):
         needs |= Needs.CLOCKS
@@ -131,7 +126,7 @@ def plan_kernel(kernel: Code, callees: Sequence[Code]) -> dict[str, Any]:
             for each in module.variables
             if each.address_space <= 1 and not each.is_constant and not each.section
         ),
-        "uses_heap": any(map(allocates, sites)),
+        "uses_heap": any(site.is_allocation for site in sites),
     }
 
 

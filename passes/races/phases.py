@@ -13,7 +13,6 @@ from itertools import combinations
 from instrument import Site, ir
 
 from .accesses import Access, Uses, conflict
-from .program import is_block_barrier
 
 _START = 0
 _MOST_BARRIERS = 200
@@ -21,13 +20,13 @@ _MOST_BARRIERS = 200
 
 class Phases:
     def __init__(self, kernel: ir.Function, sites: Sequence[Site]) -> None:
-        barriers = [site for site in sites if is_block_barrier(site) and not site.predicate]
+        barriers = [site for site in sites if site.is_block_barrier and not site.predicate]
         self.numbers = {site: number for number, site in enumerate(barriers, _START + 1)}
         """Equal for barriers that threads of one block may well meet at."""
         self._sites = sites
         self._flow = ir.ControlFlow(kernel)
         self._starts: dict[Site, frozenset[int]] = {}
-        is_regular = len(barriers) == sum(map(is_block_barrier, sites))
+        is_regular = len(barriers) == sum(site.is_block_barrier for site in sites)
         if not is_regular or len(barriers) > _MOST_BARRIERS:
             self.numbers = {}
         self._spread()

@@ -7,7 +7,6 @@ from functools import cached_property
 
 from instrument import Site, ir
 
-from .program import is_block_barrier
 from .roots import may_share_root
 
 _STEPS = ("add", "sub", "mul", "udiv", "sdiv", "shl", "lshr", "ashr", "getelementptr")
@@ -36,7 +35,7 @@ class PollingLoop:
     def _repeats(self, read: Site) -> bool:
         # Threads that saw different values would not all come back to the barrier.
         if read.space == "shared" and any(
-            is_block_barrier(site) and not site.instruction.reference for site in self._sites
+            site.is_block_barrier and not site.instruction.reference for site in self._sites
         ):
             return False
         assert read.instruction.block
@@ -111,6 +110,7 @@ class PollingLoop:
         if not self._holds(load):
             return
         base = ir.decompose(self._function, load.operands[0]).base
-        for store in (site.instruction for site in self._sites if site.operation == "store"):
+        writes = (site.instruction for site in self._sites if site.kind == "write")
+        for store in (each for each in writes if each.opcode == "store"):
             if ir.decompose(self._function, store.operands[1]).base == base:
                 yield store

@@ -32,25 +32,13 @@ def reached_from(kernel: ir.Function, sites: dict[ir.Function, list[Site]]) -> l
     return found
 
 
-def is_block_barrier(site: Site) -> bool:
-    """Whether every thread of the block must come, and waits."""
-    words = site.operation.split(".")
-    is_partial = site.value or "arrive" in words or "mbarrier" in words
-    return site.kind == "barrier" and site.scope == "block" and not is_partial
-
-
 def is_cluster_barrier(site: Site) -> bool:
-    return site.kind == "barrier" and site.operation.startswith("barrier.cluster")
+    return site.barrier == "cluster"
 
 
 def is_fence(site: Site) -> bool:
     """Whether it is a fence that orders ordinary accesses for other threads."""
-    is_special = "mbarrier" in site.operation
-    return site.kind == "fence" and site.scope not in ("none", "thread") and not is_special
-
-
-def ends_thread(site: Site) -> bool:
-    return site.kind == "exit" and (site.function.is_kernel or site.operation != "ret")
+    return site.kind == "fence" and site.scope not in ("none", "thread") and not site.barrier
 
 
 @contextmanager

@@ -16,9 +16,7 @@ from .flags import Flags
 from .kernels import Code, Needs
 from .program import (
     around,
-    ends_thread,
     i32,
-    is_block_barrier,
     is_cluster_barrier,
     is_fence,
     reached_from,
@@ -96,21 +94,15 @@ class Racecheck(Tool):
 
 def _identify_barriers(codes: list[Code]) -> None:
     """If one of a kernel's cannot be told from the others, then all count as one."""
-    unknown = set()
+    unknown, is_shared = set(), False
     for code in codes:
-        own = [s for s in code.sites if barriers.signals(s) or barriers.waits(s)]
-        for site in (each for each in own if not is_cluster_barrier(each)):
-            if identity := barriers.identity_of(site, own):
-                code.barrier_identities[site] = identity
-            else:
-                unknown.add(code.function)
-    is_shared = any(
-        not code.function.is_kernel and (code.barrier_identities or code.function in unknown)
-        for code in codes
-    )
+        for site in code.sites:
+            if (barriers.signals(site) or barriers.waits(site)) and not is_cluster_barrier(site):
+                is_shared |= not code.function.is_kernel
+                if not site.barrier_id:
+                    unknown.add(code.function)
     for code in codes:
-        if code.function in unknown or (unknown and is_shared):
-            code.barrier_identities.clear()
+        code.tells_barriers_apart = not (code.function in unknown or (unknown and is_shared))
 
 
 def _describe(access: Access) -> list[object]:
@@ -124,7 +116,7 @@ def _describe(access: Access) -> list[object]:
 
 
 def _insert(context: Context, functions: list[Code], instrumented: list[Code]) -> None:
-    _identify_barriers([*functions, *instrumented])  # now, since guards replace the values of loads
+    _identify_barriers([*functions, *instrumented])
     count = 0
     for code in functions:
         start = ir.Builder.at_start(code.function.blocks[0])
@@ -159,10 +151,10 @@ class _Calls:
             if access.writes_flag or access.reads_flag:
                 self._signal_by(access)
         for site in code.sites:
-            if ends_thread(site):
+            if site.ends_thread:
                 with site.when_active() as builder:
                     self._call(builder, "exit", self._needs)
-            elif is_block_barrier(site):
+            elif site.is_block_barrier:
                 number = code.barrier_numbers.get(site, 0)
                 with around(site) as (first, second):
                     self._call(first, "arrive", self._needs, i32(number))
@@ -170,7 +162,7 @@ class _Calls:
             elif kernels.is_warp_barrier(site) and site.value:
                 with site.when_active() as builder:
                     self._call(builder, "sync_lanes", site.value(builder))
-            elif kernels.allocates(site):
+            elif site.is_allocation:
                 call = site.instruction
                 self._call(site.after(), "allocate", call.value, call.arguments[0])
             elif self._tracks_releases:
@@ -222,8 +214,8 @@ class _Calls:
                 self._call_for_barrier(second, "wait", site)
 
     def _call_for_barrier(self, builder: ir.Builder, name: str, site: Site) -> None:
-        identity = self._code.barrier_identities.get(site)
-        key = barriers.build_key(builder, site, identity) if identity else i32(0)
+        identity = site.barrier_id if self._code.tells_barriers_apart else None
+        key = identity(builder) if identity else i32(0)
         self._call(builder, name, i32(barriers.detail_of(site)), key)
 
 

@@ -1,19 +1,18 @@
-"""Reads the operands of a shuffle, from an intrinsic or from inline PTX."""
+"""Says which values a shuffle's result is made from."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from instrument import Site, ir
 
-from .assembly import operands_of, value_of
-
-MODES = ("up", "down", "bfly", "idx")  # as `Mode` in synccheck.cu
+MODES = ("up", "down", "xor", "index")  # in the order of `Mode` in synccheck.cu
 
 
 @dataclass(frozen=True)
-class Shuffle:
+class ShuffleInputs:
+    """The values that go into a shuffle, whose taints its result may get."""
+
     mode: int
     lane: ir.Value
     clamp: ir.Value
@@ -24,25 +23,22 @@ class Shuffle:
 
 
 def is_shuffle(site: Site) -> bool:
-    return site.kind == "warp" and site.operation.startswith("shfl.sync")
+    return site.collective == "shuffle" and site.has_mask
 
 
-def decode(site: Site, siblings: Sequence[Site]) -> Shuffle | None:
-    """None if its operands cannot be read."""
-    call = site.instruction
-    mode = next(MODES.index(word) for word in site.operation.split(".") if word in MODES)
-    if not call.assembly:
-        _, value, lane, clamp = call.arguments
-        return Shuffle(mode, lane, clamp, (value,), (lane,))
-    operands = operands_of(site, siblings)[1:4]
-    if site.predicate or len(operands) < 3:
+def inputs_of(site: Site, builder: ir.Builder) -> ShuffleInputs | None:
+    """Returns None if the shuffle's source lane cannot be read."""
+    call, shuffle = site.instruction, site.shuffle
+    if site.predicate or not (shuffle and shuffle.lane and shuffle.clamp):
         return None
-    sent, source, limit = (value_of(call, text) for text in operands)
-    if not (source and limit and source.type == limit.type == ir.I32):
+    mode, lane, clamp = MODES.index(shuffle.mode), shuffle.lane(builder), shuffle.clamp(builder)
+    if not lane.type == clamp.type == ir.I32:
         return None
-    if not sent:
-        return Shuffle(mode, source, limit, tuple(call.arguments), (source,))
-    others = list(call.arguments)
-    if sent in others:
-        others.remove(sent)
-    return Shuffle(mode, source, limit, (sent,), tuple(others))
+    if not shuffle.value:
+        return ShuffleInputs(mode, lane, clamp, tuple(call.arguments), (lane,))
+    sent, kept = shuffle.value(builder), [lane]
+    if call.assembly:  # which may go on to combine the result with its other inputs
+        kept = list(call.arguments)
+        if sent in kept:
+            kept.remove(sent)
+    return ShuffleInputs(mode, lane, clamp, (sent,), tuple(kept))

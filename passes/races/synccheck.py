@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
+from typing import get_args
 
 from instrument import Context, Site, Tool, ir
+from instrument.sites import Collective
 
 from .program import (
     around,
-    ends_thread,
     i32,
-    is_block_barrier,
     is_cluster_barrier,
     reached_from,
     sites_by_function,
 )
 from .returns import early_returns
-from .shuffles import MODES, decode, is_shuffle
+from .shuffles import MODES, inputs_of, is_shuffle
 from .spread import Spread, spread_from_shuffles
 from .taints import Exchange, Taints, exchange_taint
 
@@ -42,7 +41,7 @@ class Synccheck(Tool):
             kernel: list(early_returns(kernel, sites[kernel]))
             for kernel in module.kernels
             if any(
-                (site in meetings or _has_mask(site)) and self.selects(site)
+                (site in meetings or site.has_mask) and self.selects(site)
                 for function in reached_from(kernel, sites)
                 for site in sites[function]
             )
@@ -51,19 +50,15 @@ class Synccheck(Tool):
             context.inside_guards(partial(_insert, context, sites, kernels, meetings))
 
 
-def _has_mask(site: Site) -> bool:
-    return site.kind == "warp" and "sync" in site.operation
-
-
 def _meetings(sites: Sequence[Site]) -> dict[Site, Site]:
     """Where all of a block's threads must arrive, and where each then waits for the others."""
-    found = {site: site for site in sites if is_block_barrier(site)}
+    found = {site: site for site in sites if site.is_block_barrier}
     barriers = [site for site in sites if site.kind == "barrier"]
     pairs = {
         first: second
         for first, second in pairwise(barriers)
-        if is_cluster_barrier(first) and "arrive" in first.operation
-        if is_cluster_barrier(second) and "wait" in second.operation
+        if is_cluster_barrier(first) and first.role == "arrive"
+        if is_cluster_barrier(second) and second.role == "wait"
         if first.instruction.block is second.instruction.block and not first.predicate
     }
     # Some threads could be at a pair while others are at halves that lie apart.
@@ -77,17 +72,17 @@ def _insert(
     meetings: dict[Site, Site],
 ) -> None:
     sites = {f: own for f, own in sites.items() if f in kernels or not f.is_kernel}
-    checks = {function: _Checks(context, function, own) for function, own in sites.items()}
+    checks = {function: _Checks(context, function) for function in sites}
     for function, own in sites.items():
         check = checks[function]
         for block in kernels.get(function, ()):
             ir.Builder.at_start(block).call("synccheck_return_early", [check.posts])
         for site in own:
-            if ends_thread(site):
+            if site.ends_thread:
                 check.exit(site)
             elif site in meetings:
                 check.barrier(site, meetings[site])
-            elif _has_mask(site):
+            elif site.has_mask:
                 check.mask(site)
     spreads = spread_from_shuffles(sites)
     returning = {function for function, spread in spreads.items() if spread.returns}
@@ -100,9 +95,8 @@ def _insert(
 class _Checks:
     """Puts the checks of barriers and masks into one function."""
 
-    def __init__(self, context: Context, function: ir.Function, sites: list[Site]) -> None:
+    def __init__(self, context: Context, function: ir.Function) -> None:
         self._context, self._function = context, function
-        self._shuffles = list(filter(is_shuffle, sites))
         self.exchanges: dict[ir.Instruction, list[Exchange]] = defaultdict(list)
 
     @cached_property
@@ -116,11 +110,10 @@ class _Checks:
     def exit(self, site: Site) -> None:
         posts = self.posts
         with site.when_active() as builder:
-            builder.call("synccheck_exit", [posts, i32(site.operation != "ret")])
+            builder.call("synccheck_exit", [posts, i32(site.instruction.opcode != "ret")])
 
     def barrier(self, arrival: Site, wait: Site) -> None:
-        words = arrival.operation.split(".")
-        is_aligned = (words[0] == "bar" or "aligned" in words) and arrival is wait
+        is_aligned = arrival.issuer == "warp" and arrival is wait
         arguments = [self.posts, self.number(arrival), i32(is_aligned)]
         with around(arrival) as (first, second):
             first.call("synccheck_arrive", arguments)
@@ -131,7 +124,7 @@ class _Checks:
             self._give_up(site, "mask")
             return
         # Lanes may meet from different lines, but only in the same kind of operation.
-        operation = zlib.crc32(site.operation.partition(".")[0].encode()) >> 1
+        operation = get_args(Collective).index(site.collective)
         arguments = [self.posts, self.number(site)]
         with site.when_active() as builder:
             mask = site.value(builder)
@@ -139,10 +132,10 @@ class _Checks:
             if is_shuffle(site):
                 self._source(site, builder, members)
         if not site.instruction.assembly:
-            site.instruction.set_argument(int(site.operation.startswith("redux")), members)
+            site.instruction.set_argument(int(site.collective == "reduce"), members)
 
     def _source(self, site: Site, builder: ir.Builder, members: ir.Value) -> None:
-        if shuffle := decode(site, self._shuffles):
+        if shuffle := inputs_of(site, builder):
             self.exchanges[site.instruction].append((site, shuffle, members))
             return
         self._give_up(site, "source lane")

@@ -14,14 +14,14 @@ from functools import reduce
 from instrument import Site, ir
 
 from .program import i32
-from .shuffles import Shuffle
+from .shuffles import ShuffleInputs
 from .slots import Slot, is_bulk, size_of
 from .spread import Spread
 
 _CLEAN = i32(0)
 _RESULT = 31  # the bit for what a function returns; those below it are for its arguments
 
-Exchange = tuple[Site, Shuffle, ir.Value]
+Exchange = tuple[Site, ShuffleInputs, ir.Value]
 """A shuffle, and the lanes that came to it."""
 
 

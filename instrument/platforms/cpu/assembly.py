@@ -7,50 +7,15 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from instrument import ir
-from instrument.dialects import ptx_syntax as ptx
 from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import Emitter, Unsupported, Word, join
 from instrument.platforms.cpu.special_registers import read_special_register
-
-
-@dataclass(frozen=True)
-class PtxType:
-    element: str
-    """Its name without the `x2` of a packed type."""
-    element_bits: int
-    count: int = 1
-
-    @property
-    def bits(self) -> int:
-        return self.element_bits * self.count
-
-    @property
-    def signed(self) -> bool:
-        return self.element[0] == "s"
-
-    @property
-    def is_real(self) -> bool:
-        return self.element in abi.FORMATS
-
-
-_ELEMENT_BITS = {
-    **{f"{kind}{bits}": bits for kind in "bus" for bits in (8, 16, 32, 64)},
-    "pred": 1,
-    "b128": 128,
-    "f16": 16,
-    "bf16": 16,
-    "f32": 32,
-    "tf32": 32,
-    "f64": 64,
-}
-TYPES = {name: PtxType(name, bits) for name, bits in _ELEMENT_BITS.items()}
-TYPES |= {f"{name}x2": PtxType(name, 16, 2) for name in ("f16", "bf16", "s16", "u16")}
-TYPES |= {f"{name}x2": PtxType(name, 8, 2) for name in ("e4m3", "e5m2")}
-PRED, U32, U64 = TYPES["pred"], TYPES["u32"], TYPES["u64"]
+from instrument.ptx import syntax as ptx
+from instrument.ptx.instructions import PRED, TYPES, U64
+from instrument.ptx.instructions import Type as PtxType
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "sdiv", "<<": "shl", ">>": "ashr"}
 _ARITHMETIC |= {"&": "and", "|": "or", "^": "xor"}
@@ -204,7 +169,7 @@ class Program:
 
     def _argument(self, index: int) -> Word:
         word = self.code.word(self._call.arguments[index])
-        is_offset = word.type == abi.SHARED_POINTER
+        is_offset = word.type in (abi.SHARED_POINTER, abi.CLUSTER_POINTER)
         return self.code.shared_offset(word) if is_offset else word.as_integer()
 
     def _binding(self, placeholder: ptx.Placeholder) -> ptx.Binding:

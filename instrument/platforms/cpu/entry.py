@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from instrument import ir
 from instrument.analysis.calls import CallGraph
-from instrument.platforms.cpu import abi, intrinsics
+from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import PURE_FUNCTIONS, Emitter
 from instrument.platforms.cpu.shared_memory import round_up
+from instrument.ptx import intrinsics
 
 _CONVENTION = ("byval(", "align ", "zeroext", "signext")
 

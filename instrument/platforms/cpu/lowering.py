@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from instrument import ir
-from instrument.dialects import ptx_syntax as ptx
-from instrument.platforms.cpu import abi, children, intrinsics
+from instrument.platforms.cpu import abi, children
 from instrument.platforms.cpu.assembly import Program, Registers
 from instrument.platforms.cpu.emitter import Emitter, Unsupported
 from instrument.platforms.cpu.ptx_integer import divide, shift
 from instrument.platforms.cpu.ptx_real import to_integer
 from instrument.platforms.cpu.ptx_threads import active_lanes
+from instrument.ptx import intrinsics
+from instrument.ptx import syntax as ptx
 
 _LIBRARY = {
     "vprintf": "vprintf",
@@ -99,18 +100,12 @@ def _lower_ptx(
 
 def _lower_intrinsic(call: ir.Instruction, registers: Registers) -> ir.Value | None:
     name = call.callee or ""
-    if name.startswith(intrinsics.PREFIX + "ldu."):
-        return ir.Builder.before(call).load(call.type, call.arguments[0])
     if name.startswith(intrinsics.PREFIX + "internal.addrspace.wrap"):
         return ir.Builder.before(call).convert(call.arguments[0], call.type)
-    type = call.type
-    results = type.fields if isinstance(type, ir.StructType) else () if type == ir.VOID else (type,)
-    template = intrinsics.as_ptx(name, results, [argument.type for argument in call.arguments])
-    bindings = [ptx.Binding("", index, None) for index in range(len(results))]
-    bindings += [ptx.Binding("", None, index) for index in range(len(call.arguments))]
     try:
-        if template:
-            return Program(call, ptx.parse(template), bindings, registers).lower()
+        if assembly := intrinsics.as_assembly(call):
+            statements = ptx.parse(assembly.template)
+            return Program(call, statements, ptx.bindings(assembly), registers).lower()
     except (Unsupported, ptx.PTXSyntaxError):
         pass
     raise Unsupported(f"the intrinsic {name}")

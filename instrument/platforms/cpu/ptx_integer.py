@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from instrument import ir
-from instrument.platforms.cpu.assembly import PRED, TYPES, U32, Step, instruction
+from instrument.platforms.cpu.assembly import Step, instruction
 from instrument.platforms.cpu.emitter import Word, join
+from instrument.ptx.instructions import PRED, TYPES, U32
 
 # For each value of the selector's two low bits, the four bytes that a `prmt` mode picks.
 _PERMUTATIONS = {

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from instrument import ir
 from instrument.platforms.cpu import abi
-from instrument.platforms.cpu.assembly import U32, U64, PtxType, Step, instruction
+from instrument.platforms.cpu.assembly import Step, instruction
 from instrument.platforms.cpu.emitter import Emitter, Word, join
+from instrument.ptx.instructions import U32, U64
+from instrument.ptx.instructions import Type as PtxType
 
 SHARED = ("shared", "shared::cta", "shared::cluster")
 _OTHER_SPACES = ("global", "local", "const", "param", "param::entry")

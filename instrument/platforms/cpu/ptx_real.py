@@ -10,9 +10,10 @@ from collections.abc import Callable
 
 from instrument import ir
 from instrument.platforms.cpu import abi
-from instrument.platforms.cpu.assembly import PtxType, Step, instruction
+from instrument.platforms.cpu.assembly import Step, instruction
 from instrument.platforms.cpu.emitter import Word, join, type_suffix
 from instrument.platforms.cpu.ptx_integer import clamp, write_comparison
+from instrument.ptx.instructions import Type as PtxType
 
 HALF = ir.FloatType("half")
 _NATIVE = {"f32": ir.FLOAT, "f64": ir.DOUBLE}

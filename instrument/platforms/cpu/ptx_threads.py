@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from instrument import ir
-from instrument.dialects import ptx_syntax as ptx
 from instrument.platforms.cpu.abi import FORMATS, WarpOperation
-from instrument.platforms.cpu.assembly import PRED, U32, Step, instruction
+from instrument.platforms.cpu.assembly import Step, instruction
 from instrument.platforms.cpu.emitter import Emitter, Word, join
 from instrument.platforms.cpu.ptx_memory import address
+from instrument.ptx import syntax as ptx
+from instrument.ptx.instructions import PRED, U32
 
 
 def active_lanes(code: Emitter) -> Word:

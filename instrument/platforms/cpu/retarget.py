@@ -14,7 +14,6 @@ from instrument.platforms.cpu import (
     convergence,
     debug_view,
     entry,
-    intrinsics,
     lowering,
     polling,
 )
@@ -22,6 +21,7 @@ from instrument.platforms.cpu.descriptor import KernelRecord, add_descriptor, ma
 from instrument.platforms.cpu.shared_memory import SharedMemory, unlock_atomics
 from instrument.platforms.cpu.stack import Stacks
 from instrument.platforms.cuda.frontend import directives
+from instrument.ptx import intrinsics
 from instrument.support.errors import InstrumentError
 from instrument.support.names import demangle
 

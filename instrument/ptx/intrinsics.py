@@ -1,11 +1,10 @@
-"""Spells each NVVM intrinsic as the PTX that it stands for, so that one lowering serves both."""
+"""Spells NVVM's intrinsics as the PTX that they stand for, so that one table serves both."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from instrument import ir
-from instrument.platforms.cpu import abi
 
 PREFIX = "llvm.nvvm."
 
@@ -49,16 +48,37 @@ _FIXED = {
     "nanosleep": "nanosleep.u32 $0",
     "is_explicit_cluster": "mov.pred $0, %is_explicit_cluster",
     "mbarrier.pending.count": "mbarrier.pending_count.b64 $0, $1",
+    "st.bulk": "st.bulk [$0], $1, $2",
+    "st.bulk.shared.cta": "st.bulk.shared::cta [$0], $1, $2",
 }
-# PTX joins these words with an underscore, which an intrinsic's name cannot hold.
+# Each with its spaces. A cache hint changes nothing that we describe, so it is left out.
+_ON_MBARRIER = "mbarrier::complete_tx::bytes [$0], [$2], $3, [$1]"
+_BULK_COPIES = {
+    "global.to.shared.cluster": f"shared::cluster.global.{_ON_MBARRIER}",
+    "global.to.shared.cta": f"shared::cta.global.{_ON_MBARRIER}",
+    "shared.cta.to.cluster": f"shared::cluster.shared::cta.{_ON_MBARRIER}",
+    "shared.cta.to.global": "global.shared::cta.bulk_group [$0], [$1], $2",
+    "prefetch.L2": "prefetch.L2.global [$0], $1",
+}
+_FIXED |= {f"cp.async.bulk.{name}": f"cp.async.bulk.{ptx}" for name, ptx in _BULK_COPIES.items()}
+# An intrinsic's name has a dot wherever PTX has `_` or `::`.
 _JOINED = (
     *("commit.group", "wait.group", "wait.all", "arrive.drop", "expect.tx", "complete.tx"),
     *("test.wait", "try.wait"),
 )
+_RESPELLED = {joined: joined.replace(".", "_") for joined in _JOINED}
+_RESPELLED |= {"sync_restrict.": "sync_restrict::", "space.": "shared::", "scope.": ""}
+_CONSTRAINTS = {1: "b", 16: "h", 32: "r", 64: "l"}
+# These take a pointer, but neither read nor write through it.
+_HARMLESS = (
+    *("mapa", "getctarank", "reflect", "ptr.", "move.", "internal.addrspace", "compiler."),
+    "texsurf.handle",
+)
+_TEXTURES = ("tex.", "tld4.", "suld.", "sust.")
 
 
 def special_register(name: str) -> str | None:
-    """The register that an intrinsic reads, without its `%`."""
+    """Returns the register that an intrinsic reads, without its `%`."""
     register = name.removeprefix(PREFIX + "read.ptx.sreg.")
     if register == name:
         return None
@@ -66,24 +86,52 @@ def special_register(name: str) -> str | None:
     return stem.replace(".", "_") + axis
 
 
-def as_ptx(name: str, results: Sequence[ir.Type], arguments: Sequence[ir.Type]) -> str | None:
-    """A template whose placeholders are the results and then the arguments."""
-    if register := special_register(name):
+def as_assembly(call: ir.Instruction) -> ir.InlineAssembly | None:
+    """Returns the asm statement that does what a call of an intrinsic does, if we know one."""
+    type = call.type
+    results = type.fields if isinstance(type, ir.StructType) else () if type == ir.VOID else (type,)
+    if not (template := _template(call, results)):
+        return None
+
+    def constraint(type: ir.Type) -> str:
+        return _CONSTRAINTS.get(call.function.module.layout.bits(type), "q")
+
+    constraints = [f"={constraint(each)}" for each in results]
+    constraints += (constraint(each.type) for each in call.arguments)
+    return ir.InlineAssembly(f"{template};", tuple(constraints), has_side_effects=False)
+
+
+def may_access_memory(call: ir.Instruction) -> bool:
+    """Returns whether an intrinsic that has no spelling might read or write the program's data."""
+    name = (call.callee or "").removeprefix(PREFIX)
+    takes_pointer = any(isinstance(each.type, ir.PointerType) for each in call.arguments)
+    return name.startswith(_TEXTURES) or (takes_pointer and not name.startswith(_HARMLESS))
+
+
+def _template(call: ir.Instruction, results: Sequence[ir.Type]) -> str | None:
+    """Returns a template whose placeholders are the results and then the arguments."""
+    if register := special_register(call.callee or ""):
         return f"mov.b64 $0, %{register}"
-    name = name.removeprefix(PREFIX)
+    name, arguments = (call.callee or "").removeprefix(PREFIX), [a.type for a in call.arguments]
+    if name == "cp.async.bulk.global.to.shared.cluster" and call.arguments[6].as_int:
+        return _FIXED[name].replace(" ", ".multicast::cluster ", 1) + ", $4"
     if name in _FIXED:
         return _FIXED[name]
+    if name.startswith("ldu.global."):
+        return f"ldu.global.b{8 * call.function.module.layout.store_size(call.type)} $0, [$1]"
     operands = [f"${index}" for index in range(len(results) + len(arguments))]
     for index, type in enumerate(arguments, len(results)):
         if isinstance(type, ir.PointerType) and not name.startswith("isspacep"):
             operands[index] = f"[${index}]"
-    mnemonic = _arithmetic(name) or _memory(name, results, arguments) or _threads(name)
+    mnemonic = _arithmetic(name) or _memory(name, results) or _threads(name)
     if name.startswith("ldmatrix"):
         operands[: len(results)] = ["{" + ", ".join(operands[: len(results)]) + "}"]
     elif name.startswith("stmatrix"):
         operands[1:] = ["{" + ", ".join(operands[1:]) + "}"]
     elif len(results) == 2:
         operands[:2] = ["$0|$1"]
+    elif name.startswith("mbarrier.arrive") and not results:
+        operands.insert(0, "_")
     if name.startswith(("vote", "match")):
         operands[1:] = operands[:0:-1]  # the mask comes first here, and last in PTX
     elif name.startswith("shfl.sync"):
@@ -117,26 +165,26 @@ def _arithmetic(name: str) -> str | None:
     return None
 
 
-def _memory(name: str, results: Sequence[ir.Type], arguments: Sequence[ir.Type]) -> str | None:
+def _memory(name: str, results: Sequence[ir.Type]) -> str | None:
     head, *words = name.split(".")
-    if head in ("membar", "fence", "prefetch", "prefetchu", "applypriority", "discard"):
-        return name.replace("scope.", "")
     if head == "isspacep":
         return ".".join([head, "::".join(words)])
-    if head == "atomic":
-        type = results[0]
-        assert isinstance(type, ir.IntType | ir.FloatType)
+    if head == "atomic" and isinstance(type := results[0], ir.IntType | ir.FloatType):
         # The name of a scoped minimum or maximum does not say whether it is signed. LLVM's own
         # back end takes it as signed.
-        return f"atom.{words[0]}.{'f' if words[2] == 'f' else 's'}{type.bits}"
+        return f"atom.{words[3]}.{words[0]}.{'f' if words[2] == 'f' else 's'}{type.bits}"
     if head in ("ldmatrix", "stmatrix"):
         return ".".join([head, *words[:-1]])
-    if head not in ("mbarrier", "cp") or ("bulk" in words and "group" not in words):
+    if head in ("prefetch", "prefetchu", "applypriority", "discard"):
+        return name
+    if name.startswith("cp.async.bulk.tensor.prefetch."):
+        return "cp.async.bulk.prefetch.tensor"
+    is_other_bulk_copy = "bulk" in words and "group" not in words
+    if head not in ("membar", "fence", "mbarrier", "cp") or is_other_bulk_copy:
         return None
-    for joined in _JOINED:
-        name = name.replace(joined, joined.replace(".", "_"))
-    kept = [w for w in name.split(".") if w not in ("scope", "space", "tl", "s", "4", "8", "16")]
-    return ".".join([*kept, *["shared"] * (abi.SHARED_POINTER in arguments)])
+    for written, in_ptx in _RESPELLED.items():
+        name = name.replace(written, in_ptx)
+    return ".".join(word for word in name.split(".") if word not in ("tl", "s", "4", "8", "16"))
 
 
 def _threads(name: str) -> str | None:
@@ -147,7 +195,7 @@ def _threads(name: str) -> str | None:
         return ".".join([head, *(word for word in words if word not in ("all", "count"))])
     if head in ("shfl", "match"):
         return ".".join([head, *words[:-1], "b" + words[-1][1:3]])
-    if head == "redux" and words[1][0] != "f":
-        operation = words[1]
-        return f"redux.sync.{operation.removeprefix('u')}.{'u32' if operation[0] == 'u' else 's32'}"
+    if head == "redux":
+        type = {"u": "u32", "f": "f32"}.get(words[1][0], "s32")
+        return ".".join([head, "sync", words[1].lstrip("uf"), *words[2:], type])
     return None
