@@ -17,16 +17,17 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from instrument import ir
+from instrument import ir, platforms
 from instrument.ir import llvm
-from instrument.pipeline.device import DeviceBuild
+from instrument.pipeline.device import compile_device
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
-from instrument.pipeline.table import Table
 from instrument.platforms.cuda import frontend as cuda
 from instrument.platforms.cuda import host
+from instrument.platforms.cuda.sdk import find_cuda
 from instrument.plugin.loading import load_all
-from instrument.toolchain import Toolchain
+from instrument.toolchain import find_host_compiler
+from instrument.toolchain.clang import find_clang
 from instrument.toolchain.flags import sort_flags
 
 WORKLOADS = Path(__file__).resolve().parent / "workloads"
@@ -50,25 +51,23 @@ def seconds(*commands: Command) -> tuple[float, float]:
     return end[0] - start[0], end[1] - start[1]
 
 
-def plain_build(toolchain: Toolchain, source: Path, flags: Sequence[str]) -> list[Command]:
-    toolkit, compiled = toolchain.cuda, source.with_suffix(".o")
+def plain_build(source: Path, flags: Sequence[str]) -> list[Command]:
+    toolkit, compiled = find_cuda(), source.with_suffix(".o")
     options = [f"--cuda-path={toolkit.root}", f"--cuda-gpu-arch={ARCH}", "--no-offload-new-driver"]
     options += (f"-isystem{folder}" for folder in toolkit.include_directories)
     libraries = toolkit.library_directory / "libcudart_static.a", "-pthread", "-ldl", "-lrt"
     return [
-        [*toolchain.clang.command, *options, *flags, "-w", "-c", source, "-o", compiled],
-        [toolchain.host_compiler, compiled, *libraries, "-o", source.with_suffix(".plain")],
+        [*find_clang().command, *options, *flags, "-w", "-c", source, "-o", compiled],
+        [find_host_compiler(), compiled, *libraries, "-o", source.with_suffix(".plain")],
     ]
 
 
 def compare_with_clang(sources: Sequence[Path], tool: str, rounds: int, folder: Path) -> None:
-    toolchain = Toolchain()
-
     def new_copy(source: Path) -> tuple[list[Command], Command]:
         copy = Path(shutil.copy(source, folder / f"{uuid.uuid4().hex}.cu"))
         flags = ["-O3", f"-I{source.resolve().parent}"]
         ours = [sys.executable, "-m", "instrument", "build", "--tool", tool, "--arch", ARCH]
-        return plain_build(toolchain, copy, flags), [*ours, *flags, copy, "-o", folder / "ours"]
+        return plain_build(copy, flags), [*ours, *flags, copy, "-o", folder / "ours"]
 
     seconds(new_copy(WORKLOADS / "triad.cu")[1])  # puts our runtime and the tool in the cache
     print(f"| Source | clang, s | {tool}, s | Ratio | Ratio of CPU time | Built again, s |")
@@ -96,18 +95,16 @@ def multiplied(text: str, copies: int) -> str:
 
 
 def measure_growth(scales: Sequence[int], tool: str) -> None:
-    job = Job(WORKLOADS / "thrust_sort.cu", Toolchain(), sort_flags(["-O3"])[1], (ARCH,))
+    job = Job(WORKLOADS / "thrust_sort.cu", platforms.find("gpu"), sort_flags(["-O3"])[1], (ARCH,))
     recipe = Recipe(load_all([tool]), "gpu")
     sides = cuda.device_ir(job, ARCH, for_tools=True).text, cuda.host_ir(job).text
     print("\n| Copies | IR, MB | Sites | Python, CPU s | A copy | With LLVM, s | A copy |")
     print("|---" * 7 + "|")
     for scale in scales:
         on_device, on_host = (multiplied(text, scale) for text in sides)
-        table = Table(job, "gpu", [])
-        stage = DeviceBuild(job, recipe, ARCH, table)
-        stage.compile_hooks()
+        recipe.hook_libraries(job, ARCH)  # puts them in the cache
         start = time.process_time(), time.perf_counter()
-        stage.run(on_device)
+        table = compile_device(job, recipe, {ARCH: on_device}.get).table
         host.instrument_host(on_host, job, recipe, table, None)
         table.encode()
         python, whole = time.process_time() - start[0], time.perf_counter() - start[1]

@@ -16,7 +16,7 @@ import time
 import uuid
 from pathlib import Path
 
-from instrument.toolchain import Toolchain
+from instrument.toolchain.clang import find_clang
 
 COMPILER = Path(sys.executable).with_name("instrument-cc")
 # The time, and the ticks of processor time that the caller has used so far.
@@ -32,7 +32,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         source, stamps, clang = Path(name, "k.cu"), Path(name, "stamps"), Path(name, "clang")
-        real = shlex.quote(str(Toolchain().clang.path))
+        real = shlex.quote(str(find_clang().path))
         clang.write_text(f'#!/bin/sh\n{STAMP}\nexec {real} "$@"\n')
         clang.chmod(0o755)
         settings = {"INSTRUMENT_TOOLS": arguments.tool, "INSTRUMENT_CLANG": str(clang)}

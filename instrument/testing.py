@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from instrument import ir
-from instrument.pipeline.device import DeviceBuild
+from instrument import ir, platforms
+from instrument.pipeline import device
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
-from instrument.pipeline.table import Table
-from instrument.platforms.cuda import bitcode
-from instrument.platforms.cuda import frontend as cuda
-from instrument.platforms.cuda.build import Request, build
+from instrument.pipeline.request import Request
+from instrument.platforms.cuda import bitcode, frontend
+from instrument.platforms.cuda.build import build
 from instrument.platforms.cuda.lowering import DEFAULT_ARCH
 from instrument.plugin.loading import ToolSpec, load_all
 from instrument.plugin.tool import Pass
@@ -25,7 +24,6 @@ from instrument.run import running
 from instrument.support import cache
 from instrument.support.errors import InstrumentError
 from instrument.support.files import write_atomically
-from instrument.toolchain import Toolchain
 from instrument.toolchain.flags import sort_flags
 
 __all__ = ["IR", "Harness", "Program", "Run"]
@@ -78,7 +76,7 @@ class Run:
         for each in self.findings:
             if each.kind == kind and line in (None, each.line) and each.file.endswith(file):
                 return each
-        place = f" in {file}" * bool(file) + f" at line {line}" * (line is not None)
+        place = (f" in {file}" if file else "") + ("" if line is None else f" at line {line}")
         raise AssertionError(f"no {kind} finding{place}\n{self!r}")
 
     def __repr__(self) -> str:
@@ -177,7 +175,7 @@ class Harness:
         given = sort_flags(flags)[1]
         # A suite builds many small programs with the same flags, so their headers are parsed once.
         # That adds unused declarations to debug information, so debug builds go the ordinary way.
-        precompiles = not given.debug and not cuda.may_replace_headers(given)
+        precompiles = not given.debug and not frontend.may_replace_headers(given)
         request = Request(
             files, given, plugins, hooks_file, self.device, precompiles_headers=precompiles
         )
@@ -204,16 +202,22 @@ class Harness:
     ) -> IR:
         """From CUDA, or from a `.ll` or `.bc` file. Hooks are called but not yet linked."""
         file = self._file(source)
-        job = Job(file, Toolchain(), sort_flags(flags)[1], (DEFAULT_ARCH,))
-        stage = DeviceBuild(
-            job, Recipe(self._load(tools), "gpu"), DEFAULT_ARCH, Table(job, "gpu", [])
-        )
-        stage.compile_hooks()
+        job = Job(file, platforms.find("gpu"), sort_flags(flags)[1], (DEFAULT_ARCH,))
         is_ir = file.suffix in bitcode.IR_SUFFIXES
-        given = (
-            bitcode.load(file) if is_ir else cuda.device_ir(job, DEFAULT_ARCH, for_tools=True).text
+
+        def front_end(arch: str) -> str:
+            return (
+                bitcode.load(file) if is_ir else frontend.device_ir(job, arch, for_tools=True).text
+            )
+
+        unit = device.compile_device(
+            job,
+            Recipe(self._load(tools), "gpu"),
+            front_end,
+            is_whole_program=not is_ir,
+            stages=device.stages_through(device.run_tools_on_optimised),
         )
-        return IR(str(stage.instrument(stage.prepare(given, is_whole_program=not is_ir))))
+        return IR(unit.code[0].text)
 
     def _load(self, tools: Sequence[ToolSpec]) -> list[Pass]:
         def located(spec: ToolSpec) -> ToolSpec:

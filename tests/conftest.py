@@ -3,7 +3,7 @@
 import pytest
 
 from instrument.platforms.sycl.sdk import find_dpcpp
-from instrument.toolchain import find_clang
+from instrument.toolchain.clang import find_clang
 
 # Each has a quicker sibling that always runs, and runs itself on a GPU or with --slow.
 SLOW = {

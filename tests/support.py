@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from instrument.platforms.cuda.build import choose_archs
-from instrument.toolchain import Toolchain
+from instrument.platforms.cuda.sdk import find_cuda
 
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAMS = ROOT / "tests" / "programs"
@@ -46,7 +46,7 @@ def program(*names):
 
 def nvcc(*words):
     """Run NVIDIA's own compiler, for the GPU that is present."""
-    cuda, (arch,) = Toolchain().cuda, choose_archs([], "gpu")
+    cuda, (arch,) = find_cuda(), choose_archs([], "gpu")
     command = [
         program(cuda.program("nvcc"), "nvcc"),
         f"-arch={arch}",

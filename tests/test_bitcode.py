@@ -7,7 +7,8 @@ import subprocess
 import pytest
 from support import PROGRAMS, ROOT, cli, program, refusal
 
-from instrument.toolchain import find_clang, find_cuda
+from instrument.platforms.cuda.sdk import find_cuda
+from instrument.toolchain.clang import find_clang
 
 # As LLVM 7 to 14 wrote it: typed pointers, kernels named in metadata, and a reflect anchor.
 OLD = """target datalayout = "e-i64:64-i128:128-v16:16-v32:32-n16:32:64"

@@ -5,11 +5,12 @@ import shlex
 import pytest
 from support import ROOT, cli
 
+from instrument.pipeline.request import Request
 from instrument.platforms.cuda import units
-from instrument.platforms.cuda.build import Request, compile_object
+from instrument.platforms.cuda.build import compile_object
 from instrument.plugin.loading import load_all
 from instrument.support import cache
-from instrument.toolchain import find_clang
+from instrument.toolchain.clang import find_clang
 
 TOOL = """from instrument import Pass, ir
 from neighbour import ADDED

@@ -2,9 +2,9 @@
 
 import pytest
 
+from instrument import platforms
 from instrument.pipeline.job import Job
 from instrument.platforms.cuda import frontend as cuda
-from instrument.toolchain import Toolchain
 from instrument.toolchain.flags import sort_flags
 
 FILES = {
@@ -45,7 +45,7 @@ def test_a_header_that_appears_is_noticed(tmp_path, monkeypatch, header):
     for name, text in FILES.items():
         write(name, text)
     flags = sort_flags(["-Ifirst", "-isystem", "second", "-DGIVEN=<given.h>"])[1]
-    job = Job(tmp_path / "main.c", Toolchain(), flags, ())
+    job = Job(tmp_path / "main.c", platforms.find("gpu"), flags, ())
     assert "@has_appeared" not in cuda.host_ir(job).text
     write(header, "#define FOUND\n")
     assert "@has_appeared" in cuda.host_ir(job).text

@@ -8,11 +8,11 @@ import sys
 import pytest
 from support import ROOT
 
+from instrument import platforms
 from instrument.pipeline.job import Job
 from instrument.platforms.cuda import frontend as cuda_frontend
 from instrument.platforms.cuda.gpu import present_gpu
 from instrument.testing import IR
-from instrument.toolchain import Toolchain
 from instrument.toolchain.flags import Flags
 
 TESTS = """import pytest
@@ -70,7 +70,11 @@ def test_a_run_that_is_not_clean(cuda):
 def test_precompiled_headers_give_the_code_of_an_ordinary_build(translate):
     def lines(**choice):
         job = Job(
-            ROOT / "tests/projects/programs/dialect.cu", Toolchain(), Flags(), ("sm_90",), **choice
+            ROOT / "tests/projects/programs/dialect.cu",
+            platforms.find("gpu"),
+            Flags(),
+            ("sm_90",),
+            **choice,
         )
         # Inline assembly carries offsets into clang's buffers, which are only for its diagnostics.
         return re.sub(r"!\{i64 \d+(, i64 \d+)*\}", "", translate(job).text).splitlines()

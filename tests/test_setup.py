@@ -15,9 +15,11 @@ import pytest
 from support import COMMAND, PROGRAMS, ROOT, cli, program, refusal
 
 from instrument.platforms.cuda.gpu import present_gpu
+from instrument.platforms.cuda.sdk import find_cuda
 from instrument.support import cache
 from instrument.support.errors import InstrumentError
-from instrument.toolchain import OLDEST_GCC, find_clang, find_cuda
+from instrument.toolchain import OLDEST_GCC
+from instrument.toolchain.clang import find_clang
 
 BUILD = "build", PROGRAMS / "endings.cu", "-o", "out"
 

@@ -8,10 +8,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from instrument.platforms.cuda.sdk import Cuda
+from instrument.platforms.cuda.sdk import Cuda, find_cuda
 from instrument.support import cache
 from instrument.support.files import write_atomically
-from instrument.toolchain import Toolchain
+from instrument.toolchain import find_host_compiler
 from instrument.toolchain.flags import Flags
 
 PROBES = ("CMakeCUDACompilerId.cu", "CMakeCUDACompilerABI.cu")
@@ -26,9 +26,9 @@ def version(cuda: Cuda) -> str:
     )
 
 
-def verbose_lines(toolchain: Toolchain, device: str, arch: str) -> str:
+def verbose_lines(device: str, arch: str) -> str:
     """The part of what `nvcc -v` prints that CMake parses."""
-    top = toolkit(toolchain.cuda, device)
+    top = toolkit(find_cuda(), device)
     libraries = f'"-L{top}/lib64/stubs" "-L{top}/lib64"'
     lines = [
         f"_HERE_={top}/bin",
@@ -39,7 +39,7 @@ def verbose_lines(toolchain: Toolchain, device: str, arch: str) -> str:
         f'SYSTEM_INCLUDES="-isystem" "{top}/include/cccl"',
         f"LIBRARIES={libraries}",
         f"instrument-cc -arch {arch.replace('sm_', 'compute_')}",
-        f'"{toolchain.host_compiler}" {libraries} -lcudadevrt -lcudart_static -lrt -lpthread -ldl',
+        f'"{find_host_compiler()}" {libraries} -lcudadevrt -lcudart_static -lrt -lpthread -ldl',
     ]
     return "".join(f"#$ {line}\n" for line in lines)
 

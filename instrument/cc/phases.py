@@ -9,21 +9,21 @@ import sys
 import tempfile
 from pathlib import Path
 
+from instrument import platforms
 from instrument.cc import nvcc_emulation, settings
 from instrument.cc.arguments import QUERIES, Command
 from instrument.cc.dependencies import make_rule
-from instrument.pipeline.device import DeviceBuild
+from instrument.pipeline.device import compile_device
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
-from instrument.pipeline.table import Table
-from instrument.platforms.cuda import build
-from instrument.platforms.cuda import frontend as cuda
-from instrument.platforms.cuda import lowering as nvidia
+from instrument.pipeline.request import Built, Request, check_sources
+from instrument.platforms.cuda import build, frontend, lowering
+from instrument.platforms.cuda.sdk import find_cuda
 from instrument.plugin import loading
 from instrument.support import console, process
 from instrument.support.errors import InstrumentError
 from instrument.support.files import check_output, make_folder, write_atomically
-from instrument.toolchain import Toolchain
+from instrument.toolchain.clang import find_clang
 from instrument.toolchain.options import split_words
 
 _HELP = """\
@@ -50,7 +50,7 @@ def run(command: Command) -> int:
     request = _request(command)
     if command.has("-v"):
         arch = build.choose_archs(request.archs, request.device)[0]
-        console.relay(nvcc_emulation.verbose_lines(Toolchain(), request.device, arch))
+        console.relay(nvcc_emulation.verbose_lines(request.device, arch))
     if not command.sources and (not command.flags.linker or command.phase in _SUFFIXES):
         if command.has("-v"):
             return 0
@@ -75,16 +75,16 @@ def _answer(command: Command) -> str:
     if command.has("-h"):
         return _HELP
     if command.has("-V"):
-        return nvcc_emulation.version(Toolchain().cuda)
+        return nvcc_emulation.version(find_cuda())
     if command.has("-code-ls", "-arch-ls"):
         kind = "sm" if command.has("-code-ls") else "compute"
-        return "".join(f"{kind}_{number}\n" for number in nvidia.ARCHS)
+        return "".join(f"{kind}_{number}\n" for number in lowering.ARCHS)
     if queries := list(filter(command.has, QUERIES)):
-        return process.run_tool([*Toolchain().clang.command, *queries], "asking clang").stdout
+        return process.run_tool([*find_clang().command, *queries], "asking clang").stdout
     return ""
 
 
-def _request(command: Command) -> build.Request:
+def _request(command: Command) -> Request:
     specs, keep = [], None
     if not any(source.name in nvcc_emulation.PROBES for source in command.sources):
         specs = settings.tool_specs(os.environ.get("INSTRUMENT_TOOLS", ""))
@@ -94,7 +94,7 @@ def _request(command: Command) -> build.Request:
             keep = Path(command.value("-keep-dir"))
             make_folder(keep)
     device = settings.device()
-    return build.Request(
+    return Request(
         command.sources,
         nvcc_emulation.without_toolkit(command.flags),
         loading.load_all(specs),
@@ -109,18 +109,18 @@ def _output(command: Command, default: str) -> Path:
     return Path(command.value("-o") or Path(command.value("-odir"), default))
 
 
-def _job(request: build.Request, device: str) -> Job:
+def _job(request: Request, device: str) -> Job:
     archs = build.choose_archs(request.archs, device)
-    return Job(request.sources[0], Toolchain(), request.flags, archs, request.keep)
+    return Job(request.sources[0], platforms.find(device), request.flags, archs, request.keep)
 
 
-def _link(command: Command, request: build.Request) -> None:
-    toolchain = Toolchain()
-    folder = nvcc_emulation.toolkit(toolchain.cuda, request.device) / "lib64"
+def _link(command: Command, request: Request) -> None:
+    cuda = find_cuda()
+    folder = nvcc_emulation.toolkit(cuda, request.device) / "lib64"
     linker = [*request.flags.linker, f"-L{folder}", f"-L{folder / 'stubs'}"]
     if any(each.startswith(("-lcu", "-lnv", "-lnpp")) for each in linker):
         # The loader does not know where pip puts CUDA's libraries.
-        linker += ["-Xlinker", f"-rpath={':'.join(map(str, toolchain.cuda.library_directories))}"]
+        linker += ["-Xlinker", f"-rpath={':'.join(map(str, cuda.library_directories))}"]
     request = dataclasses.replace(
         request, flags=dataclasses.replace(request.flags, linker=tuple(linker))
     )
@@ -131,7 +131,7 @@ def _link(command: Command, request: build.Request) -> None:
         _write_rule(command, request, built, output)
 
 
-def _archive(command: Command, request: build.Request) -> None:
+def _archive(command: Command, request: Request) -> None:
     output = _output(command, "a.a")
     given = [Path(each) for each in request.flags.linker if each.endswith(".o")]
     check_output(output, [*request.sources, *given])
@@ -146,9 +146,9 @@ def _archive(command: Command, request: build.Request) -> None:
         write_atomically(output, Path(name, "out.a").read_bytes())
 
 
-def _translate(command: Command, request: build.Request) -> None:
+def _translate(command: Command, request: Request) -> None:
     """The phases that take one source at a time."""
-    build.check_sources(request.sources)
+    check_sources(request.sources)
     phase, stem = command.phase, request.sources[0].stem
     output = _output(command, stem + _SUFFIXES.get(phase, ".o"))
     if command.has("-o"):
@@ -161,11 +161,11 @@ def _translate(command: Command, request: build.Request) -> None:
         return
     job = _job(request, request.device)
     if phase == "-fsyntax-only":
-        console.relay(cuda.host_ir(job).messages)
-        if job.is_cuda:
-            console.relay(cuda.device_ir(job, job.archs[0], for_tools=False).messages)
+        console.relay(frontend.host_ir(job).messages)
+        if frontend.is_cuda(job):
+            console.relay(frontend.device_ir(job, job.archs[0], for_tools=False).messages)
         return
-    translation = cuda.preprocess(job)
+    translation = frontend.preprocess(job)
     console.relay(translation.messages)
     text, file = translation.text, command.value("-o")
     if phase != "-E":
@@ -178,32 +178,25 @@ def _translate(command: Command, request: build.Request) -> None:
         sys.stdout.buffer.write(os.fsencode(text))
 
 
-def _write_rule(command: Command, request: build.Request, built: build.Built, output: Path) -> None:
+def _write_rule(command: Command, request: Request, built: Built, output: Path) -> None:
     if command.has("-MD", "-MMD"):
         rule = make_rule(command, _job(request, "cpu"), built.dependencies, output)
         write_atomically(Path(command.value("-MF") or output.with_suffix(".d")), rule)
 
 
-def _device_code(phase: str, request: build.Request, output: Path) -> build.Built:
+def _device_code(phase: str, request: Request, output: Path) -> Built:
     """For a program that loads it through the driver, where no tool would have its runtime."""
     job = _job(request, "gpu")
-    if not job.is_cuda:
+    if not frontend.is_cuda(job):
         raise InstrumentError(f"{job.source} is not CUDA, so it has no device code")
     if len(job.archs) > 1 and phase != "-fatbin":
         raise InstrumentError(f"{phase} takes one architecture, not {', '.join(job.archs)}")
     if request.plugins:
         job.warn(f"warning: {output} is not instrumented: tools cannot go into {phase} output")
-    code, dependencies = [], list[Path]()
-    for arch in job.archs:
-        translation = cuda.device_ir(job, arch, for_tools=False)
-        job.messages.append(translation.messages)
-        dependencies += translation.dependencies
-        stage = DeviceBuild(job, Recipe([], "gpu"), arch, Table(job, "gpu", []))
-        code.append(stage.run(translation.text))
-    if phase == "-ptx":
-        write_atomically(output, nvidia.lower_to_ptx(code[0], job))
-    else:
-        images = [nvidia.lower(each, job) for each in code]
-        is_fat = phase == "-fatbin"
-        write_atomically(output, nvidia.make_fatbin(images, job) if is_fat else images[0].cubin)
-    return build.Built([], "".join(dict.fromkeys(job.messages)), dependencies)
+    unit = compile_device(
+        job,
+        Recipe([], "gpu"),
+        lambda arch: job.take(frontend.device_ir(job, arch, for_tools=False)),
+    )
+    write_atomically(output, lowering.lower_to(_SUFFIXES[phase], unit.code, job))
+    return Built([], job.warnings, job.dependencies)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import threading
 
+from instrument import platforms
 from instrument.cc import nvcc_emulation, settings
 from instrument.cc.arguments import Command
 from instrument.pipeline.job import Job
-from instrument.platforms.cuda import frontend as cuda
+from instrument.platforms.cuda import frontend
 from instrument.platforms.cuda import lowering as nvidia
 from instrument.support.errors import InstrumentError
-from instrument.toolchain import Toolchain
 
 
 def start(command: Command) -> None:
@@ -20,13 +20,13 @@ def start(command: Command) -> None:
     device = settings.device()
     archs = settings.archs(command.archs, device) or [nvidia.DEFAULT_ARCH] * (device == "cpu")
     flags = nvcc_emulation.without_toolkit(command.flags)
-    job = Job(command.sources[0], Toolchain(), flags, tuple(archs))
+    job = Job(command.sources[0], platforms.find(device), flags, tuple(archs))
     # Unoptimised, the front end's work depends on the tools, which are not loaded yet.
-    if archs and job.is_cuda and flags.device_level:
-        ready = job.as_relocatable() if flags.relocatable else job
+    if archs and frontend.is_cuda(job) and flags.device_level:
+        ready = frontend.as_relocatable(job) if flags.relocatable else job
         threading.Thread(target=_translate, args=[ready]).start()
 
 
 def _translate(job: Job) -> None:
     with contextlib.suppress(InstrumentError, OSError):  # the build meets it again, and reports it
-        cuda.device_ir(job, job.archs[0], for_tools=False)
+        frontend.device_ir(job, job.archs[0], for_tools=False)

@@ -12,7 +12,7 @@ from instrument.cc import plan, settings
 from instrument.cc.arguments import asks_for_sycl
 from instrument.cc.plan import Subcommand
 from instrument.platforms.sycl.build import SyclLink
-from instrument.platforms.sycl.platform import AS_WRITTEN
+from instrument.platforms.sycl.platform import AS_WRITTEN, SyclPlatform
 from instrument.platforms.sycl.sdk import Dpcpp, find_dpcpp
 from instrument.plugin import loading
 from instrument.plugin.tool import Pass
@@ -41,7 +41,7 @@ def run(words: Sequence[str]) -> int:
         raise InstrumentError(f"the flag {flag} is not supported: {_REFUSED[flag]}", "leave it out")
     specs = settings.tool_specs(os.environ.get("INSTRUMENT_TOOLS", ""))
     plugins = loading.load_all(specs)
-    SyclLink.check_tools(plugins)  # before a download of gigabytes
+    SyclPlatform().recipe(plugins)  # before a download of gigabytes
     dpcpp = find_dpcpp()
     words, keep = _take_keep_folder(words)
     added = ["-fno-sycl-early-optimizations"] * asks_for_sycl(words)

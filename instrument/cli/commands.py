@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-import json
 import os
 import shutil
 import sys
@@ -13,10 +12,12 @@ from argparse import Namespace
 from collections import Counter
 from pathlib import Path
 
+from instrument import platforms
 from instrument.cli import executables, interpreters
 from instrument.cli.outputs import Outputs
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
+from instrument.pipeline.request import Built, Request, check_sources, unused_tools
 from instrument.platforms.cuda import bitcode
 from instrument.platforms.cuda import build as building
 from instrument.platforms.cuda.gpu import choose_device, find_gpu, present_gpu
@@ -29,7 +30,6 @@ from instrument.sites import ACCESS_KINDS
 from instrument.support import console
 from instrument.support.errors import InstrumentError
 from instrument.support.files import check_output, make_folder
-from instrument.toolchain import Toolchain
 from instrument.toolchain.flags import SOURCE_SUFFIXES, sort_flags
 
 
@@ -44,57 +44,35 @@ def run(arguments: Namespace) -> int:
         _keep_results_if(keeps_files, Path(sources[0].stem), arguments)
         nothing = f"{sources[0]} ran no kernel of Triton's or of instrument.compile's"
         return _run_and_report(Path(sys.executable), arguments, outputs, nothing)
-    if _is_for_amd(sources, arguments):
+    platform = platforms.implied_by(sources, arguments.arch)
+    if platform == "amd":
         raise InstrumentError(
             "code for AMD GPUs is run by a host program of your own",
             "use `instrument build --shared`, and run that program: see docs/amd.md",
         )
-    if _is_opencl(sources):
-        return _run_opencl(sources, arguments, outputs)
-    if len(sources) == 1 and sources[0].suffix not in SOURCE_SUFFIXES:
+    if not platform and len(sources) == 1 and sources[0].suffix not in SOURCE_SUFFIXES:
         found = sources[0] if sources[0].exists() else Path(shutil.which(sources[0]) or sources[0])
         _keep_results_if(executables.check(found, arguments), found, arguments)
         return _run_and_report(found, arguments, outputs)
+    host = next((source for source in sources if source.suffix != ".cl"), None)
+    if platform and not host:
+        raise InstrumentError(
+            f"{sources[0]} has only kernels, so there is nothing to run",
+            "add the source of a host program: see docs/opencl.md",
+        )
     if not arguments.tool and not arguments.hooks:
         arguments.tool = ["count"]
-    if arguments.device == "gpu":
+    if not platform and arguments.device == "gpu":
         find_gpu()
     request = dataclasses.replace(_request(arguments), results=None)
-    if arguments.device == "auto":
+    if not platform and arguments.device == "auto":
         gpu = present_gpu()
         console.say(
             f"running on the GPU, {gpu.name}" if gpu else "no usable GPU; running on the CPU device"
         )
     with tempfile.TemporaryDirectory() as scratch:
-        executable = Path(arguments.keep or scratch, sources[0].stem if sources else "program")
-        console.relay(building.build(request, executable).messages)
-        _keep_results_if(any(each.keeps_files for each in request.plugins), executable, arguments)
-        return _run_and_report(executable, arguments, outputs)
-
-
-def _is_for_amd(sources: list[Path], arguments: Namespace) -> bool:
-    is_named = any(arch.startswith("gfx") for arch in arguments.arch)
-    return is_named or any(source.suffix == ".hip" for source in sources)
-
-
-def _is_opencl(sources: list[Path]) -> bool:
-    return any(source.suffix == ".cl" for source in sources)
-
-
-def _run_opencl(sources: list[Path], arguments: Namespace, outputs: Outputs) -> int:
-    from instrument.platforms.opencl import build as opencl
-
-    host = next((source for source in sources if source.suffix != ".cl"), None)
-    if not host:
-        raise InstrumentError(
-            f"{sources[0]} has only kernels, so there is nothing to run",
-            "add the source of a host program: see docs/opencl.md",
-        )
-    arguments.tool = arguments.tool or ["count"]
-    request = dataclasses.replace(_request(arguments), results=None)
-    with tempfile.TemporaryDirectory() as scratch:
-        executable = Path(arguments.keep or scratch, host.stem)
-        console.relay(opencl.build(request, executable, arguments.opencl_device)[0].messages)
+        executable = Path(arguments.keep or scratch, host.stem if host else "program")
+        console.relay(_build(request, executable).messages)
         _keep_results_if(any(each.keeps_files for each in request.plugins), executable, arguments)
         return _run_and_report(executable, arguments, outputs)
 
@@ -125,18 +103,18 @@ def _run_and_report(
     return outputs.deliver(outcome.report, outcome.printed)
 
 
-def _request(arguments: Namespace) -> building.Request:
+def _request(arguments: Namespace) -> Request:
     sources, flags = sort_flags(arguments.rest)
     plugins = loading.load_all(arguments.tool)
-    if _is_opencl(sources) or _is_for_amd(sources, arguments):
+    if platforms.implied_by(sources, arguments.arch):
         device = arguments.device
     elif arguments.opencl_device:
         raise InstrumentError("--opencl-device is for OpenCL C, and no source ends in .cl")
     else:
-        building.check_sources(sources)
+        check_sources(sources)
         device = choose_device(arguments.device)
     make_folder(arguments.keep)
-    return building.Request(
+    return Request(
         sources,
         flags,
         plugins,
@@ -145,24 +123,18 @@ def _request(arguments: Namespace) -> building.Request:
         arguments.arch,
         arguments.keep,
         arguments.results,
+        device_name=arguments.opencl_device,
     )
+
+
+def _build(request: Request, output: Path) -> Built:
+    name = platforms.implied_by(request.sources, request.archs) or request.device
+    return platforms.find(name).build(request, output)
 
 
 def build(arguments: Namespace) -> int:
     request = dataclasses.replace(_request(arguments), is_shared=arguments.shared)
-    if _is_for_amd(list(request.sources), arguments):
-        from instrument.platforms.amd import build as amd
-
-        if arguments.opencl_device:
-            raise InstrumentError("--opencl-device has no effect on code for AMD GPUs")
-        built, target = amd.build(request, arguments.output), "AMD GPUs"
-    elif _is_opencl(list(request.sources)):
-        from instrument.platforms.opencl import build as opencl
-
-        built, device = opencl.build(request, arguments.output, arguments.opencl_device)
-        target = str(device or "OpenCL")
-    else:
-        built, target = building.build(request, arguments.output), f"the {request.device.upper()}"
+    built = _build(request, arguments.output)
     console.relay(built.messages)
     kinds = Counter(
         (side, site["kind"])
@@ -173,7 +145,7 @@ def build(arguments: Namespace) -> int:
     )
     sites = ", ".join(f"{n} {side} {kind}" for (side, kind), n in sorted(kinds.items()))
     inserted = f"sites: {sites}" if sites else "no sites are instrumented"
-    console.say(f"built {arguments.output} for {target}; {inserted}")
+    console.say(f"built {arguments.output} for {built.target}; {inserted}")
     return 0
 
 
@@ -197,16 +169,14 @@ def opt(arguments: Namespace) -> int:
     check_output(arguments.output, inputs)
     make_folder(arguments.keep)
     archs = building.choose_archs(arguments.arch, "gpu")
-    job = Job(inputs[0], Toolchain(), flags, archs, arguments.keep)
+    job = Job(inputs[0], platforms.find("gpu"), flags, archs, arguments.keep)
     recipe = Recipe(loading.load_all(arguments.tool), "gpu")
     if arguments.hooks:
-        building.check_sources([arguments.hooks])
+        check_sources([arguments.hooks])
         recipe = building.with_hooks(recipe, dataclasses.replace(job, source=arguments.hooks))
-    table = bitcode.optimise(job, recipe, arguments.output).encode()
-    job.keep("sites.json", table)
-    console.relay(
-        "".join([*job.messages, *building.unused_tools(recipe.plugins, [json.loads(table)])])
-    )
+    table = bitcode.optimise(job, recipe, arguments.output)
+    job.keep("sites.json", table.encode())
+    console.relay("".join(job.messages) + unused_tools(recipe.plugins, [table.content]))
     return 0
 
 

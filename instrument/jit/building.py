@@ -3,37 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from instrument import ir
 from instrument.ir import llvm, used_lists
 from instrument.jit import entries, signatures
-from instrument.jit.engine import TOOLCHAIN, Engine
+from instrument.jit.engine import Engine
 from instrument.jit.sources import Source
 from instrument.jit.types import Signature, Type
-from instrument.pipeline import hooks_file, linking
-from instrument.pipeline.device import DeviceBuild
+from instrument.pipeline import device, linking, variables
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.table import Table
-from instrument.pipeline.target import DeviceCode
-from instrument.platforms import target_for
-from instrument.platforms.cuda import frontend as cuda
-from instrument.platforms.cuda import lowering as nvidia
-from instrument.platforms.cuda import registration
-from instrument.platforms.cuda.platform import CudaBackend
-from instrument.platforms.cuda.units import together
+from instrument.pipeline.unit import Unit
+from instrument.platforms.cuda import frontend, libdevice
+from instrument.platforms.cuda.platform import DEVICE_CODE
 from instrument.plugin import loading
 from instrument.plugin.hooks import Hook
 from instrument.plugin.tool import Pass, members
 from instrument.support import cache
 from instrument.support.errors import InstrumentError
 from instrument.support.names import demangle
+from instrument.support.process import together
 from instrument.toolchain import RUNTIME, native
 from instrument.toolchain.flags import Flags
 
@@ -100,18 +95,21 @@ def build(
     identities = [loading.identify(plugin) for plugin in plugins]
     tools = [loading.describe(plugin) for plugin in plugins]
     key = cache.digest(
-        *(TOOLCHAIN.identity, engine.runtime.file.name, os.getcwd(), cuda.search_paths()),
+        *(
+            engine.platform.identity(),
+            engine.runtime.file.name,
+            os.getcwd(),
+            frontend.search_paths(),
+        ),
         *(source, settings.arch, settings.flags, identities, tools, libraries, wanted, earlier),
     )
 
     def make() -> cache.Product:
-        job = source.job(TOOLCHAIN, settings.flags, settings.arch, settings.keep)
-        table = Table(job, engine.device, tools)
-        builder = _Builder(source, job, settings, table)
-        built = builder.run(libraries, wanted, earlier)
+        job = source.job(engine.platform, settings.flags, settings.arch, settings.keep)
+        built = _Builder(source, job, settings, libraries, wanted, earlier).run()
         # The rest are as fixed as the toolchain, and would take most of a hit to check.
-        ours = (each for each in builder.dependencies if each.is_relative_to(RUNTIME))
-        own = (each for each in builder.dependencies if job.is_users(os.path.normpath(each)))
+        ours = (each for each in job.dependencies if each.is_relative_to(RUNTIME))
+        own = (each for each in job.dependencies if job.is_users(os.path.normpath(each)))
         return cache.Product(pickle.dumps(built), {*ours, *own})
 
     fresh = None in identities or bool(settings.keep)
@@ -119,56 +117,49 @@ def build(
     return built
 
 
-class _Backend(CudaBackend):
-    """Our own changes come after the tools', so that they are not taken for the user's code."""
-
-    finish: Callable[[ir.Module], None]
-
-    def after_tools(self, module: ir.Module, job: Job) -> None:
-        super().after_tools(module, job)
-        self.finish(module)
-
-
 class _Builder:
-    def __init__(self, source: Source, job: Job, settings: Settings, table: Table) -> None:
-        self._source, self._job, self._settings, self._table = source, job, settings, table
-        self._backend = _Backend()
-        self._recipe = Recipe(list(settings.plugins), settings.engine.device, backend=self._backend)
-        self.dependencies: list[Path] = []
+    def __init__(
+        self,
+        source: Source,
+        job: Job,
+        settings: Settings,
+        libraries: Sequence[Library],
+        wanted: entries.Wanted | None,
+        earlier: Sequence[str],
+    ) -> None:
+        self._source, self._job, self._settings = source, job, settings
+        self._libraries, self._wanted, self._earlier = libraries, wanted, earlier
+        self._recipe = Recipe(list(settings.plugins), settings.engine.device)
+        self._table = Table(job, settings.plugins)
 
-    def run(
-        self, libraries: Sequence[Library], wanted: entries.Wanted | None, earlier: Sequence[str]
-    ) -> Built:
-        job, arch, table = self._job, self._settings.arch, self._table
-        stage = DeviceBuild(job, self._recipe, arch, table)
-        llvm.warm_up(nvidia.LLVM_OPTIONS)
-        modules: list[ir.Module] = []
-        together(lambda: modules.extend(self._translate(wanted)), stage.compile_hooks)
-        module, described = modules
+    def run(self) -> Built:
+        # Our own edits come after the tools', so that they are not taken for the user's code.
+        stages = device.stages_with(self._finish, after=device.after_tools)
+        job, table = self._job, self._table
+        unit = device.compile_device(job, self._recipe, self._front_end, table, stages=stages)
+        image = self._package(unit)
+        encoded = self._source.with_short_name(table.content)
+        job.keep("sites.json", encoded)
+        return dataclasses.replace(self._built, table=encoded, image=image, messages=job.warnings)
+
+    def _front_end(self, _: str) -> str:
+        module, described = self._translate(self._wanted)
         functions = self._signatures(module, described)
-        own = {each.name for each in hooks_file.shared_variables(module)}
-        module = self._link(module, libraries)
+        own = {each.name for each in variables.shared(module)}
+        module = self._link(module, self._libraries)
         text = str(module)
         kernels = [each for each in functions if each.is_kernel]
-        if wanted:
-            kernels = [entries.make_only_kernel(module, described, wanted)]
-        foreign = {name for each in libraries for name in each.variables} - own | {*earlier}
-        variables, imports = self._share_variables(module, described, foreign)
+        if self._wanted:
+            kernels = [entries.make_only_kernel(module, described, self._wanted)]
+        foreign = {name for each in self._libraries for name in each.variables} - own
+        held, imports = self._share_variables(module, described, foreign | {*self._earlier})
         self._note_host_hooks()
+        self._built = Built(b"", b"", kernels, functions, held, sorted(own), imports, text)
+        return str(module)
 
-        def finish(module: ir.Module) -> None:
-            entries.define_return(module, table)
-            _import(module, imports, table)
-
-        self._backend.finish = finish
-        image = self._package(stage.run(str(module)))
-        self.dependencies += stage.dependencies
-        encoded = self._source.with_short_name(json.loads(table.encode()))
-        job.keep("sites.json", encoded)
-        messages = "".join(dict.fromkeys(job.messages))
-        return Built(
-            encoded, image, kernels, functions, variables, sorted(own), imports, text, messages
-        )
+    def _finish(self, state: device.Compilation) -> None:
+        entries.define_return(state.module, self._table)
+        _import(state.module, self._built.imports, self._table)
 
     def _translate(self, wanted: entries.Wanted | None) -> list[ir.Module]:
         """The code, and a module that has its C++ types."""
@@ -180,11 +171,11 @@ class _Builder:
             job = dataclasses.replace(job, source=entries.source_naming(wanted, job.source))
         for_tools = bool(self._recipe.plugins_for("device"))
         code, described = together(
-            lambda: cuda.device_ir(job, arch, for_tools=for_tools),
-            lambda: cuda.described_device_ir(job, arch),
+            lambda: frontend.device_ir(job, arch, for_tools=for_tools),
+            lambda: frontend.described_device_ir(job, arch),
         )
         job.messages.append("" if wanted else code.messages)
-        self.dependencies += code.dependencies
+        job.dependencies.extend(code.dependencies)
         return [ir.Module(code.text), ir.Module(described.text)]
 
     def _signatures(self, module: ir.Module, described: ir.Module) -> list[Signature]:
@@ -206,7 +197,7 @@ class _Builder:
         if not parts:
             return module
         linking.check_signatures(module, parts)
-        texts = [linking.as_library(each) for each in parts]
+        texts = [libdevice.as_library(each) for each in parts]
         return ir.Module(llvm.link(str(module), texts, only_needed=True))
 
     def _share_variables(
@@ -214,7 +205,7 @@ class _Builder:
     ) -> tuple[list[Declared], list[str]]:
         """A constant is copied, since no pointer can lead to another module's constant memory."""
         held, imports = [], []
-        for variable in hooks_file.shared_variables(module):
+        for variable in variables.shared(module):
             if variable.name == entries.RESULT:
                 continue
             is_constant = variable.address_space == _CONSTANT
@@ -238,22 +229,20 @@ class _Builder:
                         "code, and launches from Python do not run it"
                     )
 
-    def _package(self, code: DeviceCode) -> bytes:
-        engine, job = self._settings.engine, self._job
-        if engine.device == "gpu":
-            return nvidia.make_fatbin([nvidia.lower(code, job)], job)
-        descriptor = registration.DEVICE_CODE
-        native_code = target_for("cpu").package([code], descriptor, job).object
-        pointer = f".data\n.balign 8\n.globl {IMAGE}\n{IMAGE}: .quad {descriptor}"
-        return engine.runtime.link([native_code, native.assemble(TOOLCHAIN, pointer, {})], IMAGE)
+    def _package(self, unit: Unit) -> bytes:
+        image = unit.lower()
+        if not self._job.platform.is_emulated:
+            return image
+        pointer = f".data\n.balign 8\n.globl {IMAGE}\n{IMAGE}: .quad {DEVICE_CODE}"
+        return self._settings.engine.runtime.link([image, native.assemble(pointer)], [IMAGE])
 
 
 def _import(module: ir.Module, names: Sequence[str], table: Table) -> None:
     if not names:
         return
-    hooks_file.import_variables(module, list(names))
-    module.keep(filter(None, [module.variable(hooks_file.IMPORTS)]))
-    table.added_variables[hooks_file.IMPORTS] = 8 * len(names)
+    variables.import_by_table(module, list(names))
+    module.keep(filter(None, [module.variable(variables.IMPORTS)]))
+    table.added_variables[variables.IMPORTS] = 8 * len(names)
     for variable in filter(None, map(module.variable, names)):
         module.add_variable(f"{variable.value.text} = internal addrspace(1) global i8 0")
     for variable in module.variables:

@@ -11,22 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from instrument.jit import libraries
+from instrument.platforms import host_runtime
+from instrument.platforms.cuda.platform import cuda_platform
 from instrument.plugin import codegen
 from instrument.plugin.tool import Pass
 from instrument.support import cache
 from instrument.support.errors import InstrumentError
-from instrument.toolchain import Toolchain, native
 
-TOOLCHAIN = Toolchain()
 _creation = threading.Lock()
 
 
 class Engine:
+    """The engine loads and launches code on one device, through the functions of runtime/jit."""
+
     def __init__(self, device: str) -> None:
         self.device = device
-        self.runtime = libraries.runtime(TOOLCHAIN, device)
+        self.platform = cuda_platform(device)
+        self.runtime = libraries.runtime(self.platform)
         self.lock = threading.RLock()
-        """Held for every call."""
+        """This is held for every call."""
         self.pid = os.getpid()
         self._library = open_library(self.runtime.file)
         self._observers: dict[str, range] = {}
@@ -68,9 +71,9 @@ class Engine:
             return range(0)
         with self.lock:
             if source not in self._observers:
-                code = native.compile_host(TOOLCHAIN, source, what=f"the tool {plugin.name}").data
+                code = host_runtime.compile(source, what=f"the tool {plugin.name}").data
                 key = cache.digest(self.runtime.file.name, code)
-                file = libraries.stored(key, lambda: self.runtime.link([code]))
+                file = cache.obtain_file(f"{key}.so", lambda: self.runtime.link([code]))
                 first = self._observer_count()
                 open_library(file)
                 self._observers[source] = range(first, self._observer_count())

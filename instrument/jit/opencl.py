@@ -27,10 +27,11 @@ from instrument.jit.module import Module
 from instrument.jit.opencl_arguments import Bound, Parameters
 from instrument.jit.opencl_runtime import Launch, Runtime
 from instrument.jit.session import KernelError
-from instrument.platforms.cuda.build import Request
+from instrument.pipeline.request import Request
 from instrument.platforms.opencl import sdk as opencl
 from instrument.platforms.opencl.build import Kernels
 from instrument.platforms.opencl.worker import BUILD_OPTIONS
+from instrument.platforms.portable import packaging
 from instrument.plugin.tool import Pass
 from instrument.reports.report import Report
 from instrument.results.merging import read_live
@@ -119,7 +120,7 @@ class OpenClModule(Module):
         built = Kernels(Request([source.file], flags, plugins, keep=keep), [source.file])
         sys.stderr.write(built.outcome().messages)
         self._plugins, self._spirv = plugins, built.spirv
-        self._takes_state = bool(built.build.recipe.plugins_for("device"))
+        self._takes_state = bool(built.recipe.plugins_for("device"))
         self._kernels = {kernel.name: kernel for kernel in built.module.kernels}
         self._loaded: dict[tuple[Any, Any], _Loaded] = {}
         self._lock = threading.RLock()
@@ -127,10 +128,8 @@ class OpenClModule(Module):
             self._scratch = tempfile.TemporaryDirectory(prefix="instrument-")
             folder = self._scratch.name
         make_folder(Path(folder))
-        table = source.with_short_name(json.loads(built.build.encode_table()))
-        self._runtime = Runtime(
-            built.job.toolchain, built.build.recipe.plugins, table, Path(folder)
-        )
+        table = source.with_short_name(json.loads(packaging.encoded_table(built.unit)))
+        self._runtime = Runtime(built.recipe.plugins, table, Path(folder))
         self._end = weakref.finalize(self, self._runtime.close)
 
     @property

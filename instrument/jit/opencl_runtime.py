@@ -14,11 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instrument.jit.engine import open_library
-from instrument.platforms.portable import build as portable
+from instrument.platforms.portable import packaging
 from instrument.plugin.tool import Pass
 from instrument.support import cache
 from instrument.support.errors import InstrumentError
-from instrument.toolchain import Toolchain
 
 
 class Launch(ctypes.Structure):
@@ -32,13 +31,11 @@ class Launch(ctypes.Structure):
 
 
 class Runtime:
-    def __init__(
-        self, toolchain: Toolchain, plugins: Sequence[Pass], table: bytes, folder: Path
-    ) -> None:
-        objects = portable.runtime_objects(toolchain, plugins)
+    def __init__(self, plugins: Sequence[Pass], table: bytes, folder: Path) -> None:
+        objects = packaging.runtime_objects(plugins)
         library = cache.obtain(
             cache.digest("launcher", cache.own_digest(), *objects),
-            lambda: cache.Product(portable.link_library(toolchain, objects, ["instrument_*"])),
+            lambda: cache.Product(packaging.link_library(objects, ["instrument_*"])),
         )
         # A file of its own, since the loader would give two modules the same variables.
         file = cache.directory("products") / f"{uuid.uuid4().hex}.so"

@@ -12,12 +12,12 @@ from typing import Any, Literal, get_args
 
 from instrument import ir
 from instrument.pipeline.job import Job
+from instrument.pipeline.platform import Platform
 from instrument.platforms.cuda import bitcode
 from instrument.platforms.cuda import lowering as nvidia
 from instrument.support import cache
 from instrument.support.errors import InstrumentError
 from instrument.support.files import read_bytes, write_atomically
-from instrument.toolchain import Toolchain
 from instrument.toolchain.flags import Flags
 
 Language = Literal["cuda", "llvm", "opencl"]
@@ -46,11 +46,11 @@ class Source:
             return flags
         return dataclasses.replace(flags, compiler=(*flags.compiler, f"-iquote{os.getcwd()}"))
 
-    def job(self, toolchain: Toolchain, flags: Flags, arch: str, keep: Path | None) -> Job:
+    def job(self, platform: Platform, flags: Flags, arch: str, keep: Path | None) -> Job:
         flags = self.with_include_path(flags)
         if self.is_cuda:
             flags = dataclasses.replace(flags, language=".cu")
-        return Job(self.file, toolchain, flags, (arch,), keep, precompiles_headers=True)
+        return Job(self.file, platform, flags, (arch,), keep, precompiles_headers=True)
 
     def read_ir(self) -> ir.Module:
         module = ir.Module(bitcode.load(self.file))

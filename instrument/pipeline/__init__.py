@@ -1,1 +1,1 @@
-"""The stages between source and executable."""
+"""The pipeline takes device IR through the same stages on every platform, and names none."""

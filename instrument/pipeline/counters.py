@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 from instrument import ir
 from instrument.analysis import CallGraph
+from instrument.pipeline.platform import Platform
 from instrument.pipeline.table import Table
 from instrument.plugin import codegen
 from instrument.plugin.tool import Pass
-from instrument.ptx import syntax as ptx_syntax
 
 _MARKER = "llvm.annotation.i64.p0"
 _TAG = "ptr inttoptr (i64 4294967295 to ptr)"  # tells ours from the program's own annotations
@@ -24,13 +24,13 @@ _ONE = ir.Value.integer(ir.I64, 1)
 _ZERO = ir.Value.integer(ir.I64, 0)
 
 
-def field_names(plugins: Sequence[Pass]) -> list[str]:
+def _field_names(plugins: Sequence[Pass]) -> list[str]:
     return [name for plugin in plugins for name in codegen.counter_names(plugin)]
 
 
 def define_markers(module: ir.Module, plugins: Sequence[Pass]) -> None:
     """Give a body to the function through which each plugin's hooks count."""
-    fields, first = len(field_names(plugins)), 0
+    fields, first = len(_field_names(plugins)), 0
     for plugin in plugins:
         if module.function(symbol := codegen.count_symbol(plugin)):
             module.declare(_MARKER, ir.FunctionType(ir.I64, (ir.I64, ir.PTR, ir.PTR, ir.I32)))
@@ -46,37 +46,25 @@ def define_markers(module: ir.Module, plugins: Sequence[Pass]) -> None:
         first += len(codegen.counter_names(plugin))
 
 
-def lower(module: ir.Module, fields: Sequence[str], table: Table) -> bool:
+def lower(module: ir.Module, plugins: Sequence[Pass], table: Table, platform: Platform) -> bool:
     """Replace the markers with calls into runtime/device/counters.cu; False if there are none."""
     if not module.function(_MARKER):
         return False
-    exiting = _functions_that_exit(module)
+    fields, exiting = _field_names(plugins), _functions_that_exit(module, platform)
     for function in module.definitions:
         if _MARKER in function.mentioned_symbols():
-            _Lowering(function, fields, table, exiting).run()
+            _Lowering(function, fields, table, exiting, platform).run()
     return True
 
 
-def _exits(instruction: ir.Instruction) -> bool | None:
-    """True if it always ends the thread, None if it may."""
-    if instruction.callee in ("llvm.nvvm.exit", "llvm.amdgcn.endpgm"):
-        return True
-    assembly = instruction.assembly
-    if not assembly or "exit" not in assembly.template:
-        return False
-    try:
-        always = ptx_syntax.parse(assembly.template) == (ptx_syntax.Operation("exit", (), ()),)
-    except ptx_syntax.PTXSyntaxError:
-        return None
-    return always or None
-
-
-def _functions_that_exit(module: ir.Module) -> set[str]:
+def _functions_that_exit(module: ir.Module, platform: Platform) -> set[str]:
+    word = platform.exit_intrinsic.rpartition(".")[2]  # assembly spells it alike
     found = {
         function.name
         for function in module.definitions
-        if any(word in str(function) for word in ("exit", "endpgm"))
-        and any(_exits(i) is not False for i in function.instructions)
+        if word
+        and word in str(function)
+        and any(platform.ends_thread(i) is not False for i in function.instructions)
     }
     if not found:
         return found
@@ -93,8 +81,14 @@ class _Group:
 
 class _Lowering:
     def __init__(
-        self, function: ir.Function, fields: Sequence[str], table: Table, exiting: set[str]
+        self,
+        function: ir.Function,
+        fields: Sequence[str],
+        table: Table,
+        exiting: set[str],
+        platform: Platform,
     ) -> None:
+        self._exits = platform.ends_thread
         self._function, self._fields, self._table = function, fields, table
         self._runs_to_its_end = self._end_blocks_at_exits(exiting)
         self._flow = ir.ControlFlow(function)
@@ -108,14 +102,14 @@ class _Lowering:
             return True
         is_shown = True
         for instruction in self._function.instructions:
-            if _exits(instruction) and instruction.block and instruction.next:
+            if self._exits(instruction) and instruction.block and instruction.next:
                 block = instruction.block
                 block.split(instruction.next)
                 ir.Builder(block).emit("unreachable")
             elif instruction.is_call and not instruction.assembly:
                 is_shown &= bool(instruction.callee) and instruction.callee not in exiting
             else:
-                is_shown &= _exits(instruction) is False
+                is_shown &= self._exits(instruction) is False
         return is_shown
 
     def run(self) -> None:

@@ -1,21 +1,22 @@
-"""The device side: from a front end's IR to instrumented, linked and optimised IR."""
+"""The one driver of device code, from a front end's IR to a unit. `STAGES` lists its steps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from instrument import ir
-from instrument.analysis.calls import CallGraph
-from instrument.ir import used_lists
-from instrument.pipeline import counters, debugging, hooks_file, linking
+from instrument.analysis import CallGraph
+from instrument.ir import llvm, used_lists
+from instrument.pipeline import counters, debugging, linking, variables
 from instrument.pipeline.instrumenter import Instrumenter, refuse_if_instrumented
 from instrument.pipeline.job import Job
 from instrument.pipeline.normalise import normalise_device
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.table import Table
-from instrument.pipeline.target import DeviceCode
-from instrument.platforms.cuda import nvlink, tensor_maps
+from instrument.pipeline.unit import DeviceCode, Foreign, Unit
 from instrument.plugin.loading import blaming
 from instrument.plugin.tool import Pass, Placement
 from instrument.support.names import demangle
@@ -24,8 +25,77 @@ _SENDERS = ("__instrument_send", "__instrument_begin_message")
 _CLEAN_UP = ["always_inliner", "sroa", "global_dead_code_eliminate"]
 
 
+@dataclass
+class Compilation:
+    """A compilation is one architecture's module, with what its stages hand on to each other."""
+
+    job: Job
+    recipe: Recipe
+    table: Table
+    arch: str
+    module: ir.Module
+    is_whole_program: bool
+    foreign: Foreign
+    libraries: list[str]
+    """These are the IR of hook code. The last is the device runtime."""
+    own_symbols: set[str] = field(default_factory=set)
+    """These kernels and variables were there before any tool ran."""
+    exported: set[str] = field(default_factory=set)
+    """Other modules may call these functions."""
+    imports: list[str] = field(default_factory=list)
+    """The program declares these variables, and the hooks file's unit holds them."""
+    final_work: list[tuple[Pass, Callable[[ir.Module], None]]] = field(default_factory=list)
+
+    def transform(self, steps: Sequence[str]) -> None:
+        self.module = self.job.platform.transform(self.module, self.arch, steps)
+
+    def link(self, libraries: Sequence[str]) -> None:
+        platform = self.job.platform
+        self.module = platform.link_sdk(platform.link(self.module, libraries), self.job)
+
+    def keep(self, name: str) -> None:
+        if self.job.keep_directory:
+            self.job.keep(f"{self.arch}.{name}.ll", str(self.module))
+
+
+Stage = Callable[[Compilation], None]
+
+
+def prepare(state: Compilation) -> None:
+    job, table = state.job, state.table
+    job.platform.before_tools(state.module, job, has_tools=bool(state.libraries))
+    own = [] if state.is_whole_program else [each.name for each in state.module.definitions]
+    module = state.module = job.platform.link_sdk(state.module, job)
+    linking.internalise(module, keep=[*own, *state.foreign.needed])
+    if table.is_hooks_file:
+        variables.export(module)
+        for variable in variables.shared(module):
+            table.added_variables[variable.name] = module.layout.size(variable.type)
+
+
+def note_original(state: Compilation) -> None:
+    """Records what the program has of its own, which later stages tell from what tools add."""
+    module = state.module
+    refuse_if_instrumented(module, state.job.source)
+    state.own_symbols = {each.name for each in module.kernels} | {v.name for v in module.variables}
+    state.exported = set() if state.is_whole_program else {each.name for each in module.functions}
+    if state.job.flags.is_device_debuggable:
+        debugging.mark_lines(module)
+
+
+def note_foreign_calls(state: Compilation) -> None:
+    """A tool that sees only part of a kernel cannot vouch for it."""
+    foreign = state.foreign
+    for function in state.module.functions:
+        if function.name in (foreign.defined if function.is_declaration else foreign.needed):
+            relation = "was built by" if function.is_declaration else "is used by code from"
+            reason = f"the device function {demangle(function.name)} {relation} {foreign.compiler}"
+            callers = _kernels_using(function) if function.is_declaration else None
+            state.table.add_gap(reason, callers)
+
+
 def _kernels_using(function: ir.Function) -> list[str] | None:
-    """None if any kernel may, through a table of functions."""
+    """Returns None if any kernel may, through a table of functions."""
     module = function.module
     tables = (each for each in module.variables if not each.name.startswith("llvm."))
     if any(function.name in each.mentioned_symbols() for each in tables):
@@ -34,192 +104,201 @@ def _kernels_using(function: ir.Function) -> list[str] | None:
     return [each.name for each in module.kernels if function.name in calls.symbols_reached(each)]
 
 
-class DeviceBuild:
-    def __init__(
-        self, job: Job, recipe: Recipe, arch: str, table: Table, foreign: Sequence[Path] = ()
-    ) -> None:
-        """`foreign` holds device code that nvcc built, with which this module will be linked."""
-        self._foreign = foreign
-        self._foreign_names = nvlink.symbols_of(foreign, arch, job)
-        self._job, self._recipe, self._arch, self._table = job, recipe, arch, table
-        self._backend = recipe.backend
-        self._optimisation = self._backend.optimisation(job.flags.device_level)
-        self._plugins = recipe.plugins_for("device")
-        self.dependencies: list[Path] = []
-        self._libraries: list[str] = []
-        self._runtime = ""
-        self._final_work: list[tuple[Pass, Callable[[ir.Module], None]]] = []
+def add_hooks_file(state: Compilation) -> None:
+    if state.arch not in state.recipe.hooks_ir:
+        return
+    main, library = state.module, ir.Module(state.recipe.hooks_ir[state.arch])
+    used_lists.erase(library)
+    # A module on its own has no runtime to find them for it, so it takes them with it.
+    shared = variables.shared(library) if state.is_whole_program else []
+    names = state.table.imports = [variable.name for variable in shared]
+    if names:
+        variables.import_by_table(library, names)
+    wanted = [function.name for function in main.functions if function.is_declaration]
+    for function in library.definitions:
+        if function.name not in wanted and not function.name.startswith("instrument_on_"):
+            function.linkage = "internal"
+    state.libraries = [state.job.platform.as_library(library), *state.libraries]
+    if any(each.is_declaration and each.name in names for each in main.variables):
+        state.imports = names
 
-    def compile_hooks(self) -> None:
-        """Separate from `run`, so that it can overlap the front end."""
-        if self._plugins:
-            products = self._recipe.tool_libraries(self._job, self._arch)
-            products.append(self._recipe.runtime_library(self._job, self._arch))
-            for product in products:
-                self.dependencies += product.dependencies
-                self._job.messages.append(product.messages)
-            self._libraries = [product.data.decode() for product in products]
-            self._runtime = self._libraries[-1]
 
-    def run(self, text: str, *, is_whole_program: bool = True) -> DeviceCode:
-        job = self._job
-        job.keep(f"{self._arch}.1-input.ll", text)
-        module = self.prepare(text, is_whole_program)
-        if not self._plugins:
-            return DeviceCode(
-                self._arch, self._finish(module, is_whole_program), None, self._foreign
-            )
-        refuse_if_instrumented(module, job.source)
-        self._note_foreign_calls(module)
-        own_symbols = {each.name for each in module.kernels} | {v.name for v in module.variables}
-        own_functions = set() if is_whole_program else {each.name for each in module.functions}
-        imports = self._add_hooks_library(module, is_whole_program)
-        if job.flags.is_device_debuggable:
-            debugging.mark_lines(module)
-        module = self.instrument(module)
-        self._backend.after_tools(module, job)
-        module = self._backend.link(module, self._libraries, job, self._arch)
-        if imports:
-            hooks_file.import_variables(module, imports)
-        counters.define_markers(module, self._recipe.plugins)
-        linking.internalise(module, keep=own_functions | self._foreign_names.needed)
-        self._note_additions(module, own_symbols)
-        job.keep(f"{self._arch}.4-linked.ll", str(module))
-        module = self._transform(module, [*self._optimisation, "global_dead_code_eliminate"])
-        if counters.lower(module, counters.field_names(self._recipe.plugins), self._table):
-            module = self._backend.link(module, [self._runtime], job, self._arch)
-            self._note_additions(module, own_symbols)
-            module = self._transform(module, _CLEAN_UP)
-        for plugin, work in self._final_work:
-            with blaming(f"the pass {plugin.name}"):
-                with self._recipe.python_lock:
-                    work(module)
-                module = self._transform(module, _CLEAN_UP)
-        module = self._backend.bind_state(module, job, self._arch)
-        if self._recipe.device == "gpu":
-            calls = CallGraph(module)  # a kernel that launches itself gets a new stack each time
-            recursing = calls.reaching(lambda each: not each.is_kernel and calls.is_recursive(each))
-            self._table.recursive_kernels |= {each.name for each in recursing if each.is_kernel}
-        return DeviceCode(
-            self._arch,
-            self._checked(module, is_whole_program),
-            lambda: self._optimise(self.prepare(text, is_whole_program)),
-            self._foreign,
+def run_tools_on_source(state: Compilation) -> None:
+    if plugins := state.recipe.plugins_for("device", "source"):
+        state.module = normalise_device(
+            state.module,
+            state.job.platform.machine(state.arch),
+            lambda function: [s for each in plugins for s in each.keeps_in_memory(function)],
         )
+        _run_tools(state, "source")
 
-    def instrument(self, module: ir.Module) -> ir.Module:
-        job = self._job
-        if plugins := self._recipe.plugins_for("device", "source"):
-            module = normalise_device(
-                module,
-                self._backend.machine(self._arch),
-                lambda function: [s for each in plugins for s in each.keeps_in_memory(function)],
+
+def before_optimising(state: Compilation) -> None:
+    state.job.platform.before_optimising(state.module)
+
+
+def run_tools_on_optimised(state: Compilation) -> None:
+    if state.recipe.plugins_for("device", "optimized"):
+        state.transform([f"O{state.job.flags.device_level}"])
+        _run_tools(state, "optimized")
+    state.keep("3-instrumented")
+
+
+def _run_tools(state: Compilation, placement: Placement) -> None:
+    state.keep(f"2-{placement}")
+    libraries = [ir.Module(text) for text in state.libraries]
+    instrumenter = Instrumenter(
+        state.module, "device", state.job, state.table, state.arch, libraries=libraries
+    )
+    with state.recipe.python_lock:
+        instrumenter.run(state.recipe.plugins_for("device", placement))
+    state.final_work += instrumenter.final_work
+    linking.check_signatures(state.module, libraries)
+
+
+def after_tools(state: Compilation) -> None:
+    state.job.platform.after_tools(state.module, state.job)
+
+
+def link_hooks(state: Compilation) -> None:
+    state.link(state.libraries)
+    if state.imports:
+        variables.import_by_table(state.module, state.imports)
+    counters.define_markers(state.module, state.recipe.plugins)
+    linking.internalise(state.module, keep=[*state.exported, *state.foreign.needed])
+    _note_additions(state)
+    state.keep("4-linked")
+
+
+def _note_additions(state: Compilation) -> None:
+    """The host code registers only what is in the source; the runtime registers the rest."""
+    module, table = state.module, state.table
+    added = [
+        variable
+        for variable in module.variables
+        if variable.name not in state.own_symbols
+        and variable.name not in table.imports
+        and variable.linkage not in ("internal", "private")
+        and variable.address_space in variables.SPACES
+        and not variable.is_declaration
+    ]
+    kernels = [kernel for kernel in module.kernels if kernel.name not in state.own_symbols]
+    table.sends_messages |= any(map(module.function, _SENDERS))
+    module.keep([*added, *kernels])
+    for variable in added:
+        table.added_variables[variable.name] = module.layout.size(variable.type)
+    table.added_kernels += [each.name for each in kernels if each.name not in table.added_kernels]
+
+
+def optimise(state: Compilation) -> None:
+    steps = state.job.platform.optimisation(state.job.flags.device_level)
+    state.transform([*steps, "global_dead_code_eliminate"])
+
+
+def place_counters(state: Compilation) -> None:
+    if counters.lower(state.module, state.recipe.plugins, state.table, state.job.platform):
+        state.link(state.libraries[-1:])
+        _note_additions(state)
+        state.transform(_CLEAN_UP)
+
+
+def run_final_work(state: Compilation) -> None:
+    for plugin, work in state.final_work:
+        with blaming(f"the pass {plugin.name}"):
+            with state.recipe.python_lock:
+                work(state.module)
+            state.transform(_CLEAN_UP)
+
+
+def bind_state(state: Compilation) -> None:
+    state.job.platform.bind_state(state.module)
+
+
+def note_recursion(state: Compilation) -> None:
+    if state.job.platform.has_stack_limit:
+        calls = CallGraph(state.module)  # a kernel that launches itself gets a new stack each time
+        recursing = calls.reaching(lambda each: not each.is_kernel and calls.is_recursive(each))
+        state.table.recursive_kernels |= {each.name for each in recursing if each.is_kernel}
+
+
+def finish(state: Compilation) -> None:
+    job = state.job
+    job.platform.after_optimising(state.module)
+    if job.flags.is_device_debuggable:
+        debugging.restore(state.module)
+    state.keep("5-final")
+    if state.is_whole_program:
+        job.platform.check_defined(state.module, job, state.foreign.defined)
+
+
+STAGES: tuple[Stage, ...] = (
+    prepare,
+    note_original,
+    note_foreign_calls,
+    add_hooks_file,
+    run_tools_on_source,
+    before_optimising,
+    run_tools_on_optimised,
+    after_tools,
+    link_hooks,
+    optimise,
+    place_counters,
+    run_final_work,
+    bind_state,
+    note_recursion,
+    finish,
+)
+_FOR_TOOLS = frozenset(STAGES) - {prepare, before_optimising, after_tools, optimise, finish}
+
+
+def stages_through(last: Stage) -> tuple[Stage, ...]:
+    return STAGES[: STAGES.index(last) + 1]
+
+
+def stages_with(added: Stage, *, after: Stage) -> tuple[Stage, ...]:
+    earlier = stages_through(after)
+    return (*earlier, added, *STAGES[len(earlier) :])
+
+
+def compile_device(
+    job: Job,
+    recipe: Recipe,
+    front_end: Callable[[str], str],
+    table: Table | None = None,
+    *,
+    is_whole_program: bool = True,
+    foreign: Sequence[Path] = (),
+    stages: Sequence[Stage] = STAGES,
+) -> Unit:
+    """Takes the IR that `front_end` gives for each of the job's architectures through the stages.
+
+    Pass a `table` if other code, such as the host's, has sites in the same one. `foreign` names
+    objects of the vendor's compiler, with which the code will be linked.
+    """
+    table = table or Table(job, recipe.plugins)
+    plain = [stage for stage in stages if stage not in _FOR_TOOLS]
+
+    def compile_for(arch: str) -> DeviceCode:
+        described = job.platform.read_foreign(foreign, arch, job)
+        llvm.warm_up(job.platform.machine(arch).options)
+        with ThreadPoolExecutor(1) as pool:
+            hooks = pool.submit(recipe.hook_libraries, job, arch)
+            text = front_end(arch)
+        libraries = [job.take(each) for each in hooks.result()]
+        job.keep(f"{arch}.1-input.ll", text)
+
+        def run(chosen: Sequence[Stage]) -> str:
+            module = ir.Module(text)
+            state = Compilation(
+                job, recipe, table, arch, module, is_whole_program, described, libraries
             )
-            job.keep(f"{self._arch}.2-source.ll", str(module))
-            self._instrument(module, "source")
-        self._backend.before_optimising(module)
-        if self._recipe.plugins_for("device", "optimized"):
-            module = self._transform(module, [f"O{job.flags.device_level}"])
-            job.keep(f"{self._arch}.2-optimized.ll", str(module))
-            self._instrument(module, "optimized")
-        job.keep(f"{self._arch}.3-instrumented.ll", str(module))
-        return module
+            for stage in chosen:
+                stage(state)
+            return str(state.module)
 
-    def prepare(self, text: str, is_whole_program: bool) -> ir.Module:
-        module = ir.Module(text)
-        self._backend.before_tools(module, self._job, has_tools=bool(self._plugins))
-        own_functions = () if is_whole_program else [each.name for each in module.definitions]
-        module = self._backend.link(module, (), self._job, self._arch)
-        linking.internalise(module, keep=[*own_functions, *self._foreign_names.needed])
-        if self._table.is_hooks_file:
-            hooks_file.export_variables(module)
-            for variable in hooks_file.shared_variables(module):
-                self._table.added_variables[variable.name] = module.layout.size(variable.type)
-        return module
+        if not libraries:
+            return DeviceCode(arch, run(plain), None, foreign)
+        unfinished = [stage for stage in plain if stage is not finish]
+        return DeviceCode(arch, run(stages), lambda: run(unfinished), foreign)
 
-    def _note_foreign_calls(self, module: ir.Module) -> None:
-        """A tool that sees only part of a kernel cannot vouch for it."""
-        theirs, needed = self._foreign_names.defined, self._foreign_names.needed
-        for function in module.functions:
-            if function.name in (theirs if function.is_declaration else needed):
-                relation = "was built by" if function.is_declaration else "is used by code from"
-                reason = f"the device function {demangle(function.name)} {relation} nvcc"
-                callers = _kernels_using(function) if function.is_declaration else None
-                self._table.add_gap(reason, callers)
-
-    def _add_hooks_library(self, main: ir.Module, is_whole_program: bool) -> list[str]:
-        """Returns the names of the variables that belong to the hooks file's own unit."""
-        if self._arch not in self._recipe.hooks_ir:
-            return []
-        library = ir.Module(self._recipe.hooks_ir[self._arch])
-        used_lists.erase(library)
-        # A module on its own has no runtime to find them for it, so it takes them with it.
-        shared = hooks_file.shared_variables(library) if is_whole_program else []
-        names = [variable.name for variable in shared]
-        declared = [variable.name for variable in main.variables if variable.is_declaration]
-        self._table.imports = names
-        if names:
-            hooks_file.import_variables(library, names)
-        wanted = [function.name for function in main.functions if function.is_declaration]
-        for function in library.definitions:
-            if function.name not in wanted and not function.name.startswith("instrument_on_"):
-                function.linkage = "internal"
-        self._libraries.insert(0, linking.as_library(library))
-        # The program itself may declare one of them `extern`.
-        return names if set(names) & set(declared) else []
-
-    def _instrument(self, module: ir.Module, placement: Placement) -> None:
-        libraries = [ir.Module(text) for text in self._libraries]
-        instrumenter = Instrumenter(
-            module,
-            "device",
-            self._job,
-            self._table,
-            device=self._recipe.device,
-            arch=self._arch,
-            libraries=libraries,
-            dialect=self._backend.dialect,
-        )
-        with self._recipe.python_lock:
-            instrumenter.run(self._recipe.plugins_for("device", placement))
-        self._final_work += instrumenter.final_work
-        linking.check_signatures(module, libraries)
-
-    def _note_additions(self, module: ir.Module, own: set[str]) -> None:
-        """The host code registers only what is in the source; the runtime registers the rest."""
-        added = [
-            variable
-            for variable in module.variables
-            if variable.name not in own
-            and variable.name not in self._table.imports
-            and variable.linkage not in ("internal", "private")
-            and variable.address_space in (1, 4)
-            and not variable.is_declaration
-        ]
-        kernels = [kernel for kernel in module.kernels if kernel.name not in own]
-        self._table.sends_messages |= any(map(module.function, _SENDERS))
-        module.keep([*added, *kernels])
-        for variable in added:
-            self._table.added_variables[variable.name] = module.layout.size(variable.type)
-        known = self._table.added_kernels
-        known += [kernel.name for kernel in kernels if kernel.name not in known]
-
-    def _transform(self, module: ir.Module, steps: list[str]) -> ir.Module:
-        return self._backend.transform(module, self._arch, steps)
-
-    def _optimise(self, module: ir.Module) -> str:
-        self._backend.before_optimising(module)
-        self._backend.after_tools(module, self._job)
-        return str(self._transform(module, [*self._optimisation, "global_dead_code_eliminate"]))
-
-    def _finish(self, module: ir.Module, is_whole_program: bool) -> str:
-        return self._checked(ir.Module(self._optimise(module)), is_whole_program)
-
-    def _checked(self, module: ir.Module, is_whole_program: bool) -> str:
-        tensor_maps.keep_in_place(module)
-        if self._job.flags.is_device_debuggable:
-            debugging.restore(module)
-        self._job.keep(f"{self._arch}.5-final.ll", str(module))
-        if is_whole_program:
-            self._backend.check_defined(module, self._job, self._foreign_names.defined)
-        return str(module)
+    return Unit(job, table, [compile_for(arch) for arch in job.archs])

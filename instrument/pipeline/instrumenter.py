@@ -10,13 +10,10 @@ from functools import cached_property
 from typing import Any
 
 from instrument import ir
-from instrument.analysis import address_spaces
 from instrument.analysis.calls import CallGraph
-from instrument.dialects.dialect import Dialect, dialect_of
 from instrument.dialects.discovery import Discovery, discover
 from instrument.ir import llvm
 from instrument.pipeline.job import Job
-from instrument.pipeline.reconvergence import reconverge
 from instrument.pipeline.table import Table
 from instrument.plugin import codegen, hooks
 from instrument.plugin.hooks import Hook
@@ -53,16 +50,13 @@ class Instrumenter:
         side: Side,
         job: Job,
         table: Table,
-        *,
-        device: str,
         arch: str,
+        *,
         libraries: Sequence[ir.Module] = (),
         runtime_sites: Sequence[Site] = (),
-        dialect: Callable[[ir.Module], Dialect] = dialect_of,
     ) -> None:
-        self._dialect = dialect
         self.module, self.side, self.job, self.table = module, side, job, table
-        self.device, self.arch = device, arch
+        self.device, self.arch = job.platform.name, arch
         self.runtime_hooks: dict[Site, list[tuple[str, Hook]]] = {}
         """Hooks for CUDA calls, which the runtime calls."""
         self.final_work: list[tuple[Pass, Callable[[ir.Module], None]]] = []
@@ -106,7 +100,7 @@ class Instrumenter:
 
     def _hook_assertions(self) -> None:
         for site in self.discovery.sites:
-            if site.kind == "call" and site.operation == "__assertfail":
+            if site.kind == "call" and site.operation == self.job.platform.assertion_function:
                 start = ir.decompose(site.function, site.instruction.arguments[0]).base
                 variable = self.module.variable(start.name)
                 condition = os.fsdecode((variable and variable.data) or b"").rstrip("\0")
@@ -153,7 +147,8 @@ class Instrumenter:
 
     @cached_property
     def discovery(self) -> Discovery:
-        found = discover(self.module, self.side, set(self._library), self._dialect(self.module))
+        dialect = self.job.platform.dialect(self.module)
+        found = discover(self.module, self.side, set(self._library), dialect)
         for site in (*found.sites, *found.undecoded):
             site._registry = self
         found.sites += self._runtime_sites
@@ -300,10 +295,10 @@ class _PluginContext:
         self._owner._deferred.append((self._plugin, work))
 
     def reconverge(self, around: Iterable[Site]) -> None:
-        if address_spaces.of(self._owner.module).family != "nvvm":
-            return  # elsewhere lanes always meet again
         chosen = [site for site in around if site.side == "device"]
-        self.defer(lambda: reconverge(chosen, [*self.sites, *self.undecoded]))
+        self.defer(
+            lambda: self._owner.job.platform.reconverge(chosen, [*self.sites, *self.undecoded])
+        )
 
     def warn(self, message: str) -> None:
         self._owner.job.warn(f"{self._plugin.name}: {message}")
@@ -323,8 +318,8 @@ class _PluginContext:
                 self.mark_incomplete(reason, at=site)
 
     def _insert(self, hook: Hook, site: Site) -> None:
-        is_spir = address_spaces.of(self._owner.module) is address_spaces.SPIR
-        if is_spir and site.kind in ACCESS_KINDS and site.space == "generic":
+        is_unplaced = site.kind in ACCESS_KINDS and site.space == "generic"
+        if is_unplaced and not self._owner.job.platform.resolves_generic_pointers:
             reason = "cannot tell which memory an access is to; it may be taken for global"
             self.mark_incomplete(f"{self._owner.table.place(site)}: {reason}", at=site)
         self._owner.insert(self._plugin, hook, site)

@@ -1,59 +1,79 @@
-"""What every stage of one compilation needs to know."""
+"""A job holds what every stage of one compilation needs to know."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from instrument.support import cache
 from instrument.support.files import write_atomically
-from instrument.toolchain import RUNTIME, Toolchain
+from instrument.toolchain import RUNTIME
 from instrument.toolchain.flags import Flags
 
+if TYPE_CHECKING:
+    from instrument.pipeline.platform import Platform
+
 _SYSTEM_FOLDERS = ("/usr/include/", "/usr/lib/gcc/")
-_SYSTEM_PARTS = ("/lib/clang/", "/include/c++/", "/include/cccl/", "/include/crt/")
+_SYSTEM_PARTS = ("/lib/clang/", "/include/c++/")
+
+
+@dataclass(frozen=True)
+class Translation:
+    """A translation is what a front end makes of a source."""
+
+    text: str
+    """This is unoptimised IR, with at least line tables."""
+    dependencies: Sequence[Path]
+    messages: str
 
 
 @dataclass(frozen=True)
 class Job:
+    """A job is one source on its way to one platform. It gathers warnings and dependencies."""
+
     source: Path
-    toolchain: Toolchain
+    platform: Platform
     flags: Flags
     archs: tuple[str, ...]
     keep_directory: Path | None = None
     stem: str = ""
-    """Starts the names of the files that are kept."""
+    """The names of the files that are kept start with this."""
     messages: list[str] = field(default_factory=list)
-    """Warnings for the user, each with its final newline."""
+    """Each warning for the user has its final newline."""
+    dependencies: list[Path] = field(default_factory=list)
+    """These files were read, or would have been if they existed."""
     precompiles_headers: bool = False
-    """Worth it for small sources that are compiled while someone waits."""
+    """This pays for small sources that are compiled while someone waits."""
     precompiled_text: str = ""
-    """`#include` lines that are precompiled too, and so come before the source."""
+    """These `#include` lines are precompiled too, and so come before the source."""
 
     @property
     def language(self) -> str:
-        """As a suffix, such as `.cu`."""
+        """The language is given as a suffix, such as `.c`."""
         return self.flags.language or self.source.suffix
 
     @property
-    def is_cuda(self) -> bool:
-        return self.language == ".cu"
-
-    @property
     def identity(self) -> str:
-        """Tells apart the static kernels of two sources, or of one source compiled twice."""
+        """This tells apart the static kernels of two sources, or of one source compiled twice."""
         stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in self.source.name)
         return f"{stem}_{cache.digest(self.source.absolute(), self.flags.compiler)[:12]}"
 
-    def as_relocatable(self) -> Job:
-        """With the flags that make clang leave device code for a later link."""
-        flags = (*self.flags.compiler, "-fgpu-rdc", "-D__CUDACC_RDC__", f"-cuid={self.identity}")
-        return replace(self, flags=replace(self.flags, compiler=flags))
+    @property
+    def warnings(self) -> str:
+        return "".join(dict.fromkeys(self.messages))
+
+    def take(self, translation: Translation) -> str:
+        """Returns its text, and notes its warnings and dependencies."""
+        self.messages.append(translation.messages)
+        self.dependencies.extend(translation.dependencies)
+        return translation.text
 
     def keep(self, stage: str, content: bytes | str) -> None:
-        """Save a stage's output, if `--keep` asks for that."""
+        """Saves a stage's output, if `--keep` asks for that."""
         if self.keep_directory:
             name = f"{self.stem or self.source.stem}.{stage}"
             write_atomically(self.keep_directory / name, content)
@@ -62,20 +82,18 @@ class Job:
         self.messages.append(f"instrument: {message}\n")
 
     def is_users(self, file: str) -> bool:
-        """Whether a file is the user's own, and not a header of CUDA, clang or the system."""
-        return not file.startswith(self._system_folders) and not any(
-            part in file for part in _SYSTEM_PARTS
-        )
+        """Says whether a file is the user's own, and no header of the SDK, clang or the system."""
+        parts = (*_SYSTEM_PARTS, *self.platform.header_parts)
+        return not file.startswith(self._system_folders) and not any(part in file for part in parts)
 
     def display(self, file: str) -> str:
-        """An absolute path as the user would write it: relative, if they named the source so."""
+        """Writes an absolute path as the user would: relative, if they named the source so."""
         if self.source.is_absolute() or not self.is_users(file):
             return file
         return os.path.relpath(file)
 
     @cached_property
     def _system_folders(self) -> tuple[str, ...]:
-        ours = [*self.toolchain.cuda.include_directories, RUNTIME]
-        folders = ours + self.flags.directories("-isystem")
+        folders = [*self.platform.header_folders(), RUNTIME, *self.flags.directories("-isystem")]
         spellings = [os.path.normpath(f) for f in folders] + [str(f.resolve()) for f in folders]
         return (*_SYSTEM_FOLDERS, *(f"{folder}/" for folder in spellings))

@@ -5,24 +5,24 @@ from __future__ import annotations
 import json
 import os
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from instrument import ir
 from instrument.pipeline.job import Job
+from instrument.plugin import loading
+from instrument.plugin.tool import Pass
+from instrument.results.site_table import FORMAT
 from instrument.sites import Side, Site
 from instrument.support.names import demangle
-
-FORMAT = 1
 
 
 class Table:
     """The format is described in docs/formats.md."""
 
-    def __init__(self, job: Job, device: str, tools: list[dict[str, Any]]) -> None:
+    def __init__(self, job: Job, plugins: Sequence[Pass]) -> None:
         self._job = job
-        self._device = device
-        self._tools = tools
+        self.tools = [loading.describe(plugin) for plugin in plugins]
         self.sites: dict[Side, list[dict[str, Any]]] = {"device": [], "host": []}
         self.counters: list[list[tuple[str, int, int]]] = []
         """For each physical counter, what it adds to: a field, a site and a weight."""
@@ -83,6 +83,12 @@ class Table:
         )
         return len(self.sites[site.side]) - 1
 
+    @property
+    def content(self) -> dict[str, Any]:
+        """This is the table as those who read it will find it."""
+        content: dict[str, Any] = json.loads(self.encode())
+        return content
+
     def place(self, site: Site) -> str:
         where = site.location
         if not where:
@@ -105,8 +111,8 @@ class Table:
             "format": FORMAT,
             "source": str(self._job.source),
             "directory": os.getcwd(),
-            "device": self._device,
-            "tools": self._tools,
+            "device": self._job.platform.name,
+            "tools": self.tools,
             "kernels": list(kernels),
             "frames": [
                 [self._job.display(f.file), f.line, f.column, demangle(f.function)] for f in frames

@@ -1,15 +1,35 @@
-"""A target lowers device IR to code that a device runs."""
+"""Each folder here holds one platform's SDK, front end, lowering and packaging."""
 
 from __future__ import annotations
 
-from instrument.pipeline.target import Target
+import functools
+import pkgutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from instrument.pipeline.platform import Platform
+
+_CLASSES = {
+    "gpu": "cuda.platform:GpuPlatform",
+    "cpu": "cpu.platform:CpuPlatform",
+    "opencl": "opencl.platform:OpenClPlatform",
+    "amd": "amd.platform:AmdPlatform",
+    "sycl": "sycl.platform:SyclPlatform",
+}
 
 
-def target_for(device: str) -> Target:
-    if device == "cpu":
-        from instrument.platforms.cpu import CpuTarget
+@functools.cache
+def find(name: str) -> Platform:
+    """Returns the platform of this name. Only now is its code loaded."""
+    platform: Platform = pkgutil.resolve_name(f"{__name__}.{_CLASSES[name]}")()
+    return platform
 
-        return CpuTarget()
-    from instrument.platforms.cuda.lowering import NvidiaTarget
 
-    return NvidiaTarget()
+def implied_by(sources: Sequence[Path], archs: Sequence[str]) -> str | None:
+    """Names the platform that a build's inputs call for; for CUDA, `--device` chooses."""
+    suffixes = {source.suffix for source in sources}
+    if ".hip" in suffixes or any(arch.startswith("gfx") for arch in archs):
+        return "amd"
+    return "opencl" if ".cl" in suffixes else None

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from instrument import ir
 from instrument.analysis.calls import CallGraph, live_symbols
-from instrument.pipeline import hooks_file
+from instrument.pipeline import variables
 from instrument.repl import pruning
 from instrument.repl.host_side import HostSide
 from instrument.repl.storage import Home, keys_of
@@ -23,7 +23,7 @@ def prepare(text: str, host: HostSide) -> tuple[str, dict[str, Home]]:
     """
     module = ir.Module(text)
     pruning.forget_used_lists(module)
-    shared = {each.name: each for each in hooks_file.shared_variables(module)}
+    shared = {each.name: each for each in variables.shared(module)}
     keys = keys_of(module, shared.values())
     roots = [*host.kernels, *host.new_device_variables]
     homes: dict[str, Home | None] = {}

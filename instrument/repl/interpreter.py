@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, Self
 
+from instrument import platforms
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.platforms.cuda.build import choose_archs
@@ -30,7 +31,6 @@ from instrument.reports import text
 from instrument.reports.model import FINDINGS_EXIT_STATUS
 from instrument.reports.report import Report
 from instrument.support.errors import InstrumentError
-from instrument.toolchain import Toolchain
 from instrument.toolchain.flags import sort_flags
 
 MAX_INPUT_CHARACTERS = 1 << 20
@@ -60,7 +60,7 @@ class Interpreter:
                 "an interpreter's flags can name no source, and no -rdc", "use #include"
             )
         self.device = choose_device(device)
-        self._archs, self._toolchain = choose_archs((), self.device), Toolchain()
+        self._archs, self._platform = choose_archs((), self.device), platforms.find(self.device)
         self._echo, self._inputs = echo, 0
         self._directories = {os.getcwd(): None}  # earlier headers must be found after a `cd`
         self._on = {plugin.name: plugin for plugin in loading.load_all(tools)}
@@ -147,7 +147,7 @@ class Interpreter:
         if draft.new:
             self._directories[os.getcwd()] = None
             flags = translating.flags_for(self._flags, self._directories)
-            job = Job(Path(name), self._toolchain, flags, self._archs, precompiles_headers=True)
+            job = Job(Path(name), self._platform, flags, self._archs, precompiles_headers=True)
             host, device_ir = translating.translate(job, draft, self._storage, output)
             if host.has_work:
                 ending = self._execute(job, host, device_ir, output)

@@ -48,7 +48,7 @@ class _Library:
 class Runner:
     def __init__(self, job: Job, device: str, folder: Path, results: Path) -> None:
         self._folder, self._stored = folder, 0
-        building.build_driver(job.toolchain, device, folder / "driver")
+        building.build_driver(device, folder / "driver")
         self.server = Server(folder / "driver", results)
         self._joined: set[str] = set()  # the tools whose host code the process has
         self._libraries: dict[str, _Library] = {}

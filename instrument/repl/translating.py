@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from instrument.pipeline.job import Job
+from instrument.pipeline.job import Job, Translation
 from instrument.platforms.cuda import frontend as cuda
 from instrument.repl.host_side import HostSide
 from instrument.repl.listing import Diagnostic
@@ -66,7 +66,7 @@ class _Translator:
     def device_ir(self) -> str:
         return self._translate(lambda job: cuda.device_ir(job, job.archs[0], for_tools=True))
 
-    def _translate(self, translate: Callable[[Job], cuda.Translation]) -> str:
+    def _translate(self, translate: Callable[[Job], Translation]) -> str:
         listing = self._draft.listing(self._precompiles)
         source = _stored(listing.text)
         job = replace(self._job, source=source, precompiled_text=listing.precompiled_text)

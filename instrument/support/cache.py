@@ -13,10 +13,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 from instrument.support.errors import InstrumentError
 from instrument.support.files import cache_folder, cannot_write, write_atomically
 
+_Given = ParamSpec("_Given")
+_Found = TypeVar("_Found")
 _UNUSED_FOR_SECONDS = 30 * 24 * 3600
 _SWEEP_EVERY_SECONDS = 24 * 3600
 _USUAL_PRODUCT_BYTES = 1 << 22
@@ -83,6 +86,17 @@ def own_digest() -> str:
     return digest(*map(digest_file, sorted(Path(__file__).parents[1].rglob("*.py"))))
 
 
+def per_environment(function: Callable[_Given, _Found]) -> Callable[_Given, _Found]:
+    """Remembers a function's results for as long as the environment variables stay the same."""
+    remembered = functools.cache(lambda _, *given, **named: function(*given, **named))
+
+    @functools.wraps(function)
+    def recall(*given: _Given.args, **named: _Given.kwargs) -> _Found:
+        return remembered(tuple(os.environb.items()), *given, **named)  # type: ignore[arg-type]
+
+    return recall
+
+
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Excludes other threads and processes; the system releases it if we die."""
@@ -106,6 +120,16 @@ def obtain(key: str, make: Callable[[], Product], *, fresh: bool = False) -> Pro
         _store(entry, product, started)
     _sweep()
     return product
+
+
+def obtain_file(name: str, make: Callable[[], bytes]) -> Path:
+    """Returns a file that other programs can open. Its name must say all that it rests on."""
+    file = directory("products") / name
+    with locked(file.with_suffix(".lock")):
+        if not file.exists():
+            write_atomically(file, make())
+        file.touch()
+    return file
 
 
 def _load(entry: Path) -> Product | None:

@@ -12,10 +12,11 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from instrument.support import console
 from instrument.support.errors import InstrumentError
@@ -23,6 +24,7 @@ from instrument.support.errors import InstrumentError
 Command = Sequence[str | Path]
 Child = subprocess.Popen[bytes]
 
+_Result = TypeVar("_Result")
 _GRACE_SECONDS = 3
 _UNWINDING_SECONDS = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -91,6 +93,12 @@ def _exit_now() -> None:
         atexit._run_exitfuncs()  # they remove temporary folders
     finally:
         os._exit(128 + signal.SIGINT)
+
+
+def together(*tasks: Callable[[], _Result]) -> list[_Result]:
+    """Runs tasks that mostly wait for programs, each in its own thread."""
+    with ThreadPoolExecutor(len(tasks)) as pool:
+        return [future.result() for future in [pool.submit(task) for task in tasks]]
 
 
 def run_tool(

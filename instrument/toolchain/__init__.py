@@ -1,24 +1,22 @@
-"""Finds the compilers, CUDA and the GPU."""
+"""This package finds the compilers that every platform uses, sorts their flags and runs them."""
 
 from __future__ import annotations
 
-import functools
 import importlib
 import os
 import re
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
-from instrument.platforms.cuda.sdk import Cuda, find_cuda
 from instrument.support import cache
 from instrument.support.errors import InstrumentError
-from instrument.toolchain.clang import Clang, ask_version, find_clang
+from instrument.toolchain.clang import ask_version, find_clang
 
 RUNTIME = Path(importlib.import_module("instrument.runtime").__path__[0]).resolve()
 OLDEST_GCC = 11  # the first whose std::from_chars reads a double
 
 
+@cache.per_environment
 def find_host_compiler() -> Path:
     """The g++ that builds our runtime and links programs."""
     wanted = os.environ.get("INSTRUMENT_CXX") or "g++"
@@ -42,31 +40,11 @@ def gcc_version(compiler: Path) -> str | None:
     return found[1] if found else None
 
 
-@dataclass(frozen=True)
-class Toolchain:
-    """Each part is looked for when first needed: `instrument link` needs no clang."""
+@cache.per_environment
+def identity(*more: Path) -> str:
+    """Returns a digest that changes when we do, or a compiler, or one of `more` files."""
+    from importlib.metadata import version
 
-    @functools.cached_property
-    def clang(self) -> Clang:
-        return find_clang()
-
-    @functools.cached_property
-    def cuda(self) -> Cuda:
-        return find_cuda()
-
-    @functools.cached_property
-    def host_compiler(self) -> Path:
-        return find_host_compiler()
-
-    @functools.cached_property
-    def identity(self) -> str:
-        """Changes when any program that shapes a build does."""
-        from importlib.metadata import version
-
-        programs = self.clang.path, self.cuda.program("ptxas"), self.cuda.libdevice
-        return cache.digest(
-            *map(cache.identify_program, (*programs, self.host_compiler)),
-            self.clang.version,
-            version("llvmlite"),
-            cache.own_digest(),
-        )
+    clang = find_clang()
+    programs = map(cache.identify_program, (clang.path, find_host_compiler(), *more))
+    return cache.digest(*programs, clang.version, version("llvmlite"), cache.own_digest())

@@ -28,6 +28,7 @@ class Clang:
         return [self.path, "--no-default-config", "--target=x86_64-linux-gnu"]
 
 
+@cache.per_environment
 def find_clang(*, install: bool = True) -> Clang:
     if named := os.environ.get("INSTRUMENT_CLANG"):
         if not (path := shutil.which(named)):

@@ -1,102 +1,108 @@
-"""Native objects: our runtime's C++, and data wrapped for the linker."""
+"""Native objects, held as bytes: assembling them, editing their symbols, and linking them."""
 
 from __future__ import annotations
 
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from instrument.support import cache, process
-from instrument.support.files import write_atomically
-from instrument.toolchain import RUNTIME, Toolchain
+from instrument.toolchain import find_host_compiler
+
+Input = str | Path | bytes
+"""A word of a command that is given as bytes is a file's content, and becomes that file's path."""
 
 
 def read_dependencies(file: Path) -> list[Path]:
-    """The prerequisites in a Make rule that a compiler's `-MD -MT x` wrote."""
+    """Returns the prerequisites in a Make rule that a compiler's `-MD -MT x` wrote."""
     rule = os.fsdecode(file.read_bytes()).partition(":")[2].replace("\\\n", " ")
     words = re.findall(r"(?:\\[ #]|\S)+", rule)
     return [Path(re.sub(r"\\([ #])|\$(\$)", r"\1\2", word)).absolute() for word in words]
 
 
-def runtime_library(toolchain: Toolchain, folder: str, flags: Sequence[str] = ()) -> Path:
-    """A static library of the sources in one of the runtime's folders, built once."""
-    sources = sorted(path for path in (RUNTIME / folder).iterdir() if path.suffix in (".cpp", ".S"))
-    headers = sorted(
-        path
-        for place in (folder, "include")
-        for path in (RUNTIME / place).rglob("*")
-        if path.suffix in (".h", ".inc")
-    )
-    compiler = cache.identify_program(toolchain.host_compiler)
-    key = cache.digest(compiler, toolchain.cuda, flags, *map(cache.digest_file, sources + headers))
-    library = cache.directory("products") / f"{key}.a"
-    with cache.locked(library.with_suffix(".lock")):
-        if not library.exists():
-            write_atomically(library, _archive(toolchain, sources, flags))
-        library.touch()
-    return library
-
-
-def _archive(toolchain: Toolchain, sources: Sequence[Path], flags: Sequence[str]) -> bytes:
-    def compile_one(source: Path) -> Path:
-        output = scratch / f"{source.name}.o"
-        output.write_bytes(compile_host(toolchain, source, flags).data)
-        return output
-
-    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(os.cpu_count()) as pool:
-        scratch = Path(name)
-        objects = list(pool.map(compile_one, sources))
-        process.run_tool(["ar", "rcsD", scratch / "library.a", *objects], "archiving the runtime")
-        return (scratch / "library.a").read_bytes()
-
-
-def compile_host(
-    toolchain: Toolchain, source: Path | str, flags: Sequence[str] = (), what: str = "the runtime"
-) -> cache.Product:
-    """An object from a C++ file, or from C++ text, by the host compiler; cached."""
-    includes = [f"-isystem{folder}" for folder in toolchain.cuda.include_directories]
-    command: list[str | Path] = [toolchain.host_compiler, "-std=c++17", "-O2", "-fPIC", "-pthread"]
-    command += ["-Wall", "-Wextra", f"-I{RUNTIME / 'include'}", *includes, *flags, "-c"]
-    command += [source] if isinstance(source, Path) else ["-xc++", "-"]
-
-    def make() -> cache.Product:
-        with tempfile.TemporaryDirectory() as name:
-            output, rule = Path(name, "out.o"), Path(name, "out.d")
-            finished = process.run_tool(
-                [*command, "-o", output, "-MD", "-MT", "x", "-MF", rule],
-                f"compiling {what}",
-                stdin=b"" if isinstance(source, Path) else os.fsencode(source),
-            )
-            return cache.Product(output.read_bytes(), read_dependencies(rule), finished.stderr)
-
-    key = cache.digest(cache.identify_program(toolchain.host_compiler), command, source)
-    return cache.obtain(key, make)
-
-
-def assemble(toolchain: Toolchain, assembly: str, files: dict[str, bytes]) -> bytes:
-    """An object from assembly that may `.incbin` the named files."""
+def assemble(assembly: str, files: Mapping[str, bytes] | None = None) -> bytes:
+    """Makes an object from assembly, which may `.incbin` the named files."""
     with tempfile.TemporaryDirectory() as name:
-        for file, data in files.items():
+        for file, data in (files or {}).items():
             Path(name, file).write_bytes(data)
         text = assembly + '\n.section .note.GNU-stack,"",@progbits\n'
-        command: process.Command = [toolchain.host_compiler, "-c", "-xassembler", "-", "-oout.o"]
+        command: process.Command = [find_host_compiler(), "-c", "-xassembler", "-", "-oout.o"]
         process.run_tool(command, "assembling", stdin=text.encode(), cwd=Path(name))
         return Path(name, "out.o").read_bytes()
 
 
-def merge(objects: Iterable[bytes], private: Sequence[str] = ()) -> bytes:
-    """One object from several. The `private` symbols, which tie them together, become local."""
+def embed(symbol: str, data: bytes, section: str = ".rodata", alignment: int = 1) -> bytes:
+    """Makes an object that defines the hidden `symbol` as these bytes."""
+    lines = [f'.section {section},"a",@progbits', f".balign {alignment}"]
+    lines += [f".globl {symbol}", f".hidden {symbol}", f'{symbol}: .incbin "data"']
+    return assemble("\n".join(lines), {"data": data})
+
+
+def link(
+    inputs: Iterable[Input], *, exports: Sequence[str] | None = None, what: str = "linking"
+) -> cache.Product:
+    """Links a program, or with `-shared` a library. `exports` are the only names that it shows."""
+    command: list[Input] = [find_host_compiler(), *inputs, "-pthread", "-ldl", "-lrt"]
+    if exports is not None:
+        shown = f"global: {'; '.join(exports)};" if exports else ""
+        command += [
+            "-Xlinker",
+            "--version-script",
+            "-Xlinker",
+            f"{{ {shown} local: *; }};".encode(),
+        ]
+    return _make([*command, "-o"], what)
+
+
+def merge(inputs: Iterable[Input]) -> bytes:
+    """Makes one object of several, by a partial link."""
+    return _make(["ld", "-r", *inputs, "-o"], "merging objects").data
+
+
+def objcopy(data: bytes, options: Iterable[str]) -> bytes:
+    return _make(["objcopy", *options, data], "editing an object").data
+
+
+def rename_symbols(data: bytes, names: Mapping[str, str]) -> bytes:
+    return objcopy(data, (f"--redefine-sym={old}={new}" for old, new in names.items()))
+
+
+def keep_global(data: bytes, kept: Iterable[str]) -> bytes:
+    """Makes every other symbol local."""
+    # objcopy cannot make a unique symbol local, unless it is weak first.
+    unique = [f"-W{symbol}" for symbol, kind in global_symbols(data) if kind == "u"]
+    return objcopy(objcopy(data, unique), (f"--keep-global-symbol={symbol}" for symbol in kept))
+
+
+def global_symbols(*files: Path | bytes) -> list[tuple[str, str]]:
+    """Lists them, each with nm's letter for its kind."""
     with tempfile.TemporaryDirectory() as name:
-        inputs = []
-        for index, data in enumerate(objects):
-            inputs.append(Path(name, f"{index}.o"))
-            inputs[-1].write_bytes(data)
-        output = Path(name, "merged.o")
-        process.run_tool(["ld", "-r", *inputs, "-o", output], "fusing host and device code")
-        if private:
-            options = [f"--localize-symbol={symbol}" for symbol in private]
-            process.run_tool(["objcopy", *options, output], "fusing host and device code")
+        listing = process.run_tool(_written(["nm", "-g", "-P", *files], name), "nm").stdout
+    return [(row[0], row[1]) for row in map(str.split, listing.splitlines()) if len(row) > 1]
+
+
+def archive(objects: Iterable[bytes]) -> bytes:
+    with tempfile.TemporaryDirectory() as name:
+        output = Path(name, "out.a")
+        process.run_tool(_written(["ar", "rcsD", output, *objects], name), "archiving")
         return output.read_bytes()
+
+
+def _make(command: Sequence[Input], what: str) -> cache.Product:
+    """Runs a command whose last word is to be the path of its output."""
+    with tempfile.TemporaryDirectory() as name:
+        output = Path(name, "out")
+        finished = process.run_tool([*_written(command, name), output], what)
+        return cache.Product(output.read_bytes(), messages=finished.stderr)
+
+
+def _written(command: Sequence[Input], folder: str) -> list[str | Path]:
+    words: list[str | Path] = []
+    for word in command:
+        if isinstance(word, bytes):
+            (file := Path(folder, f"{len(words)}.o")).write_bytes(word)
+            word = file
+        words.append(word)
+    return words

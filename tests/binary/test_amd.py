@@ -17,7 +17,7 @@ from instrument.binary.elf import Elf
 from instrument.cli import inspection
 from instrument.platforms.amd import sdk as rocm
 from instrument.support.damage import reading
-from instrument.toolchain import Toolchain
+from instrument.toolchain.clang import find_clang
 
 SOURCE = b"""
 kernel void first(global int* p, char c) { *p = c; }
@@ -31,7 +31,7 @@ def in_scratch(tmp_path, monkeypatch):
 
 def compile_for(*target, source=SOURCE):
     command = [
-        Toolchain().clang.path,
+        find_clang().path,
         *target,
         "-w",
         "-O2",

@@ -11,7 +11,7 @@ from support import ROOT, cli, program, refusal, seeded
 
 from instrument import InstrumentError
 from instrument.platforms.cuda.gpu import present_gpu
-from instrument.toolchain import Toolchain
+from instrument.platforms.cuda.sdk import find_cuda
 
 pytest.importorskip("elftools")
 pytest.importorskip("cramjam")
@@ -38,7 +38,7 @@ def padded(cubin):
 
 
 def cuda_tool(name, *words, cwd=None):
-    path = Toolchain().cuda.program(name)
+    path = find_cuda().program(name)
     return call(path if path.exists() else pytest.skip(f"needs {name}"), *words, cwd=cwd)
 
 
@@ -63,7 +63,7 @@ def in_scratch(tmp_path, monkeypatch):
 
 def link(built, *inputs, output="app"):
     spy = built / "spy.o", "-Wl,--wrap=__cudaRegisterFatBinary"
-    cudart = Toolchain().cuda.library_directory / "libcudart_static.a"
+    cudart = find_cuda().library_directory / "libcudart_static.a"
     call("g++", *inputs, *spy, cudart, "-ldl", "-lrt", "-pthread", "-o", output)
     return Path(output)
 
@@ -161,7 +161,7 @@ def test_cuda_is_handed_the_new_code(built, form):
 @pytest.mark.gpu
 @pytest.mark.parametrize("maker", ["nvcc", "nvcc -rdc", "instrument"])
 def test_a_replaced_kernel_runs(maker):
-    source, library = PROGRAMS / "scale.cu", f"-L{Toolchain().cuda.library_directory}"
+    source, library = PROGRAMS / "scale.cu", f"-L{find_cuda().library_directory}"
     nvcc = "nvcc", f"-arch={present_gpu().arch}", library
     if maker == "instrument":
         cli("build", "--tool=count", source, "-o", "old")

@@ -10,7 +10,8 @@ from instrument import ir
 from instrument.ir import llvm
 from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.retarget import make_native
-from instrument.toolchain import RUNTIME, Toolchain
+from instrument.platforms.cuda.sdk import find_cuda
+from instrument.toolchain import RUNTIME
 
 HEADER = 'target datalayout = "e-i64:64-i128:128"\ntarget triple = "nvptx64-nvidia-cuda"\n'
 
@@ -35,7 +36,7 @@ def unsupported(module: ir.Module) -> list[str]:
 
 
 def test_every_intrinsic_and_instruction_that_libdevice_uses() -> None:
-    libdevice = ir.Module(llvm.read(Toolchain().cuda.libdevice.read_bytes()))
+    libdevice = ir.Module(llvm.read(find_cuda().libdevice.read_bytes()))
     calls = {}
     for function in libdevice.definitions:
         for call in function.instructions:
@@ -61,7 +62,7 @@ def test_every_intrinsic_and_instruction_that_libdevice_uses() -> None:
         ("add.s32 $0, $1, $7;", "operand 7"),
         ("bra elsewhere;", "branch out of its asm statement"),
         ("{ .shared .u32 cell; }", ".shared"),
-        ("add.s32 $0, ) $1", "add.s32 $0, ) $1"),
+        ("add.s32 $0) $1", "add.s32 $0) $1"),
     ],
 )
 def test_ptx_that_is_not_understood_is_named(template: str, named: str) -> None:

@@ -4,12 +4,11 @@ import llvmlite.binding as binding
 import pytest
 from support import PROGRAMS, WORKLOADS
 
-from instrument import ir
+from instrument import ir, platforms
 from instrument.ir import llvm
 from instrument.pipeline.job import Job
 from instrument.platforms.cuda import frontend as cuda
 from instrument.platforms.cuda import lowering as nvidia
-from instrument.toolchain import Toolchain
 from instrument.toolchain.flags import sort_flags
 
 SOURCES = [*sorted(WORKLOADS.glob("*.cu")), PROGRAMS / "accesses.cu", PROGRAMS / "assembly.cu"]
@@ -18,7 +17,7 @@ SOURCES = [*sorted(WORKLOADS.glob("*.cu")), PROGRAMS / "accesses.cu", PROGRAMS /
 def compiled(source, side, flags):
     given = sort_flags(flags.split())[1]
     # As the harness does, so that the workloads' other tests share these translations.
-    job = Job(source, Toolchain(), given, ("sm_90",), precompiles_headers=not given.debug)
+    job = Job(source, platforms.find("gpu"), given, ("sm_90",), precompiles_headers=not given.debug)
     if side == "host":
         text = cuda.host_ir(job).text
         machine = llvm.Machine(ir.Module(text).triple, "x86-64")

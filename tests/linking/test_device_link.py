@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import line_of, program, refusal, seeded
 
+from instrument.pipeline.request import Request
 from instrument.platforms.cuda import relocatable
-from instrument.platforms.cuda.build import Request, build, compile_object, device_link
+from instrument.platforms.cuda.build import build, compile_object, device_link
 from instrument.plugin.loading import describe, load_all
 from instrument.support.errors import InstrumentError
 from instrument.testing import Program

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 from support import cli, line_of, program
 
-from instrument.platforms.cuda.build import Request, compile_object
+from instrument.pipeline.request import Request
+from instrument.platforms.cuda.build import compile_object
+from instrument.platforms.cuda.sdk import find_cuda
 from instrument.plugin.loading import load_all
 from instrument.testing import Program
-from instrument.toolchain import Toolchain
 
 PROGRAMS = Path(__file__).parent / "programs"
 FILL, SUM, HOST = (PROGRAMS / name for name in ("fill.cu", "sum.cu", "host.c"))
@@ -24,7 +25,7 @@ def shared(source, output, device, tools=TOOLS, *flags):
 
 
 def link(output, *words):
-    cuda = Toolchain().cuda
+    cuda = find_cuda()
     folders = [f"-I{cuda.root / 'include'}", f"-L{cuda.library_directory}"]
     subprocess.run([program("gcc"), HOST, *folders, *words, "-ldl", "-o", output], check=True)
     return Program(output, "", load_all(TOOLS))

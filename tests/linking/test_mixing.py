@@ -6,8 +6,8 @@ import pytest
 from support import line_of, nvcc
 
 from instrument import InstrumentError
+from instrument.platforms.cuda.sdk import find_cuda
 from instrument.testing import Harness
-from instrument.toolchain import Toolchain
 
 PROGRAMS = Path(__file__).parent / "programs"
 MIXED = PROGRAMS / "mixed.cu"
@@ -35,7 +35,7 @@ def check(built, expected):
 
 @pytest.mark.gpu
 def test_an_object_from_nvcc_and_cublas(cuda, tmp_path):
-    roots = (Toolchain().cuda.root, Path("/usr/local/cuda"))
+    roots = (find_cuda().root, Path("/usr/local/cuda"))
     root = next((each for each in roots if (each / "include" / "cublas_v2.h").exists()), None)
     if not root:
         pytest.skip("needs cuBLAS")

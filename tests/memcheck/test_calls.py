@@ -5,7 +5,7 @@ import pytest
 from cases import check_cases
 from support import line_of
 
-from instrument.toolchain import Toolchain
+from instrument.platforms.cuda.sdk import find_cuda
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -42,7 +42,7 @@ def test_addresses_copies_graphs_and_contexts(cuda, tmp_path):
 
 
 def test_nvtx_pool_annotations(cuda):
-    folders = Toolchain().cuda.include_directories
+    folders = find_cuda().include_directories
     if not any((each / "nvtx3/nvToolsExtMem.h").exists() for each in folders):
         pytest.skip("NVTX's headers are not installed")
     source = PROGRAMS / "nvtx.cu"

@@ -6,7 +6,8 @@ import pytest
 from cases import check_cases, marked_faults
 from support import WORKLOADS, line_of
 
-from instrument.toolchain import Toolchain
+from instrument.platforms.cuda.sdk import find_cuda
+from instrument.toolchain import find_host_compiler
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -74,9 +75,9 @@ def test_indices_that_overflow(cuda, level):
 
 
 def test_allocations_frees_and_copies(cuda, tmp_path):
-    foreign, toolchain = tmp_path / "foreign.o", Toolchain()
-    include = f"-I{toolchain.cuda.root / 'include'}"
-    command = [toolchain.host_compiler, include, "-c", PROGRAMS / "foreign.cpp", "-o", foreign]
+    foreign = tmp_path / "foreign.o"
+    include = f"-I{find_cuda().root / 'include'}"
+    command = [find_host_compiler(), include, "-c", PROGRAMS / "foreign.cpp", "-o", foreign]
     subprocess.run(command, check=True)
     source = PROGRAMS / "host.cu"
     program = cuda.build(source, tools=["memcheck"], flags=[str(foreign), "-lcuda"])

@@ -10,7 +10,7 @@ from support import cli, program, refusal
 
 from instrument.platforms.cuda.gpu import find_gpu
 from instrument.platforms.cuda.lowering import arch_number
-from instrument.toolchain import Toolchain
+from instrument.platforms.cuda.sdk import find_cuda
 
 PROGRAMS = Path(__file__).parent / "programs"
 DIRECTIVES, CLUSTERS, MAPS = (
@@ -31,7 +31,7 @@ SIZES = {"8": 1, "16": 2, "32": 4, "64": 8}
 
 
 def nvcc(*words):
-    compiler = program(Toolchain().cuda.program("nvcc"), "nvcc")
+    compiler = program(find_cuda().program("nvcc"), "nvcc")
     subprocess.run([compiler, "-w", *words], check=True)
 
 

@@ -13,7 +13,7 @@ from instrument.ir import llvm
 from instrument.ir.downgrade import for_llvm_21
 from instrument.ir.values import quote
 from instrument.support.names import demangle
-from instrument.toolchain import Toolchain
+from instrument.toolchain.clang import find_clang
 
 # OpenCL C 2.0 has the same generic pointers. Unoptimised, each goes through memory.
 POINTERS = """
@@ -40,7 +40,7 @@ kernel void run(global int* data, local int* tile, global ulong* numbers, int n)
 
 def test_pointers_are_followed_through_memory_integers_and_calls():
     options = "--target=spir64", "-xcl", "-cl-std=CL2.0", "-O0", "-S", "-emit-llvm", "-", "-o", "-"
-    command = [*Toolchain().clang.command, *options]
+    command = [*find_clang().command, *options]
     module = ir.Module(subprocess.check_output(command, input=POINTERS, text=True))
     pointers = GenericPointers(module)
     calls = [i for f in module.definitions for i in f.instructions if "see_" in (i.callee or "")]

@@ -9,7 +9,7 @@ from support import seeded
 
 from instrument.cc import plan
 from instrument.support.errors import InstrumentError
-from instrument.toolchain import Toolchain
+from instrument.toolchain.clang import find_clang
 
 BANNER = (
     "Intel(R) oneAPI DPC++/C++ Compiler 2025.3.2 (2025.3.2.20260112)\n"
@@ -42,7 +42,7 @@ def test_any_text_is_read_or_refused(text):
 def test_clangs_own_quoting_is_read():
     """DPC++'s driver is clang's."""
     definition = '-DTEXT="$a \\ é\n b"'
-    command = [*Toolchain().clang.command, "-###", "-xc", "/dev/null", definition, "-o", "my app"]
+    command = [*find_clang().command, "-###", "-xc", "/dev/null", definition, "-o", "my app"]
     compiler, linker = plan.parse(
         subprocess.run(command, capture_output=True).stderr.decode()
     ).steps

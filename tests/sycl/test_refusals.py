@@ -2,7 +2,7 @@
 
 import pytest
 
-from instrument.toolchain import Toolchain
+from instrument.toolchain.clang import find_clang
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_fetching_dpcpp_is_announced_and_can_be_forbidden(folder, bare):
         pytest.skip("DPC++ is on the PATH")
     assert "INSTRUMENT_NO_DOWNLOAD forbids" in folder.cc("a.cpp", status=2, **bare)
     for forbidden in (0, 1):
-        settings = {"INSTRUMENT_NO_DOWNLOAD": forbidden, "INSTRUMENT_CLANG": Toolchain().clang.path}
+        settings = {"INSTRUMENT_NO_DOWNLOAD": forbidden, "INSTRUMENT_CLANG": find_clang().path}
         doctor = folder.call("instrument", "doctor", **bare | settings)
         assert "absent   DPC++" in doctor.stdout
         assert ("proprietary" in doctor.stdout) != forbidden

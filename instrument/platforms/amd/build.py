@@ -8,68 +8,69 @@ from pathlib import Path
 
 from instrument import ir
 from instrument.binary import bundle
+from instrument.pipeline.device import compile_device
 from instrument.pipeline.job import Job
-from instrument.platforms.amd import frontend as amd
-from instrument.platforms.amd import library as amd_library
-from instrument.platforms.amd import lowering as amdgpu
-from instrument.platforms.amd import platform as amd_backend
-from instrument.platforms.cuda.build import Built, Request, unused_tools
+from instrument.pipeline.request import Built, Request, check_sources
+from instrument.pipeline.table import Table
+from instrument.platforms.amd import frontend, lowering
+from instrument.platforms.amd.library import Library
+from instrument.platforms.amd.platform import AmdPlatform, describe_to_host
 from instrument.platforms.opencl import frontend as opencl
-from instrument.platforms.portable.build import PortableBuild
+from instrument.platforms.portable import packaging
 from instrument.plugin import loading
 from instrument.support import cache
 from instrument.support.errors import InstrumentError
 from instrument.support.files import check_output, write_atomically
-from instrument.toolchain import RUNTIME, Toolchain
+from instrument.toolchain import RUNTIME
 from instrument.toolchain.flags import Flags
 
 _FIXED = re.compile(r"-m(cpu|arch|code-object-version|(no-)?(wavefrontsize|xnack))")
 
 
 def build(request: Request, output: Path) -> Built:
-    """A code object; for several architectures, a bundle of them; or a shared library."""
-    archs = tuple(dict.fromkeys(request.archs)) or (amdgpu.DEFAULT_ARCH,)
+    """Writes a code object; for several architectures, a bundle of them; or a shared library."""
+    archs = tuple(dict.fromkeys(request.archs)) or (lowering.DEFAULT_ARCH,)
     for arch in archs:
-        amdgpu.check_arch(arch)
+        lowering.check_arch(arch)
     source, flags = _only_source(request), _device_flags(request.flags)
     check_output(output, [source])
     if output.suffix in (".spv", ".so") and not request.is_shared:
         raise InstrumentError(
             f"{output} would be an AMD code object", "end it with .hsaco, or pass --shared"
         )
-    library = amd_library.Library(output) if request.is_shared else None
-    for plugin in request.plugins:  # before anything is downloaded
-        plugin.for_device("amd")
-    job = amd.with_headers(Job(source, Toolchain(), flags, archs, request.keep))
+    library = Library(output) if request.is_shared else None
+    platform = AmdPlatform()
+    recipe = platform.recipe(request.plugins, request.results)  # before anything is downloaded
+    job = frontend.with_headers(Job(source, platform, flags, archs, request.keep))
     # Code objects and a library go together only if they agree on the tools and the buffer.
     layout = cache.digest_file(RUNTIME / "include" / "instrument" / "buffer_layout.h")
-    recipe = cache.digest([*map(loading.describe, request.plugins)], layout).encode()
+    agreement = cache.digest([*map(loading.describe, request.plugins)], layout).encode()
+
+    def translate(arch: str) -> str:
+        return job.take(frontend.device_ir(job, arch))
 
     # Each has its own table, since sites and counters may differ between architectures.
-    builds = {
-        a: PortableBuild(job, request.plugins, "amd", amd_backend.AmdBackend()) for a in archs
-    }
-    code = {}
-    for arch, each in builds.items():
-        translation = amd.device_ir(job, arch)
-        job.messages.append(translation.messages)
-        module = ir.Module(each.instrument(translation.text, arch))
+    units, code = [], {}
+    for arch in archs:
+        table = Table(job, request.plugins)
+        units.append(unit := compile_device(replace(job, archs=(arch,)), recipe, translate, table))
+        module = ir.Module(unit.code[0].text)
         if not module.kernels:
             raise InstrumentError(f"{source} has no kernel")
         if request.plugins or library:
-            amd_backend.describe_to_host(module, each.encode_table(), recipe)
-        code[arch] = amdgpu.lower(module, job, arch)
+            describe_to_host(module, packaging.encoded_table(unit), agreement)
+        code[arch] = platform.lower([replace(unit.code[0], text=str(module))], job)
 
-    first = builds[archs[0]]
     if library:
-        library.write(job, first.recipe.plugins, bundle.make(code), recipe, request.results)
+        library.write(recipe, bundle.make(code), agreement)
     else:
         write_atomically(output, bundle.make(code) if len(archs) > 1 else code[archs[0]])
-    messages = [*job.messages, *unused_tools(first.recipe.plugins, first.tables)]
-    return Built(first.tables, "".join(dict.fromkeys(messages)))
+    return packaging.outcome(units[0], recipe, "AMD GPUs")
 
 
 def _only_source(request: Request) -> Path:
+    if request.device_name:
+        raise InstrumentError("--opencl-device has no effect on code for AMD GPUs")
     if request.hooks:
         raise InstrumentError("a hooks file works only with CUDA", "write the hooks as a tool")
     if request.device == "cpu":
@@ -79,11 +80,8 @@ def _only_source(request: Request) -> Path:
     if len(request.sources) != 1:
         raise InstrumentError("an AMD code object is built from one source", "#include the others")
     (source,) = request.sources
-    if not source.is_file():
-        raise InstrumentError(
-            f"{source} is not a file" if source.exists() else f"there is no file {source}"
-        )
-    if source.suffix not in (amd.HIP_SUFFIX, opencl.SUFFIX):
+    check_sources([source], ".c")
+    if source.suffix not in (frontend.HIP_SUFFIX, opencl.SUFFIX):
         raise InstrumentError(
             f"{source} is not a source that can be built for AMD GPUs",
             "name HIP device code .hip, and OpenCL C .cl",
@@ -94,7 +92,8 @@ def _only_source(request: Request) -> Path:
 def _device_flags(flags: Flags) -> Flags:
     """There is no host side, so the `-m` flags are the device's."""
     others = [*flags.linker, *(f"-Xptxas={each}" for each in flags.ptxas)]
-    others += ["-fgpu-rdc"] * flags.relocatable
+    if flags.relocatable:
+        others.append("-fgpu-rdc")
     others += (flag for flag in flags.host if _FIXED.match(flag) or not flag.startswith("-m"))
     if others:
         raise InstrumentError(f"{others[0]} cannot go into an AMD code object", "leave it out")

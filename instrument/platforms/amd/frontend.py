@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from instrument.pipeline.job import Job
-from instrument.platforms.amd import lowering as amdgpu
-from instrument.platforms.amd import sdk as rocm
-from instrument.platforms.cuda.frontend import Translation
+from instrument.pipeline.job import Job, Translation
+from instrument.platforms.amd import lowering, sdk
 from instrument.platforms.opencl import frontend as opencl
 from instrument.support import process
 from instrument.support.errors import InstrumentError
 from instrument.toolchain import RUNTIME
+from instrument.toolchain.clang import find_clang
 
 HIP_SUFFIX = ".hip"
 _INCLUDE = RUNTIME / "amd" / "include"
@@ -20,7 +19,7 @@ _INCLUDE = RUNTIME / "amd" / "include"
 
 def with_headers(job: Job) -> Job:
     """Names HIP's headers as the system's, so that their lines are not taken for the user's."""
-    folders = [_INCLUDE, rocm.hip_headers()] if job.language == HIP_SUFFIX else []
+    folders = [_INCLUDE, sdk.hip_headers()] if job.language == HIP_SUFFIX else []
     flags = (*job.flags.compiler, *(f"-isystem{folder}" for folder in folders))
     return replace(job, flags=replace(job.flags, compiler=flags))
 
@@ -28,10 +27,10 @@ def with_headers(job: Job) -> Job:
 def device_ir(job: Job, arch: str) -> Translation:
     """The job is one from `with_headers`."""
     if job.language == opencl.SUFFIX:
-        target = [f"--target={amdgpu.TRIPLE}", f"-mcpu={arch}", *amdgpu.CLANG_OPTIONS]
+        target = [f"--target={lowering.TRIPLE}", f"-mcpu={arch}", *lowering.CLANG_OPTIONS]
         return opencl.device_ir(job, target)
-    command = [*job.toolchain.clang.command, "-xhip", "--offload-device-only", "-nogpuinc"]
-    command += [f"--offload-arch={arch}", *hip_options(arch)]
+    command = [*find_clang().command, "-xhip", "--offload-device-only", "-nogpuinc"]
+    command += hip_options(arch)
     # Above -O0, clang marks as noinline only what the user did.
     command += ["-O2", "-Xclang", "-disable-llvm-passes", "-gline-tables-only"]
     command += ["-include", _INCLUDE / "hip" / "hip_runtime.h", *job.flags.compiler]
@@ -49,5 +48,6 @@ def device_ir(job: Job, arch: str) -> Translation:
 
 
 def hip_options(arch: str) -> list[str]:
-    """For hooks too. The macro is one that clang no longer defines."""
-    return [*amdgpu.CLANG_OPTIONS, f"-D__AMDGCN_WAVEFRONT_SIZE={amdgpu.LANES[arch]}"]
+    """Returns options that hooks take too. The macro is one that clang no longer defines."""
+    lanes = f"-D__AMDGCN_WAVEFRONT_SIZE={lowering.LANES[arch]}"
+    return [f"--offload-arch={arch}", *lowering.CLANG_OPTIONS, lanes]

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
 from pathlib import Path
 
-from instrument.pipeline.job import Job
-from instrument.platforms.portable import build as portable
-from instrument.platforms.portable import library_header
-from instrument.plugin.tool import Pass
+from instrument.pipeline.recipe import Recipe
+from instrument.platforms import host_runtime
+from instrument.platforms.portable import library_header, packaging
 from instrument.support.files import write_atomically
 from instrument.toolchain import RUNTIME, native
 
@@ -43,42 +40,28 @@ _FROM_HIP = (
     *("ModuleLoadData", "ModuleUnload", "ModuleGetGlobal", "Malloc", "Free", "MemcpyHtoD"),
     *("MemcpyDtoH", "GetDevice", "SetDevice", "DeviceSynchronize", "GetErrorString"),
 )
-# The code is where hipcc puts it, so that other programs find it too.
-_DATA = """
-    .macro embed section, alignment, name
-    .section \\section, "a"
-    .balign \\alignment
-    .globl __instrument_\\name
-    .hidden __instrument_\\name
-    __instrument_\\name: .incbin "\\name"
-    .endm
-    embed .hip_fatbin, 4096, code
-    embed .rodata, 1, recipe
-    embed .rodata, 1, results
-"""
 
 
 class Library:
-    """`libNAME.so`, with `NAME.h` beside it."""
+    """The library is `libNAME.so`, with `NAME.h` beside it."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._header = path, library_header.place(path)
         self._name = library_header.prefix(self._header)
 
-    def write(
-        self, job: Job, plugins: Sequence[Pass], code: bytes, recipe: bytes, results: Path | None
-    ) -> None:
-        folder = os.fsencode(results.absolute()) if results else b""
-        files = {"code": code, "recipe": recipe + b"\0", "results": folder + b"\0"}
+    def write(self, recipe: Recipe, code: bytes, agreement: bytes) -> None:
         launcher = RUNTIME / "amd" / "launcher.cpp"
         naming = [f"-DINSTRUMENT_EXPORT(function)={self._name}_##function"]
         objects = [
-            native.assemble(job.toolchain, _DATA, files),
-            native.compile_host(job.toolchain, launcher, naming).data,
-            *portable.runtime_objects(job.toolchain, plugins),
+            # The code is where hipcc puts it, so that other programs find it too.
+            native.embed("__instrument_code", code, ".hip_fatbin", 4096),
+            native.embed("__instrument_recipe", agreement + b"\0"),
+            native.embed("__instrument_results", recipe.results_path + b"\0"),
+            host_runtime.compile(launcher, naming).data,
+            *packaging.runtime_objects(recipe.plugins),
         ]
         exported = [f"{self._name}_{each}" for each in ("load", "bind", "collect", "unload")]
         flags = [f"-Wl,--ignore-unresolved-symbol=hip{name}" for name in _FROM_HIP]
-        content = portable.link_library(job.toolchain, objects, exported, flags)
+        content = packaging.link_library(objects, exported, flags)
         write_atomically(self._path, content, executable=True)
         write_atomically(self._header, _HEADER.format(mark=library_header.MARK, name=self._name))

@@ -9,9 +9,10 @@ from pathlib import Path
 from instrument import ir
 from instrument.ir import llvm
 from instrument.pipeline.job import Job
-from instrument.platforms.amd import sdk as rocm
+from instrument.platforms.amd import sdk
 from instrument.support import cache, process
 from instrument.support.errors import InstrumentError
+from instrument.toolchain.clang import find_clang
 
 TRIPLE = "amdgcn-amd-amdhsa"
 DEFAULT_ARCH = "gfx942"
@@ -42,7 +43,7 @@ def lower(module: ir.Module, job: Job, arch: str) -> bytes:
     """Links ROCm's libraries too. It takes clang, since llvmlite cannot assemble inline code."""
     if job.language == ".cl":
         _respell_builtins(module)
-    clang, text = job.toolchain.clang.command, str(module)
+    clang, text = find_clang().command, str(module)
     command = [*clang, f"--target={TRIPLE}", f"-mcpu={arch}", *CLANG_OPTIONS]
     command += [f"-O{job.flags.device_level}", "-Wno-override-module", "-Wno-linker-warnings"]
     for library in _libraries(job, arch):
@@ -56,7 +57,7 @@ def lower(module: ir.Module, job: Job, arch: str) -> bytes:
         except process.ToolFailed as error:  # a stack dump follows each error of the back end
             raise InstrumentError(error.cause.partition("\nPLEASE submit")[0]) from None
         job.messages.append(said.stderr)
-        link: process.Command = [rocm.linker(), "-shared", "--no-undefined", "code.o", "-o", "out"]
+        link: process.Command = [sdk.linker(), "-shared", "--no-undefined", "code.o", "-o", "out"]
         process.run_tool(link, what, cwd=scratch)
         code = (scratch / "out").read_bytes()
     job.keep(f"{arch}.hsaco", code)
@@ -74,7 +75,7 @@ def _respell_builtins(module: ir.Module) -> None:
     ]
     if not declared:
         return
-    library = rocm.device_libraries() / "opencl.bc"
+    library = sdk.device_libraries() / "opencl.bc"
 
     def list_names() -> cache.Product:
         functions = ir.Module(llvm.read(library.read_bytes())).definitions
@@ -104,8 +105,8 @@ def _libraries(job: Job, arch: str) -> list[Path]:
         "correctly_rounded_sqrt": is_exact,
         "wavefrontsize64": LANES[arch] == 64,
     }
-    names = [*["opencl"] * (job.language == ".cl"), "ocml", "ockl"]
+    names = ["opencl", "ocml", "ockl"] if job.language == ".cl" else ["ocml", "ockl"]
     names += [f"oclc_{name}_{'on' if is_on else 'off'}" for name, is_on in switches.items()]
     names += [f"oclc_isa_version_{arch[3:]}", f"oclc_abi_version_{_CODE_OBJECT_VERSION}00"]
-    folder = rocm.device_libraries()
+    folder = sdk.device_libraries()
     return [folder / f"{name}.bc" for name in names]

@@ -8,16 +8,15 @@ from pathlib import Path
 from instrument import ir
 from instrument.ir import llvm
 from instrument.pipeline import linking
-from instrument.pipeline.device import DeviceBuild
+from instrument.pipeline.device import compile_device
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.table import Table
-from instrument.pipeline.target import DeviceCode
-from instrument.platforms.cuda import host
-from instrument.platforms.cuda import lowering as nvidia
-from instrument.plugin import loading
+from instrument.pipeline.unit import Unit
+from instrument.platforms.cuda import host, libdevice, lowering
 from instrument.support.errors import InstrumentError
 from instrument.support.files import read_bytes, write_atomically
+from instrument.toolchain.flags import FLUSH_TO_ZERO
 
 IR_SUFFIXES = (".bc", ".ll")
 OUTPUT_SUFFIXES = (*IR_SUFFIXES, ".ptx", ".cubin", ".fatbin")
@@ -62,7 +61,7 @@ def check_suffix(output: Path, allowed: Sequence[str]) -> None:
 
 def link(main: Path, libraries: Sequence[Path], *, only_needed: bool) -> str:
     module = ir.Module(load(main))
-    linking.remove_reflect_definitions(module)
+    libdevice.remove_reflect_definitions(module)
     parts = [ir.Module(load(library)) for library in libraries]
     for path, part in zip(libraries, parts, strict=True):
         if part.triple and module.triple and _processor(part) != _processor(module):
@@ -73,7 +72,7 @@ def link(main: Path, libraries: Sequence[Path], *, only_needed: bool) -> str:
     linking.check_signatures(module, parts)
     try:
         return llvm.link(
-            str(module), [linking.as_library(p) for p in parts], only_needed=only_needed
+            str(module), [libdevice.as_library(p) for p in parts], only_needed=only_needed
         )
     except llvm.LLVMError as error:
         mend = (
@@ -90,7 +89,7 @@ def _processor(module: ir.Module) -> str:
 def optimise(job: Job, recipe: Recipe, output: Path) -> Table:
     text = load(job.source)
     module = ir.Module(text)
-    table = Table(job, "gpu", [loading.describe(plugin) for plugin in recipe.plugins])
+    table = Table(job, recipe.plugins)
     if not module.triple.startswith("nvptx64"):
         if not module.triple.startswith("x86_64") or output.suffix not in IR_SUFFIXES:
             raise InstrumentError(
@@ -101,20 +100,16 @@ def optimise(job: Job, recipe: Recipe, output: Path) -> Table:
         return table
     if len(job.archs) > 1 and output.suffix != ".fatbin":
         raise InstrumentError("only a .fatbin can hold several architectures")
-    if "-fgpu-flush-denormals-to-zero" in job.flags.compiler:
-        linking.set_flush_to_zero(module, True)
-    code = []
+    if FLUSH_TO_ZERO in job.flags.compiler:
+        libdevice.set_flush_to_zero(module, True)
     forget_architecture(module)
-    for arch in job.archs:
-        stage = DeviceBuild(job, recipe, arch, table)
-        stage.compile_hooks()
-        code.append(stage.run(str(module), is_whole_program=False))
+    unit = compile_device(job, recipe, lambda _: str(module), table, is_whole_program=False)
     if table.counters or table.indexed_counters or table.sends_messages:
         job.warn(
             f"{output} counts or records through our host runtime, and cannot be launched "
             "without it; `instrument build` makes a whole program"
         )
-    _write_device_code(code, job, output)
+    _write_device_code(unit, output)
     return table
 
 
@@ -126,17 +121,14 @@ def forget_architecture(module: ir.Module) -> None:
             function.attributes = kept
 
 
-def _write_device_code(code: Sequence[DeviceCode], job: Job, output: Path) -> None:
+def _write_device_code(unit: Unit, output: Path) -> None:
     if output.suffix in IR_SUFFIXES:
-        write_ir(code[0].text, output)
-    elif output.suffix == ".ptx":
-        write_atomically(output, nvidia.lower_to_ptx(code[0], job))
-    else:
-        for each in code:
-            linking.check_defined(ir.Module(each.text), job)
-        images = [nvidia.lower(each, job) for each in code]
-        is_cubin = output.suffix == ".cubin"
-        write_atomically(output, images[0].cubin if is_cubin else nvidia.make_fatbin(images, job))
+        write_ir(unit.code[0].text, output)
+        return
+    if output.suffix != ".ptx":
+        for each in unit.code:
+            unit.job.platform.check_defined(ir.Module(each.text), unit.job, ())
+    write_atomically(output, lowering.lower_to(output.suffix, unit.code, unit.job))
 
 
 def write_ir(text: str, output: Path) -> None:

@@ -4,68 +4,36 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import json
 import os
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from instrument import ir
-from instrument.pipeline import hooks_file
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
-from instrument.platforms.cuda import components, relocatable, units
-from instrument.platforms.cuda import frontend as cuda
-from instrument.platforms.cuda import lowering as nvidia
+from instrument.pipeline.request import Built, Request, check_sources, unused_tools
+from instrument.platforms.cuda import components, frontend, hooks_file, lowering, relocatable, units
 from instrument.platforms.cuda.gpu import present_gpu
+from instrument.platforms.cuda.platform import cuda_platform
 from instrument.plugin import loading
-from instrument.plugin.hooks import Hook
-from instrument.plugin.tool import Pass, members
 from instrument.support import cache, process
 from instrument.support.errors import InstrumentError
 from instrument.support.files import check_output, write_atomically
-from instrument.toolchain import Toolchain, native
-from instrument.toolchain.flags import SOURCE_SUFFIXES, Flags
-
-
-@dataclass(frozen=True)
-class Request:
-    sources: Sequence[Path]
-    flags: Flags = field(default_factory=Flags)
-    """Objects and libraries are among its linker flags, in their order."""
-    plugins: Sequence[Pass] = ()
-    hooks: Path | None = None
-    device: str = "gpu"
-    archs: Sequence[str] = ()
-    keep: Path | None = None
-    results: Path | None = None
-    """Where the executable puts its results, unless INSTRUMENT_RESULTS says otherwise."""
-    is_shared: bool = False
-    """Whether `build` makes a shared library."""
-    precompiles_headers: bool = False
-
-
-@dataclass(frozen=True)
-class Built:
-    tables: list[dict[str, Any]]
-    messages: str
-    dependencies: Sequence[Path] = ()
-    """The files that were read, and some that would have been if they existed."""
+from instrument.toolchain import native
+from instrument.toolchain.flags import Flags
 
 
 def choose_archs(archs: Sequence[str], device: str) -> tuple[str, ...]:
     for arch in archs:
-        nvidia.check_arch(arch)
+        lowering.check_arch(arch)
     if archs:
         return tuple(dict.fromkeys(archs))[: 1 if device == "cpu" else None]
     gpu = present_gpu() if device == "gpu" else None
     if not gpu:
-        return (nvidia.DEFAULT_ARCH,)
+        return (lowering.DEFAULT_ARCH,)
     # A GPU that is newer than our compilers runs the PTX of the newest architecture below it.
-    usable = [number for number in nvidia.ARCHS if number <= nvidia.arch_number(gpu.arch)]
+    usable = [number for number in lowering.ARCHS if number <= lowering.arch_number(gpu.arch)]
     if not usable:
         raise InstrumentError(f"the {gpu.name} ({gpu.arch}) is older than CUDA 13 supports")
     return (f"sm_{usable[-1]}",)
@@ -94,9 +62,7 @@ def device_link(request: Request, output: Path) -> Built:
     check_output(output, [Path(each) for each in request.flags.linker])
     steps = _Steps(request)
     steps.link_device_code(output)
-    write_atomically(
-        output, native.merge(steps.objects or [native.assemble(steps.toolchain, "", {})])
-    )
+    write_atomically(output, native.merge(steps.objects or [native.assemble("")]))
     return steps.outcome()
 
 
@@ -113,10 +79,14 @@ def build(request: Request, output: Path) -> Built:
     if inputs:
         steps.compile()
     steps.link_device_code(output)
-    _link(steps.objects, request, steps.toolchain, output)
+    words: list[native.Input] = ["-shared"] if request.is_shared else []
+    words += [*steps.objects, *steps.platform.libraries(request.flags.linker)]
+    if not steps.objects:  # it may be that no input is ours
+        words.append("-lcudart_static")
+    write_atomically(output, native.link(words).data, executable=True)
     built = steps.outcome()
-    unused = [] if files else unused_tools(steps.recipe.plugins, built.tables)
-    return dataclasses.replace(built, messages="".join([built.messages, *unused]))
+    unused = "" if files else unused_tools(steps.recipe.plugins, built.tables)
+    return dataclasses.replace(built, messages=built.messages + unused)
 
 
 class _Steps:
@@ -124,33 +94,35 @@ class _Steps:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self.toolchain = Toolchain()
+        self.platform = cuda_platform(request.device)
         self.recipe = Recipe(list(request.plugins), request.device, results=request.results)
         self._components: list[cache.Product] = []
-        self._units: list[cache.Product] = []
+        self._units: list[units.FusedObject] = []
 
     @property
     def objects(self) -> list[bytes]:
-        fused = [unit.data.partition(b"\n")[2] for unit in self._units]
-        return fused + [component.data for component in self._components]
+        return [each.data for each in self._units] + [each.data for each in self._components]
 
     def outcome(self) -> Built:
         return Built(
-            [json.loads(unit.data.partition(b"\n")[0]) for unit in self._units],
-            "".join(each.messages for each in (*self._components, *self._units)),
+            [unit.table for unit in self._units],
+            "".join(
+                [each.messages for each in self._components] + [u.messages for u in self._units]
+            ),
             list(dict.fromkeys(file for unit in self._units for file in unit.dependencies)),
+            f"the {self._request.device.upper()}",
         )
 
     def compile(self) -> None:
-        request, toolchain = self._request, self.toolchain
-        toolchain.identity  # noqa: B018 - finds, or installs, everything before threads start
+        request = self._request
+        self.platform.identity()  # finds, or installs, everything before threads start
         archs = choose_archs(request.archs, request.device)
         inputs = [*request.sources, *filter(None, [request.hooks])]
         stems = [path.stem for path in inputs]
         jobs = [
             Job(
                 path,
-                toolchain,
+                self.platform,
                 request.flags,
                 archs,
                 request.keep,
@@ -160,14 +132,14 @@ class _Steps:
             for index, path in enumerate(inputs)
         ]
         with ThreadPoolExecutor(1) as background, ThreadPoolExecutor(os.cpu_count()) as pool:
-            runtime = background.submit(components.runtime, toolchain, request.device)
+            runtime = background.submit(components.runtime, self.platform)
             made = []
             if request.hooks:
                 # First in the link, so that its variables are constructed first and destroyed last.
                 plain, job = dataclasses.replace(self.recipe, plugins=[]), jobs.pop()
                 self.recipe = with_hooks(self.recipe, job)
                 made.append(pool.submit(units.compile_source, job, plain, is_hooks_file=True))
-            tools = [pool.submit(components.tool, toolchain, each) for each in self.recipe.plugins]
+            tools = [pool.submit(components.tool, each) for each in self.recipe.plugins]
             made += [pool.submit(units.compile_source, job, self.recipe) for job in jobs]
             self._components += filter(None, (future.result() for future in tools))
             self._units += (future.result() for future in made)
@@ -187,10 +159,11 @@ class _Steps:
             source = Path(inputs.parts[0].source)
         else:
             flags, archs, source = Flags(), choose_archs(request.archs, "gpu"), inputs.foreign[0]
-        job = Job(source, self.toolchain, flags, archs, request.keep, f"{output.stem}.linked")
+        platform = cuda_platform(recipe.device)
+        job = Job(source, platform, flags, archs, request.keep, f"{output.stem}.linked")
         self._units.append(units.link_device_code(job, recipe, inputs))
         if not inputs.parts and not self._components:
-            self._components.append(cache.Product(components.runtime(self.toolchain, "gpu")))
+            self._components.append(cache.Product(components.runtime(platform)))
 
 
 def _recipe_of(parts: Sequence[relocatable.Part], given: Recipe) -> Recipe:
@@ -200,41 +173,17 @@ def _recipe_of(parts: Sequence[relocatable.Part], given: Recipe) -> Recipe:
     return Recipe(plugins, parts[0].device, results=given.results)
 
 
-def check_sources(sources: Sequence[Path], language: str = "") -> None:
-    if not sources:
-        raise InstrumentError("no source file is given")
-    for source in sources:
-        if not source.is_file():
-            raise InstrumentError(
-                f"{source} is not a file" if source.exists() else f"there is no file {source}"
-            )
-        if (language or source.suffix) not in SOURCE_SUFFIXES:
-            raise InstrumentError(
-                f"{source} is not a source file that we know",
-                f"name it {', '.join(SOURCE_SUFFIXES)}; for bitcode, use `instrument opt`",
-            )
-
-
 def _stem(stems: list[str], index: int) -> str:
     return stems[index] if stems.index(stems[index]) == index else f"{stems[index]}-{index}"
-
-
-def unused_tools(plugins: Sequence[Pass], tables: list[dict[str, Any]]) -> list[str]:
-    used = {name for table in tables for name in table["hooked"]}
-    return [
-        f"instrument: {plugin.name} found no sites to instrument\n"
-        for plugin in plugins
-        if members(plugin, Hook) and plugin.name not in used
-    ]
 
 
 def with_hooks(recipe: Recipe, job: Job) -> Recipe:
     if job.source.suffix != ".cu":
         raise InstrumentError(f"the hooks file {job.source} must be CUDA, named .cu")
 
-    on_host, *on_devices = units.together(
-        lambda: cuda.host_ir(job),
-        *(functools.partial(cuda.device_ir, job, arch, for_tools=True) for arch in job.archs),
+    on_host, *on_devices = process.together(
+        lambda: frontend.host_ir(job),
+        *(functools.partial(frontend.device_ir, job, arch, for_tools=True) for arch in job.archs),
     )
     names = hooks_file.defined_hooks(
         job.source, {"device": ir.Module(on_devices[0].text), "host": ir.Module(on_host.text)}
@@ -242,23 +191,3 @@ def with_hooks(recipe: Recipe, job: Job) -> Recipe:
     texts = {arch: each.text for arch, each in zip(job.archs, on_devices, strict=True)}
     plugins = [*recipe.plugins, hooks_file.as_tool(names)]
     return Recipe(plugins, recipe.device, texts, on_host.text, names, recipe.results)
-
-
-def _link(objects: Sequence[bytes], request: Request, toolchain: Toolchain, output: Path) -> None:
-    # Our objects carry the CUDA runtime, and the CPU device stands in for the driver too.
-    replaced = ("-lcudart", "-lcudart_static", *["-lcuda"] * (request.device == "cpu"))
-    user_inputs = [each for each in request.flags.linker if each not in replaced]
-    folders = [
-        f"-L{each}{end}" for each in toolchain.cuda.library_directories for end in ("", "/stubs")
-    ]
-    with tempfile.TemporaryDirectory() as name:
-        files = [Path(name, f"{index}.o") for index in range(len(objects))]
-        for file, data in zip(files, objects, strict=True):
-            file.write_bytes(data)
-        program = Path(name, "program")
-        command: list[str | Path] = [toolchain.host_compiler, *["-shared"] * request.is_shared]
-        command += [*files, *user_inputs, *folders]
-        if not objects:  # it may be that no input is ours
-            command += ["-lcudart_static"]
-        process.run_tool([*command, "-pthread", "-ldl", "-lrt", "-o", program], "linking")
-        write_atomically(output, program.read_bytes(), executable=True)

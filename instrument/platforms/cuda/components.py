@@ -9,16 +9,16 @@ from __future__ import annotations
 
 import io
 import struct
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from instrument.dialects import cuda_api
-from instrument.platforms import target_for
+from instrument.platforms import host_runtime
+from instrument.platforms.cuda.platform import CudaPlatform
 from instrument.plugin import codegen
 from instrument.plugin.tool import Pass
-from instrument.support import cache, process
-from instrument.toolchain import Toolchain, native
+from instrument.support import cache
+from instrument.toolchain import native
 
 _RUNTIME_EXPORTS = (
     *("cu", "__cuda", "__instrument_", "_ZN10instrument", "_ZNK10instrument"),
@@ -70,99 +70,88 @@ _ENTER_WRAPPER = """
 """
 
 
-def runtime(toolchain: Toolchain, device: str) -> bytes:
-    libraries = [
-        native.runtime_library(toolchain, "host"),
-        target_for(device).cuda_runtime(toolchain),
-    ]
+def runtime(platform: CudaPlatform) -> bytes:
+    libraries = [host_runtime.library("host"), platform.cuda_runtime()]
     key = cache.digest("runtime", cache.own_digest(), *(each.read_bytes() for each in libraries))
-    return cache.obtain(key, lambda: cache.Product(_make_runtime(toolchain, libraries))).data
+    return cache.obtain(key, lambda: cache.Product(_make_runtime(libraries))).data
 
 
-def tool(toolchain: Toolchain, plugin: Pass) -> cache.Product | None:
-    """None if the tool has no host code."""
+def tool(plugin: Pass) -> cache.Product | None:
+    """Returns None if the tool has no host code."""
     text = codegen.source(plugin, "host")
     if not text:
         return None
-    compiled = native.compile_host(toolchain, text, what=f"the tool {plugin.name}")
+    compiled = host_runtime.compile(text, what=f"the tool {plugin.name}")
     key = cache.digest("tool", cache.own_digest(), plugin.name, compiled.data)
-    made = cache.obtain(key, lambda: cache.Product(_make_tool(toolchain, plugin, compiled.data)))
+    made = cache.obtain(key, lambda: cache.Product(_make_tool(plugin, compiled.data)))
     return cache.Product(made.data, compiled.dependencies, compiled.messages)
 
 
-def runtime_functions(*files: Path) -> list[str]:
-    """What the runtime offers to programs and tools."""
-    rows = (line.split() for line in _run("nm", "-g", "-P", *files).splitlines())
+def runtime_functions(*files: Path | bytes) -> list[str]:
+    """Lists what the runtime offers to programs and tools."""
     return [
-        row[0]
-        for row in rows
-        if row[1:2] in (["T"], ["i"])  # the CPU device's calls for per-thread streams are indirect
-        and row[0].startswith(_RUNTIME_EXPORTS)
-        and not any(part in row[0] for part in _RUNTIME_INTERNALS)
+        symbol
+        for symbol, kind in native.global_symbols(*files)
+        if kind in ("T", "i")  # the CPU device's calls for per-thread streams are indirect
+        and symbol.startswith(_RUNTIME_EXPORTS)
+        and not any(part in symbol for part in _RUNTIME_INTERNALS)
     ]
 
 
-def _make_runtime(toolchain: Toolchain, libraries: Sequence[Path]) -> bytes:
-    with tempfile.TemporaryDirectory() as name:
-        body = Path(name, "body.o")
-        _run("ld", "-r", "--force-group-allocation", "--whole-archive", *libraries, "-o", body)
-        functions = runtime_functions(body)
-        targets = {symbol: f'"{symbol}{_OWN}"' for symbol in functions}
-        # Calls are wrapped here, so that those of code which we did not compile are seen too.
-        lines = [".text", _ENTER_WRAPPER]
-        for symbol in filter(cuda_api.is_wrapped_by_runtime, functions):
-            targets[_UNSEEN + symbol], targets[symbol] = targets[symbol], f".Lwrapped_{symbol}"
-            lines += [
-                f'{targets[symbol]}: lea "{symbol}{_OWN}"(%rip), %r11',
-                f"mov ${cuda_api.forwarding_flags(symbol)}, %r10d",
-                f'lea "{cuda_api.wrapper_of(symbol)}{_OWN}"(%rip), %rax',
-                "jmp .Lenter_wrapper",
-            ]
+def _make_runtime(libraries: Sequence[Path]) -> bytes:
+    body = native.merge(["--force-group-allocation", "--whole-archive", *libraries])
+    functions = runtime_functions(body)
+    targets = {symbol: f'"{symbol}{_OWN}"' for symbol in functions}
+    # Calls are wrapped here, so that those of code which we did not compile are seen too.
+    lines = [".text", _ENTER_WRAPPER]
+    for symbol in filter(cuda_api.is_wrapped_by_runtime, functions):
+        targets[_UNSEEN + symbol], targets[symbol] = targets[symbol], f".Lwrapped_{symbol}"
         lines += [
-            _constructor(_RUNTIME_PRIORITY, f'"__instrument_join_runtime{_OWN}"'),
-            '.section .note.instrument,"a",@note',
-            ".balign 4",
-            f".long 11, 4, {_NOTE_FORMAT}",
-            '.asciz "instrument"',
-            ".balign 4",
-            ".long .Lcomponent - .",
+            f'{targets[symbol]}: lea "{symbol}{_OWN}"(%rip), %r11',
+            f"mov ${cuda_api.forwarding_flags(symbol)}, %r10d",
+            f'lea "{cuda_api.wrapper_of(symbol)}{_OWN}"(%rip), %rax',
+            "jmp .Lenter_wrapper",
         ]
-        renames = {symbol: symbol + _OWN for symbol in functions}
-        return _package(toolchain, "the runtime", body, renames, targets, lines)
+    lines += [
+        _constructor(_RUNTIME_PRIORITY, f'"__instrument_join_runtime{_OWN}"'),
+        '.section .note.instrument,"a",@note',
+        ".balign 4",
+        f".long 11, 4, {_NOTE_FORMAT}",
+        '.asciz "instrument"',
+        ".balign 4",
+        ".long .Lcomponent - .",
+    ]
+    renames = {symbol: symbol + _OWN for symbol in functions}
+    return _package("the runtime", body, renames, targets, lines)
 
 
-def _make_tool(toolchain: Toolchain, plugin: Pass, compiled: bytes) -> bytes:
-    with tempfile.TemporaryDirectory() as name:
-        given, body = Path(name, "given.o"), Path(name, "body.o")
-        given.write_bytes(compiled)
-        _run("ld", "-r", "--force-group-allocation", given, "-o", body)
-        _defer_constructors(body)
-        symbols = _global_symbols(body)
-        functions = [symbol for symbol, kind in symbols.items() if kind == "T"]
-        renames = {symbol: symbol + _OWN for symbol in functions}
-        renames |= {s: _UNSEEN + s for s in symbols if cuda_api.is_wrapped_by_runtime(s)}
-        return _package(
-            toolchain,
-            f"the tool {plugin.name}",
-            body,
-            renames,
-            {symbol: f'"{symbol}{_OWN}"' for symbol in functions},
-            [_constructor(_TOOL_PRIORITY, "__instrument_join_tool@PLT")],
-            variables=[symbol for symbol, kind in symbols.items() if kind in "BDR"],
-        )
+def _make_tool(plugin: Pass, compiled: bytes) -> bytes:
+    body = _defer_constructors(native.merge(["--force-group-allocation", compiled]))
+    symbols = dict(native.global_symbols(body))
+    functions = [symbol for symbol, kind in symbols.items() if kind == "T"]
+    renames = {symbol: symbol + _OWN for symbol in functions}
+    renames |= {s: _UNSEEN + s for s in symbols if cuda_api.is_wrapped_by_runtime(s)}
+    return _package(
+        f"the tool {plugin.name}",
+        body,
+        renames,
+        {symbol: f'"{symbol}{_OWN}"' for symbol in functions},
+        [_constructor(_TOOL_PRIORITY, "__instrument_join_tool@PLT")],
+        variables=[symbol for symbol, kind in symbols.items() if kind in "BDR"],
+    )
 
 
-def _defer_constructors(body: Path) -> None:
+def _defer_constructors(body: bytes) -> bytes:
     """Only the copy that is used may run them, or a tool would observe everything twice."""
     from elftools.elf.elffile import ELFFile
 
-    names = [section.name for section in ELFFile(io.BytesIO(body.read_bytes())).iter_sections()]
+    names = [section.name for section in ELFFile(io.BytesIO(body)).iter_sections()]
     options = [
         f"--rename-section={name}={name.replace('.init_array', '.deferred')}"
         for name in names
         if name.startswith(".init_array")
     ]
-    _run("objcopy", *options, body)
+    return native.objcopy(body, options)
 
 
 def _constructor(priority: int, join: str) -> str:
@@ -177,16 +166,15 @@ def _constructor(priority: int, join: str) -> str:
 
 
 def _package(
-    toolchain: Toolchain,
     name: str,
-    body: Path,
+    body: bytes,
     renames: Mapping[str, str],
     targets: Mapping[str, str],
     assembly: Sequence[str],
     variables: Sequence[str] = (),
 ) -> bytes:
     """`targets` gives, for each function that is exported, the code that it first leads to."""
-    version = cache.digest(body.read_bytes(), targets)
+    version = cache.digest(body, targets)
     signature = f"instrument: {name}, {version}"
     # Two versions are two groups, so the linker shows this as a duplicate.
     conflict = f"instrument: objects must agree on the device, version and options of {name}"
@@ -205,18 +193,11 @@ def _package(
         ".Ltable:",
         *(f".quad {target}" for target in targets.values()),
     ]
-    folder = body.parent
-    (folder / "table.o").write_bytes(native.assemble(toolchain, "\n".join(lines), {}))
-    (folder / "layout").write_text(_LAYOUT.format(deferred=_DEFERRED))
-    output = folder / "component.o"
-    _run("objcopy", *(f"--redefine-sym={old}={new}" for old, new in renames.items()), body)
-    _run("ld", "-r", "-T", folder / "layout", body, folder / "table.o", "-o", output)
-    # objcopy cannot make a unique symbol local, unless it is weak first.
-    unique = [f"-W{symbol}" for symbol, kind in _global_symbols(output).items() if kind == "u"]
-    _run("objcopy", *unique, output)
+    layout = _LAYOUT.format(deferred=_DEFERRED).encode()
+    objects = native.rename_symbols(body, renames), native.assemble("\n".join(lines))
+    merged = native.merge(["-T", layout, *objects])
     kept = (*targets, *variables, signature, conflict)
-    _run("objcopy", *(f"--keep-global-symbol={symbol}" for symbol in kept), output)
-    return _as_group(output.read_bytes(), signature)
+    return _as_group(native.keep_global(merged, kept), signature)
 
 
 def _as_group(data: bytes, signature: str) -> bytes:
@@ -249,13 +230,3 @@ def _as_group(data: bytes, signature: str) -> bytes:
     fields = _SHT_GROUP, 0, 0, offset, len(content), names.index(".symtab"), symbol, 4, 4
     struct.pack_into("<IQQQQIIQQ", patched, header(group) + 4, *fields)
     return bytes(patched)
-
-
-def _global_symbols(file: Path) -> dict[str, str]:
-    """Each with nm's letter for its kind."""
-    rows = (line.split() for line in _run("nm", "-g", "-P", file).splitlines())
-    return {row[0]: row[1] for row in rows}
-
-
-def _run(*command: str | Path) -> str:
-    return process.run_tool(command, "packaging host code").stdout

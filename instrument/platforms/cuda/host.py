@@ -13,7 +13,7 @@ from instrument.pipeline.job import Job
 from instrument.pipeline.normalise import normalise_host
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.table import Table
-from instrument.platforms.cuda import frontend as cuda
+from instrument.platforms.cuda import frontend
 from instrument.platforms.cuda.registration import tie_to_device_code
 from instrument.platforms.cuda.unseen import conclude_before_exits, note_unseen_kernels
 from instrument.plugin import codegen
@@ -24,6 +24,12 @@ from instrument.sites import Kind, Site
 _ENTRY = "{ i32, i32, i32, ptr }"  # `CallSite::Entry`, in runtime/host/runtime.h
 # The one thing that every host hook needs of the runtime.
 _WITHOUT_RUNTIME = "bool& instrument::Outermost::inside() { thread_local bool is; return is; }\n"
+
+
+def compile_host(
+    text: str, job: Job, recipe: Recipe, table: Table, link_symbol: str | None = None
+) -> bytes:
+    return frontend.host_object(job, instrument_host(text, job, recipe, table, link_symbol))
 
 
 def instrument_host(
@@ -49,13 +55,7 @@ def instrument_host(
 
     def run(placement: Placement, runtime_sites: list[Site]) -> Instrumenter:
         instrumenter = Instrumenter(
-            module,
-            "host",
-            job,
-            table,
-            device=recipe.device,
-            arch=job.archs[0],
-            runtime_sites=runtime_sites,
+            module, "host", job, table, job.archs[0], runtime_sites=runtime_sites
         )
         with recipe.python_lock:
             instrumenter.run(recipe.plugins_for("host", placement))
@@ -85,10 +85,10 @@ def instrument_host_hooks(module: ir.Module, job: Job, recipe: Recipe, table: Ta
         refuse_if_instrumented(module, job.source)
         module = normalise_host(module, llvm.Machine(module.triple, "x86-64"))
     module.add_variable(f"@{UNIT} = internal constant i32 0")
-    instrumenter = Instrumenter(module, "host", job, table, device="gpu", arch=job.archs[0])
+    instrumenter = Instrumenter(module, "host", job, table, job.archs[0])
     instrumenter.run(recipe.plugins_for("host"))
     libraries = [
-        cuda.host_library_ir(job.toolchain, text + _WITHOUT_RUNTIME, f"the tool {plugin.name}").text
+        frontend.host_library_ir(text + _WITHOUT_RUNTIME, f"the tool {plugin.name}").text
         for plugin in recipe.plugins_for("host")
         if (text := codegen.source(plugin, "host"))
     ]

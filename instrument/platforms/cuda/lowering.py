@@ -11,12 +11,12 @@ from pathlib import Path
 from instrument import ir
 from instrument.ir import llvm
 from instrument.pipeline.job import Job
-from instrument.pipeline.target import DeviceCode, Package, Target
+from instrument.pipeline.unit import DeviceCode
 from instrument.platforms.cuda import busy_functions, nvlink
 from instrument.platforms.cuda.ptxas_faults import hide_seventh_bits
+from instrument.platforms.cuda.sdk import find_cuda
 from instrument.support import process
 from instrument.support.errors import InstrumentError
-from instrument.toolchain import Toolchain, native
 
 TRIPLE = "nvptx64-nvidia-cuda"
 DEFAULT_ARCH = "sm_90"
@@ -64,26 +64,6 @@ def machine(arch: str) -> llvm.Machine:
     return llvm.Machine(TRIPLE, arch, f"+{PTX_VERSION}", LLVM_OPTIONS)
 
 
-class NvidiaTarget(Target):
-    device = "gpu"
-
-    def package(self, code: Sequence[DeviceCode], symbol: str, job: Job) -> Package:
-        images = [lower(each, job) for each in code]
-        fatbin = make_fatbin(images, job)
-        assembly = f"""
-            .section .nv_fatbin,"a",@progbits
-            .balign 8
-            .globl {symbol}
-            .hidden {symbol}
-            {symbol}: .incbin "fatbin"
-        """
-        wrapped = native.assemble(job.toolchain, assembly, {"fatbin": fatbin})
-        return Package(wrapped, images[0].foreign_modules)
-
-    def cuda_runtime(self, toolchain: Toolchain) -> Path:
-        return toolchain.cuda.library_directory / "libcudart_static.a"
-
-
 def lower(code: DeviceCode, job: Job) -> Image:
     module = _ready_for_ptxas(code)
     image, registers = _make_image(module, code, job)
@@ -113,8 +93,12 @@ def _make_image(
     return Image(code.arch, "", linked.cubin, linked.foreign_modules), registers | linked.registers
 
 
-def lower_to_ptx(code: DeviceCode, job: Job) -> str:
-    return _emit_ptx(str(_ready_for_ptxas(code)), code.arch, job)
+def lower_to(suffix: str, code: Sequence[DeviceCode], job: Job) -> str | bytes:
+    """Returns the content of a `.ptx` or `.cubin` file for one architecture, or of a `.fatbin`."""
+    if suffix == ".ptx":
+        return _emit_ptx(str(_ready_for_ptxas(code[0])), code[0].arch, job)
+    images = [lower(each, job) for each in code]
+    return images[0].cubin if suffix == ".cubin" else make_fatbin(images, job)
 
 
 def _ready_for_ptxas(code: DeviceCode) -> ir.Module:
@@ -135,7 +119,7 @@ def make_fatbin(images: Sequence[Image], job: Job) -> bytes:
                 options.append(f"--image3=kind={kind},sm={image.arch[3:]},file={image.arch}.{kind}")
         options += [f"--cmdline={' '.join(_ptxas_options(job))} ", f"--ident={job.source}"]
         debug = ["-g"] * job.flags.is_device_debuggable
-        fatbinary = job.toolchain.cuda.program("fatbinary")
+        fatbinary = find_cuda().program("fatbinary")
         command: process.Command = [fatbinary, "-64", *debug, "--create=out.fatbin", *options]
         process.run_tool(command, "making the fatbin", cwd=Path(name))
         fatbin = Path(name, "out.fatbin").read_bytes()
@@ -221,7 +205,7 @@ def _assemble(ptx: str, arch: str, job: Job, *more: str) -> tuple[bytes, dict[st
     """The cubin, and each kernel's registers."""
     with tempfile.TemporaryDirectory() as name:
         Path(name, "device.ptx").write_text(ptx)
-        ptxas = job.toolchain.cuda.program("ptxas")
+        ptxas = find_cuda().program("ptxas")
         command: process.Command = [ptxas, "-v", f"-arch={arch}", *_ptxas_options(job)]
         command = [*command, *more, "device.ptx", "-o", "out"]
         said = process.run_tool(command, f"ptxas for {job.source}", cwd=Path(name)).stderr

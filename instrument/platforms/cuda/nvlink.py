@@ -6,12 +6,14 @@ import io
 import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from instrument import ir
 from instrument.dialects import device_runtime
 from instrument.pipeline.job import Job
+from instrument.pipeline.unit import Foreign
+from instrument.platforms.cuda.sdk import find_cuda
 from instrument.support import process
 
 DEVICE_RUNTIME = (device_runtime.PREFIX, "cudaGraph", "cudaCG")
@@ -29,12 +31,6 @@ class Linked:
     foreign_modules: list[str]
 
 
-@dataclass(frozen=True)
-class Symbols:
-    defined: set[str] = field(default_factory=set)
-    needed: set[str] = field(default_factory=set)
-
-
 def needs_device_runtime(module: ir.Module) -> bool:
     return any(f.is_declaration and f.name.startswith(DEVICE_RUNTIME) for f in module.functions)
 
@@ -50,8 +46,8 @@ def link(cubin: bytes, foreign: Sequence[Path], arch: str, job: Job) -> Linked:
             *["-g"] * job.flags.is_device_debuggable,
             f"--register-link-binaries={listing}",
         ]
-        runtime = job.toolchain.cuda.library_directory / "libcudadevrt.a"
-        said = _run(job, arch, *options, ours, *foreign, runtime, "-o", output)
+        runtime = find_cuda().library_directory / "libcudadevrt.a"
+        said = _run(arch, *options, ours, *foreign, runtime, "-o", output)
         job.messages.extend(line for line in said.splitlines(True) if "warning" in line)
         return Linked(
             output.read_bytes(),
@@ -64,25 +60,22 @@ def link(cubin: bytes, foreign: Sequence[Path], arch: str, job: Job) -> Linked:
         )
 
 
-def symbols_of(foreign: Sequence[Path], arch: str, job: Job) -> Symbols:
-    """What code that nvcc built defines for the device, and what it needs from us."""
-    symbols = Symbols()
-    if not foreign:
-        return symbols
+def read_symbols(foreign: Sequence[Path], arch: str) -> Foreign:
+    """Finds what code that nvcc built defines for the device, and what it needs from us."""
     from elftools.elf.elffile import ELFFile
 
     with tempfile.TemporaryDirectory() as name:
         output = Path(name, "out.cubin")
-        _run(job, arch, "--relocatable-link", *foreign, "-o", output)
+        _run(arch, "--relocatable-link", *foreign, "-o", output)
         table = ELFFile(io.BytesIO(output.read_bytes())).get_section_by_name(".symtab")
-    for symbol in table.iter_symbols():
-        is_needed = symbol["st_shndx"] == "SHN_UNDEF"
-        (symbols.needed if is_needed else symbols.defined).add(symbol.name)
-    return symbols
+    symbols = list(table.iter_symbols())
+    defined = {each.name for each in symbols if each["st_shndx"] != "SHN_UNDEF"}
+    needed = {each.name for each in symbols if each["st_shndx"] == "SHN_UNDEF"}
+    return Foreign("nvcc", defined, needed)
 
 
-def _run(job: Job, arch: str, *arguments: str | Path) -> str:
-    nvlink = job.toolchain.cuda.program("nvlink")
+def _run(arch: str, *arguments: str | Path) -> str:
+    nvlink = find_cuda().program("nvlink")
     command: process.Command = [nvlink, "-m64", f"--arch={arch}", "--cpu-arch=X86_64"]
     finished = process.run_tool([*command, *arguments], "linking device code")
     return finished.stderr + finished.stdout

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from instrument import ir
 from instrument.pipeline.instrumenter import UNIT, unit_of
-from instrument.platforms.cuda import frontend as cuda
+from instrument.platforms.cuda import frontend
+from instrument.platforms.cuda.platform import DEVICE_CODE
+from instrument.toolchain import native
 
-DEVICE_CODE = "__instrument_device_code"
 PRIVATE_SYMBOLS = (DEVICE_CODE, UNIT)
 """They tie one source's objects together, and become local when those are merged."""
 
@@ -19,9 +20,11 @@ _REGISTER_LINKED = "__cudaRegisterLinkedBinary"
 _UNIT, _MODULE, _END_OF_LINK = 101, 200, 210
 
 
-def unit_assembly(table_size: int, default_results: bytes, is_hooks_file: bool) -> str:
+def unit_object(
+    table: bytes, default_results: bytes = b"", is_hooks_file: bool = False, more: str = ""
+) -> bytes:
     """Defines `Unit`, of runtime/host/runtime.h, and registers it before any constructor runs."""
-    return f"""
+    assembly = f"""
         .section .instrument,"a",@progbits
         .Ltable: .incbin "table"
         .byte 0
@@ -38,13 +41,14 @@ def unit_assembly(table_size: int, default_results: bytes, is_hooks_file: bool) 
         .globl {UNIT}
         .hidden {UNIT}
         .weak instrument_on_launch
-        {UNIT}: .quad 0, 0, .Ltable, {table_size}, .Lresults
+        {UNIT}: .quad 0, 0, .Ltable, {len(table)}, .Lresults
         .quad {"instrument_on_launch" if is_hooks_file else 0}
     """
+    return native.assemble(assembly + more, {"table": table})
 
 
 def device_link_assembly(link_symbols: Sequence[str], foreign_modules: Sequence[str]) -> str:
-    """Follows `unit_assembly`, and makes its `Unit` a `DeviceLink`."""
+    """Returns `more` for `unit_object`, which makes its `Unit` a `DeviceLink`."""
     lines = [f".quad .Lwrapper, 0, {len(foreign_modules) + 1}"]
     for symbol in link_symbols:
         lines += [f".globl {symbol}", f".hidden {symbol}", f".set {symbol}, {UNIT}"]
@@ -82,7 +86,7 @@ def tie_to_device_code(module: ir.Module, link_symbol: str | None) -> None:
     placeholder = next(filter(None, map(module.variable, wrapper.mentioned_symbols())))
     if link_symbol:
         _register_with_link(constructor, unit)
-    elif placeholder.section == cuda.FATBIN_SECTION:
+    elif placeholder.section == frontend.FATBIN_SECTION:
         unit = unit_of(module)
         code = module.add_variable(f"@{DEVICE_CODE} = external hidden constant i8")
         module.add_variable(str(wrapper).replace(f"{placeholder.value},", f"{code.value},"))

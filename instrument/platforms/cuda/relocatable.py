@@ -17,6 +17,7 @@ from typing import Any
 from instrument import ir
 from instrument.ir import llvm
 from instrument.pipeline import linking
+from instrument.platforms.cuda import libdevice
 from instrument.support import process
 from instrument.support.errors import InstrumentError
 from instrument.support.names import demangle
@@ -217,7 +218,7 @@ def merge(parts: Sequence[Part], arch: str) -> str:
         linking.check_signatures(module, modules)
     main, *others = modules
     try:
-        return llvm.link(str(main), [linking.as_library(m) for m in others], only_needed=False)
+        return llvm.link(str(main), [libdevice.as_library(m) for m in others], only_needed=False)
     except llvm.LLVMError as error:
         raise InstrumentError(f"linking device code failed: {error.cause}") from None
 

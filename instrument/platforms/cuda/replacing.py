@@ -15,12 +15,12 @@ from instrument.binary.elf import Elf
 from instrument.binary.fatbin import Image
 from instrument.binary.interface import Interface, Parameters
 from instrument.platforms.cuda.lowering import arch_number
+from instrument.platforms.cuda.sdk import find_cuda
 from instrument.support import process
 from instrument.support.damage import reading
 from instrument.support.errors import InstrumentError
 from instrument.support.files import read_bytes
 from instrument.support.names import demangle
-from instrument.toolchain import Toolchain
 
 # The options come from the binary, so only those that shape code are passed on.
 _PTXAS_OPTION = re.compile(
@@ -176,7 +176,7 @@ def _rebuild(part: Part, old: Image, code: Code, options: Sequence[str]) -> Imag
 
 def _assemble(code: Code, arch: str, options: Sequence[str], folder: Path) -> bytes:
     (folder / "new.ptx").write_bytes(code.content)
-    ptxas = Toolchain().cuda.program("ptxas")
+    ptxas = find_cuda().program("ptxas")
     command: process.Command = [
         ptxas,
         f"-arch={arch}",
@@ -198,9 +198,7 @@ def _package(old: Image, content: bytes, folder: Path) -> Image:
     options += ["-g"] * old.is_debug + [f"--ident={old.source}"] * bool(old.source)
     options += [f"--cmdline={old.options}"] * bool(old.options)
     options += [f"--image3=kind={kind},sm={old.arch[3:]},file=code", "-64", "--create=out.fatbin"]
-    process.run_tool(
-        [Toolchain().cuda.program("fatbinary"), *options], "making the fatbin", cwd=folder
-    )
+    process.run_tool([find_cuda().program("fatbinary"), *options], "making the fatbin", cwd=folder)
     (made,) = fatbin.split((folder / "out.fatbin").read_bytes())
     return made.images[0]
 

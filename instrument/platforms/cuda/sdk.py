@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from instrument.support import cache
 from instrument.support.errors import InstrumentError
 
 _OLDEST = (13, 0)
@@ -55,6 +56,7 @@ class Cuda:
         return self.root / "nvvm" / "libdevice" / "libdevice.10.bc"
 
 
+@cache.per_environment
 def find_cuda() -> Cuda:
     if named := os.environ.get("INSTRUMENT_CUDA"):
         return _examine(Path(named))

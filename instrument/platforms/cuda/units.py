@@ -1,171 +1,116 @@
-"""A unit is an object with a site table: one source, or the result of a device link."""
+"""Makes the object of one source, or of a device link: host code, device code and site table."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-from instrument.ir import llvm
-from instrument.pipeline.device import DeviceBuild
+from instrument.pipeline.device import compile_device
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.table import Table
-from instrument.pipeline.target import DeviceCode
-from instrument.platforms import target_for
-from instrument.platforms.cuda import frontend as cuda
-from instrument.platforms.cuda import host, registration, relocatable
-from instrument.platforms.cuda import lowering as nvidia
+from instrument.platforms.cuda import frontend, host, registration, relocatable
+from instrument.platforms.cuda.platform import cuda_platform
 from instrument.plugin import loading
 from instrument.support import cache
+from instrument.support.process import together
 from instrument.toolchain import native
 
-_Result = TypeVar("_Result")
+
+@dataclass(frozen=True)
+class FusedObject:
+    """This is a native object that registers itself and its site table with the runtime."""
+
+    data: bytes
+    table: dict[str, Any]
+    messages: str
+    dependencies: Iterable[Path]
 
 
-def together(*tasks: Callable[[], _Result]) -> list[_Result]:
-    with ThreadPoolExecutor(len(tasks)) as pool:
-        return [future.result() for future in [pool.submit(task) for task in tasks]]
-
-
-def compile_source(job: Job, recipe: Recipe, *, is_hooks_file: bool = False) -> cache.Product:
-    """One source's site table, a newline, and its object."""
-    is_relocatable = job.flags.relocatable and job.is_cuda and not is_hooks_file
-    identity = job.identity if is_relocatable else ""
+def compile_source(job: Job, recipe: Recipe, *, is_hooks_file: bool = False) -> FusedObject:
+    is_cuda = frontend.is_cuda(job)
+    identity = job.identity if job.flags.relocatable and is_cuda and not is_hooks_file else ""
     if identity:
-        job = job.as_relocatable()
+        job = frontend.as_relocatable(job)
 
-    def make(table: Table, dependencies: list[Path]) -> list[bytes]:
+    def translate(arch: str) -> str:
+        return job.take(frontend.device_ir(job, arch, for_tools=bool(recipe.plugins_for("device"))))
+
+    def device_side(table: Table) -> bytes:
+        if not identity:
+            unit = compile_device(job, recipe, translate, table)
+            return cuda_platform(recipe.device).package(unit)[0]
+        code = {arch: translate(arch) for arch in job.archs}
+        flags = relocatable.store_flags(job.flags)
+        part = relocatable.Part(identity, str(job.source), recipe.device, table.tools, flags, code)
+        return _hold([part])
+
+    def host_side(table: Table) -> bytes:
+        link = relocatable.link_symbol(identity) if identity else None
+        return host.compile_host(job.take(frontend.host_ir(job)), job, recipe, table, link)
+
+    def make(table: Table) -> tuple[list[bytes], str]:
         table.is_hooks_file = is_hooks_file
-        sides = [lambda: _host_object(job, recipe, table, dependencies, identity)]
-        if identity:
-            sides.insert(0, lambda: _kept_device_code(job, recipe, dependencies, identity))
-        elif job.is_cuda:
-            sides.insert(0, lambda: _device_object(job, recipe, table, dependencies))
-        return together(*sides)
+        sides = [device_side, host_side] if is_cuda else [host_side]
+        return together(*(functools.partial(side, table) for side in sides)), ""
 
-    return _unit(job, recipe, make, is_hooks_file)
+    return _fuse(job, recipe, make, is_hooks_file)
 
 
-def link_device_code(job: Job, recipe: Recipe, inputs: relocatable.Inputs) -> cache.Product:
-    """As `compile_source`, for the device code of many relocatable objects."""
-    target = target_for(recipe.device)
-    foreign_modules: list[str] = []
+def link_device_code(job: Job, recipe: Recipe, inputs: relocatable.Inputs) -> FusedObject:
+    """Instruments the device code of many relocatable objects as one module."""
 
-    def make(table: Table, dependencies: list[Path]) -> list[bytes]:
-        code = [
-            _instrument(
-                DeviceBuild(job, recipe, arch, table, inputs.foreign),
-                functools.partial(relocatable.merge, inputs.parts, arch),
-                dependencies,
-            )
-            for arch in job.archs
-        ]
-        dependencies += inputs.foreign
-        packaged = target.package(code, registration.DEVICE_CODE, job)
-        foreign_modules.extend(packaged.foreign_modules)
-        taken = relocatable.encode(dataclasses.replace(part, code={}) for part in inputs.parts)
-        return [packaged.object, _hold(job, taken)]
-
-    def describe_link() -> str:
+    def make(table: Table) -> tuple[list[bytes], str]:
+        merged = functools.partial(relocatable.merge, inputs.parts)
+        unit = compile_device(job, recipe, merged, table, foreign=inputs.foreign)
+        job.dependencies.extend(inputs.foreign)
+        code, foreign_modules = cuda_platform(recipe.device).package(unit)
+        taken = _hold([dataclasses.replace(part, code={}) for part in inputs.parts])
         symbols = [relocatable.link_symbol(part.identity) for part in inputs.parts]
-        return registration.device_link_assembly(symbols, foreign_modules)
+        return [code, taken], registration.device_link_assembly(symbols, foreign_modules)
 
-    return _unit(job, recipe, make, inputs, describe_link)
+    return _fuse(job, recipe, make, inputs)
 
 
-def _unit(
+def _fuse(
     job: Job,
     recipe: Recipe,
-    make_objects: Callable[[Table, list[Path]], list[bytes]],
+    make_parts: Callable[[Table], tuple[list[bytes], str]],
     variant: object,
-    more_assembly: Callable[[], str] = str,
-) -> cache.Product:
+) -> FusedObject:
+    """`make_parts` gives the objects to be fused, and assembly that extends the unit's record."""
     identities = [loading.identify(plugin) for plugin in recipe.plugins]
-    tools = [loading.describe(plugin) for plugin in recipe.plugins]
-    results = os.fsencode(recipe.results.absolute()) if recipe.results else b""
+    table = Table(job, recipe.plugins)
     key = cache.digest(
-        *(job.toolchain.identity, os.getcwd(), job.source, job.archs, cuda.search_paths()),
-        dataclasses.replace(job.flags, linker=()),
-        *(recipe.device, identities, tools, recipe.hooks_ir, recipe.hook_names, results, variant),
+        *(job.platform.identity(), os.getcwd(), job.source, job.archs, frontend.search_paths()),
+        *(dataclasses.replace(job.flags, linker=()), recipe.device, identities, table.tools),
+        *(recipe.hooks_ir, recipe.hook_names, recipe.results_path, variant),
     )
 
     def make() -> cache.Product:
-        table = Table(job, recipe.device, tools)
-        dependencies: list[Path] = []
-        objects = make_objects(table, dependencies)
+        objects, more_assembly = make_parts(table)
         encoded = table.encode()
         job.keep("sites.json", encoded)
-        assembly = registration.unit_assembly(len(encoded), results, table.is_hooks_file)
-        assembly += more_assembly()
-        objects.append(native.assemble(job.toolchain, assembly, {"table": encoded}))
-        fused = native.merge(objects, registration.PRIVATE_SYMBOLS)
-        job.keep("o", fused)
-        messages = "".join(dict.fromkeys(job.messages))
-        return cache.Product(encoded + b"\n" + fused, dependencies, messages)
-
-    return cache.obtain(key, make, fresh=None in identities or bool(job.keep_directory))
-
-
-def _instrument(
-    stage: DeviceBuild, translate: Callable[[], str], dependencies: list[Path]
-) -> DeviceCode:
-    llvm.warm_up(nvidia.LLVM_OPTIONS)
-    with ThreadPoolExecutor(1) as pool:
-        hooks = pool.submit(stage.compile_hooks)
-        text = translate()
-        hooks.result()
-    code = stage.run(text)
-    dependencies += stage.dependencies
-    return code
-
-
-def _translate(job: Job, recipe: Recipe, arch: str, dependencies: list[Path]) -> str:
-    translation = cuda.device_ir(job, arch, for_tools=bool(recipe.plugins_for("device")))
-    job.messages.append(translation.messages)
-    dependencies += translation.dependencies
-    return translation.text
-
-
-def _device_object(job: Job, recipe: Recipe, table: Table, dependencies: list[Path]) -> bytes:
-    code = [
-        _instrument(
-            DeviceBuild(job, recipe, arch, table),
-            functools.partial(_translate, job, recipe, arch, dependencies),
-            dependencies,
+        record = registration.unit_object(
+            encoded, recipe.results_path, table.is_hooks_file, more_assembly
         )
-        for arch in job.archs
-    ]
-    return target_for(recipe.device).package(code, registration.DEVICE_CODE, job).object
+        private = (f"--localize-symbol={symbol}" for symbol in registration.PRIVATE_SYMBOLS)
+        fused = native.objcopy(native.merge([*objects, record]), private)
+        job.keep("o", fused)
+        return cache.Product(encoded + b"\n" + fused, job.dependencies, job.warnings)
+
+    product = cache.obtain(key, make, fresh=None in identities or bool(job.keep_directory))
+    encoded, _, data = product.data.partition(b"\n")
+    return FusedObject(data, json.loads(encoded), product.messages, product.dependencies)
 
 
-def _kept_device_code(job: Job, recipe: Recipe, dependencies: list[Path], identity: str) -> bytes:
-    part = relocatable.Part(
-        identity,
-        str(job.source),
-        recipe.device,
-        [loading.describe(plugin) for plugin in recipe.plugins],
-        relocatable.store_flags(job.flags),
-        {arch: _translate(job, recipe, arch, dependencies) for arch in job.archs},
-    )
-    return _hold(job, relocatable.encode([part]))
-
-
-def _hold(job: Job, record: bytes) -> bytes:
-    """An object with a section that the final link leaves out."""
+def _hold(parts: Sequence[relocatable.Part]) -> bytes:
+    """Makes an object with a section that the final link leaves out."""
     assembly = f'.section {relocatable.SECTION},"e",@progbits\n.incbin "record"'
-    return native.assemble(job.toolchain, assembly, {"record": record})
-
-
-def _host_object(
-    job: Job, recipe: Recipe, table: Table, dependencies: list[Path], identity: str
-) -> bytes:
-    translation = cuda.host_ir(job)
-    job.messages.append(translation.messages)
-    dependencies += translation.dependencies
-    link = relocatable.link_symbol(identity) if identity else None
-    return cuda.host_object(job, host.instrument_host(translation.text, job, recipe, table, link))
+    return native.assemble(assembly, {"record": relocatable.encode(parts)})

@@ -10,21 +10,19 @@ from pathlib import Path
 from instrument import ir
 from instrument.dialects import group_copies
 from instrument.ir import llvm
+from instrument.pipeline.device import compile_device
 from instrument.pipeline.job import Job
-from instrument.platforms.cuda import units
-from instrument.platforms.cuda.build import Built, Request, check_sources, unused_tools
-from instrument.platforms.opencl import frontend as opencl
-from instrument.platforms.opencl import lowering as spirv
-from instrument.platforms.opencl.platform import SpirBackend
+from instrument.pipeline.request import Built, Request, check_sources
+from instrument.pipeline.table import Table
+from instrument.platforms.opencl import frontend, lowering
+from instrument.platforms.opencl.platform import OpenClPlatform
 from instrument.platforms.opencl.sdk import Device, find_device
-from instrument.platforms.portable import build as portable
-from instrument.platforms.portable import library_header
+from instrument.platforms.portable import library_header, packaging
 from instrument.support import process
 from instrument.support.errors import InstrumentError
 from instrument.support.files import check_output, write_atomically
-from instrument.toolchain import RUNTIME, Toolchain
+from instrument.toolchain import RUNTIME, native
 
-DEVICE = "opencl"
 _FUNCTIONS = ("program", "origin")
 _ARGUMENT_KINDS: dict[ir.Type, str] = {  # as runtime/opencl/library.cpp reads them
     ir.PointerType(1): "b",
@@ -59,91 +57,82 @@ const char* {name}_origin(cl_program program);
 
 
 class Kernels:
-    """The instrumented SPIR-V of some sources, and the host code that goes with it."""
+    """This is the instrumented SPIR-V of some sources, and the host code that goes with it."""
 
     def __init__(self, request: Request, sources: Sequence[Path]) -> None:
-        toolchain = Toolchain()
-        self.job = Job(sources[0], toolchain, request.flags, (spirv.ARCH,), request.keep)
-        self.build = portable.PortableBuild(
-            self.job, request.plugins, DEVICE, SpirBackend(), request.results
-        )
+        platform = OpenClPlatform()
+        self.job = Job(sources[0], platform, request.flags, (lowering.ARCH,), request.keep)
+        self.recipe = platform.recipe(request.plugins, request.results)
         self.module = ir.Module(self._translate(sources))
-        """Before any tool has run."""
+        """No tool has run on this."""
         if not self.module.kernels:
             raise InstrumentError(f"{', '.join(map(str, sources))} has no kernel")
         group_copies.define(self.module)  # even with no tools, as LLVM's SPIR-V mistypes them
-        self.spirv = spirv.lower(self.build.instrument(str(self.module), spirv.ARCH), self.job)
+        # Reports load the tools that were asked for, and not those that stand in for them.
+        table = Table(self.job, request.plugins)
+        self.unit = compile_device(self.job, self.recipe, lambda _: str(self.module), table)
+        self.spirv = self.unit.lower()
 
     def _translate(self, sources: Sequence[Path]) -> str:
-        texts = []
-        for source in sources:
-            translation = opencl.device_ir(dataclasses.replace(self.job, source=source))
-            self.job.messages.append(translation.messages)
-            self.build.dependencies += translation.dependencies
-            texts.append(translation.text)
+        jobs = (dataclasses.replace(self.job, source=source) for source in sources)
+        texts = [self.job.take(frontend.device_ir(job)) for job in jobs]
         try:
             return llvm.link(texts[0], texts[1:], only_needed=False)
         except llvm.LLVMError as error:
             raise InstrumentError(f"linking the kernels' sources failed: {error.cause}") from None
 
     def objects(self, device: Device) -> list[bytes]:
-        plugins, more = self.build.recipe.plugins, [RUNTIME / "opencl" / "library.cpp"]
+        plugins, more = self.recipe.plugins, [RUNTIME / "opencl" / "library.cpp"]
         kernels = (
             f"{kernel.name}.{''.join(_ARGUMENT_KINDS.get(p.type, 'v') for p in kernel.parameters)}"
             for kernel in self.module.kernels
-            if self.build.recipe.plugins_for("device")
+            if self.recipe.plugins_for("device")
         )
-        runtime, (binary,) = units.together(
-            lambda: portable.runtime_objects(self.job.toolchain, plugins, more),
+        runtime, (binary,) = process.together(
+            lambda: packaging.runtime_objects(plugins, more),
             lambda: [device.compile(self.spirv, self.job.source)],
         )
         self.job.keep("binary", binary)
         data = {"spirv": self.spirv, "binary": binary, "kernels": " ".join(kernels).encode()}
         data["device"] = device.identity
-        return [self.build.data_object(data), *runtime]
+        return [packaging.data_object(self.unit, self.recipe, data), *runtime]
 
     def library(self, name: str, device: Device) -> bytes:
         exported = ["cl*", *(f"{name}_{each}" for each in _FUNCTIONS)]
         flags = [*_aliases(name), "-Wl,-Bsymbolic-functions"]
-        return portable.link_library(self.job.toolchain, self.objects(device), exported, flags)
+        return packaging.link_library(self.objects(device), exported, flags)
 
     def header(self, name: str) -> str:
         lines = []
         for kernel in self.module.kernels:
-            listed = ", ".join(map(str, opencl.arguments_of(kernel)))
+            listed = ", ".join(map(str, frontend.arguments_of(kernel)))
             lines.append(f" *   {kernel.name}({listed})".replace("*/", "* /"))
         return _HEADER.format(mark=library_header.MARK, name=name, kernels="\n".join(lines))
 
-    def outcome(self) -> Built:
-        tables = self.build.tables
-        messages = [
-            *dict.fromkeys(self.job.messages),
-            *unused_tools(self.build.recipe.plugins, tables),
-        ]
-        return Built(tables, "".join(messages), self.build.dependencies)
+    def outcome(self, device: Device | None = None) -> Built:
+        return packaging.outcome(self.unit, self.recipe, str(device or "OpenCL"))
 
 
-def build(request: Request, output: Path, wanted_device: str = "") -> tuple[Built, Device | None]:
-    """Also gives the device that the kernels were compiled for, unless the output is SPIR-V."""
-    sources = [each for each in request.sources if each.suffix == opencl.SUFFIX]
+def build(request: Request, output: Path) -> Built:
+    sources = [each for each in request.sources if each.suffix == frontend.SUFFIX]
     hosts = [each for each in request.sources if each not in sources]
     _check(request, sources, hosts, output)
     if not request.is_shared and not hosts:
         kernels = Kernels(request, sources)
-        kernels.build.encode_table()
+        packaging.encoded_table(kernels.unit)
         write_atomically(output, kernels.spirv)
-        return kernels.outcome(), None
+        return kernels.outcome()
     header = library_header.place(output) if request.is_shared else sources[0].with_suffix(".h")
     name = library_header.prefix(header)
     kernels = Kernels(request, sources)
-    device = find_device(wanted_device, only_cpu=request.device == "cpu")
+    device = find_device(request.device_name, only_cpu=request.device == "cpu")
     if request.is_shared:
         library = kernels.library(name, device)
         write_atomically(header, kernels.header(name))
         write_atomically(output, library, executable=True)
     else:
         write_atomically(output, _program(kernels, hosts, header.name, device), executable=True)
-    return kernels.outcome(), device
+    return kernels.outcome(device)
 
 
 def _check(request: Request, sources: list[Path], hosts: list[Path], output: Path) -> None:
@@ -155,7 +144,7 @@ def _check(request: Request, sources: list[Path], hosts: list[Path], output: Pat
         raise InstrumentError(
             "a hooks file works only on CUDA", "write a tool: see docs/plugins.md"
         )
-    if other := next((arch for arch in request.archs if arch != spirv.ARCH), None):
+    if other := next((arch for arch in request.archs if arch != lowering.ARCH), None):
         raise InstrumentError(
             f"OpenCL C cannot be built for {other}",
             "leave --arch out for SPIR-V, or name an AMD GPU such as gfx942",
@@ -183,21 +172,16 @@ def _program(kernels: Kernels, hosts: Sequence[Path], header: str, device: Devic
     """The host's sources include the header, and are not instrumented."""
     flags, name = kernels.job.flags, library_header.prefix(Path(header))
     shared = [each for each in flags.compiler if not each.startswith("-cl-")]
-    options = [f"-O{flags.host_level}", *["-g"] * flags.debug, *shared, *flags.host]
+    options = [f"-O{flags.host_level}", *(["-g"] if flags.debug else []), *shared, *flags.host]
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, header).write_text(kernels.header(name))
-        inputs: list[str | Path] = []
+        inputs: list[native.Input] = [f"-I{scratch}", *options]
         for host in hosts:
             inputs += ["-xc" if host.suffix == ".c" else "-xc++", host]
-        inputs.append("-xnone")
-        for index, data in enumerate(kernels.objects(device)):
-            inputs.append(file := Path(scratch, f"{index}.o"))
-            file.write_bytes(data)
-        program = Path(scratch, "program")
-        command = [kernels.job.toolchain.host_compiler, f"-I{scratch}", *options, *inputs]
+        inputs += ["-xnone", *kernels.objects(device)]
         # OpenCL's calls are exported, so that those of the program's libraries are seen too.
-        command += ["-Wl,--gc-sections,--export-dynamic-symbol=cl*", *_aliases(name)]
-        command += [each for each in flags.linker if each != "-lOpenCL"]
-        command += [*device.host_flags(), "-pthread", "-ldl", "-o", program]
-        kernels.job.messages.append(process.run_tool(command, "building the host program").stderr)
-        return program.read_bytes()
+        inputs += ["-Wl,--gc-sections,--export-dynamic-symbol=cl*", *_aliases(name)]
+        inputs += [each for each in flags.linker if each != "-lOpenCL"]
+        program = native.link([*inputs, *device.host_flags()], what="building the host program")
+    kernels.job.messages.append(program.messages)
+    return program.data

@@ -1,20 +1,15 @@
-"""OpenCL C, and hook code for SPIR-V, through clang."""
+"""The front end for OpenCL C, through clang."""
 
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from instrument import ir
 from instrument.ir.values import unquote
-from instrument.pipeline.job import Job
-from instrument.platforms.cuda import frontend as cuda
-from instrument.platforms.cuda.frontend import Translation
-from instrument.support import process
-from instrument.toolchain import RUNTIME, Toolchain, native
+from instrument.pipeline.job import Job, Translation
+from instrument.platforms.cuda.frontend import translate_source
 
 SUFFIX = ".cl"
 _BODY_PREFIX = "__clang_ocl_kern_imp_"
@@ -34,7 +29,7 @@ class Argument:
 
     def __str__(self) -> str:
         says_const = self.is_const and not self.type.startswith("constant ")
-        return f"{'const ' * says_const}{self.type} {self.name}"
+        return f"{'const ' if says_const else ''}{self.type} {self.name}"
 
 
 def arguments_of(kernel: ir.Function) -> list[Argument]:
@@ -45,9 +40,13 @@ def arguments_of(kernel: ir.Function) -> list[Argument]:
     )
     rows = zip(*([unquote(item).decode() for item in column] for column in columns), strict=True)
     return [
-        Argument(name, _QUALIFIERS.get(space, "") * ("*" in type) + type, base, "const" in words)
+        Argument(name, _qualified(type, space), base, "const" in words)
         for space, (name, type, base, words) in zip(spaces, rows, strict=True)
     ]
+
+
+def _qualified(type: str, space: str) -> str:
+    return _QUALIFIERS.get(space, "") + type if "*" in type else type
 
 
 def device_ir(job: Job, target: Sequence[str] = ("--target=spirv64",)) -> Translation:
@@ -57,7 +56,7 @@ def device_ir(job: Job, target: Sequence[str] = ("--target=spirv64",)) -> Transl
     # -std is for the host's sources; OpenCL C has -cl-std.
     options += [flag for flag in job.flags.compiler if not flag.startswith("-std=")]
     options += [*job.flags.device, f"-fdebug-compilation-dir={os.getcwd()}"]
-    translation = cuda._translate_source(job, options, str(job.source))
+    translation = translate_source(job, options, str(job.source))
     module = ir.Module(translation.text)
     for kernel in module.kernels:
         _take_over_body(kernel)
@@ -77,27 +76,3 @@ def _take_over_body(kernel: ir.Function) -> None:
         f"!dbg {merged.subprogram}" if w[:5] == "!dbg " else w for w in kernel.signature.suffix
     )
     merged.set_signature(replace(kernel.signature, parameters=parameters, suffix=tuple(suffix)))
-
-
-def hook_ir(
-    toolchain: Toolchain,
-    source: str,
-    options: Sequence[str],
-    what: str,
-    target: str = "--offload=spirv64",
-) -> Translation:
-    """As HIP, which gives CUDA's `__device__` functions and generic pointers on any target."""
-    language = ["-xhip", target, "--offload-device-only", "-nogpulib", "-nogpuinc"]
-    headers = ["-ffreestanding", "-nostdlibinc", f"-isystem{RUNTIME / 'include'}"]
-    with tempfile.TemporaryDirectory() as name:
-        rule = Path(name, "out.d")  # for HIP, clang's driver ignores -MF
-        internal = ["-disable-llvm-passes", "-dependency-file", str(rule), "-MT", "x"]
-        command = [*toolchain.clang.command, *language, *headers, "-O2", "-fdeclspec", *options]
-        command += [word for each in (*internal, "-sys-header-deps") for word in ("-Xclang", each)]
-        command += ["-S", "-emit-llvm", "-", "-o", "-"]
-        finished = process.run_tool(command, f"compiling {what}", stdin=os.fsencode(source))
-        module = ir.Module(finished.stdout)
-        for variable in module.variables:
-            if variable.name.startswith(("__hip_cuid", "llvm.compiler.used")):
-                module.erase(variable)
-        return Translation(str(module), native.read_dependencies(rule), finished.stderr)

@@ -1,19 +1,20 @@
-"""`DeviceBuild`'s steps for SPIR and SPIR-V."""
+"""OpenCL as a platform, and what SYCL shares with it."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from instrument import ir
 from instrument.ir import llvm
 from instrument.pipeline import linking
-from instrument.pipeline.backend import Backend
-from instrument.pipeline.job import Job
-from instrument.platforms.cuda.frontend import Translation
-from instrument.platforms.opencl import frontend as opencl
-from instrument.platforms.opencl import lowering as spirv
+from instrument.pipeline.job import Job, Translation
+from instrument.pipeline.request import Built, Request
+from instrument.pipeline.unit import DeviceCode
+from instrument.platforms.opencl import lowering
 from instrument.platforms.portable import state_buffer
+from instrument.platforms.portable.platform import PortablePlatform
 
 _CONVENTION = "spir_func"
 # The driver optimises. LLVM's full pipeline would make types and intrinsics that SPIR-V lacks.
@@ -24,14 +25,21 @@ _TIDYING = (
 _BUILTINS = ("llvm.", "_Z", "__", "printf")
 
 
-class SpirBackend(Backend):
+class SpirPlatform(PortablePlatform):
+    """It takes SPIR IR, and leaves most optimisation to the device's driver."""
+
+    resolves_generic_pointers = False
+
     def machine(self, arch: str) -> llvm.Machine:
-        return spirv.MACHINE
+        return lowering.MACHINE
+
+    def hook_options(self, job: Job, arch: str) -> list[str]:
+        return ["--offload=spirv64"]
 
     def hook_ir(
         self, job: Job, source: str, arch: str, options: Sequence[str], what: str
     ) -> Translation:
-        translation = opencl.hook_ir(job.toolchain, source, options, what)
+        translation = super().hook_ir(job, source, arch, options, what)
         module = ir.Module(translation.text)
         for function in module.definitions:  # so that a site stays a constant
             if "noinline" not in function.attributes:
@@ -47,15 +55,28 @@ class SpirBackend(Backend):
         _use_one_convention(module)
         return super().transform(module, arch, steps)
 
-    def link(self, module: ir.Module, libraries: Sequence[str], job: Job, arch: str) -> ir.Module:
+    def link(self, module: ir.Module, libraries: Sequence[str]) -> ir.Module:
         parts = [ir.Module(text) for text in libraries]
         for part in parts:
             part.retarget(module.triple, module.data_layout)
-        return super().link(module, [str(part) for part in parts], job, arch)
+        return super().link(module, [str(part) for part in parts])
 
-    def bind_state(self, module: ir.Module, job: Job, arch: str) -> ir.Module:
+
+class OpenClPlatform(SpirPlatform):
+    """This is any OpenCL device that takes SPIR-V."""
+
+    name = "opencl"
+
+    def build(self, request: Request, output: Path) -> Built:
+        from instrument.platforms.opencl.build import build
+
+        return build(request, output)
+
+    def bind_state(self, module: ir.Module) -> None:
         state_buffer.pass_as_argument(module)
-        return module
+
+    def lower(self, code: Sequence[DeviceCode], job: Job) -> bytes:
+        return lowering.lower(code[0].text, job)
 
     def check_defined(self, module: ir.Module, job: Job, elsewhere: Container[str]) -> None:
         missing = {f.name for f in module.functions if f.is_declaration}

@@ -24,18 +24,6 @@ _DESCRIPTIONS = {
 }
 
 
-def load_from_variable(module: ir.Module) -> None:
-    """From `VARIABLE`, a pointer in global memory, which the launcher sets."""
-    variable = module.add_variable(
-        f"@{VARIABLE} = addrspace(1) externally_initialized global {_POINTER} null, align 8"
-    )
-    for function in module.definitions:
-        for call in function.instructions:
-            if call.callee == ACCESSOR:
-                call.replace_with(ir.Builder.before(call).load(_POINTER, variable.value))
-    _forget_accessor(module)
-
-
 def pass_as_argument(module: ir.Module) -> None:
     """Every kernel takes it last, and hands it to the functions that need it."""
     calls = CallGraph(module)

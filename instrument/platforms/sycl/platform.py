@@ -1,8 +1,8 @@
-"""`DeviceBuild`'s steps for the device code of a whole SYCL program, as DPC++ links it."""
+"""SYCL as a platform. It takes the device code of a whole program, as DPC++ links it."""
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from instrument import ir
 from instrument.dialects import spirv_copies
@@ -10,9 +10,10 @@ from instrument.dialects.dialect import Dialect
 from instrument.dialects.sycl import SyclDialect, mark_captures
 from instrument.ir import downgrade, used_lists
 from instrument.pipeline.job import Job
-from instrument.platforms.opencl.platform import SpirBackend
+from instrument.pipeline.unit import DeviceCode
+from instrument.platforms.opencl.platform import SpirPlatform
 from instrument.platforms.portable import state_buffer
-from instrument.platforms.sycl import debugging as sycl_debugging
+from instrument.platforms.sycl import debugging
 
 AS_WRITTEN = "instrument-as-written"
 """An attribute of the functions that we compiled, which have lines and are not optimised."""
@@ -22,10 +23,14 @@ _VIRTUAL = '"indirectly-callable"'
 _HOST_ACCESS, _READ_AND_WRITE = 6147, 2  # a decoration of SPIR-V, and its operand
 
 
-class SyclBackend(SpirBackend):
-    def __init__(self, owner: int) -> None:
+class SyclPlatform(SpirPlatform):
+    """Its image is IR that DPC++ takes back, and lowers itself."""
+
+    name = "sycl"
+
+    def __init__(self, owner: int = 0) -> None:
         """`owner` tells this program's device code from that of other libraries in a process."""
-        self._owner = owner
+        self.owner = owner
 
     def dialect(self, module: ir.Module) -> Dialect:
         return SyclDialect(module)
@@ -36,18 +41,18 @@ class SyclBackend(SpirBackend):
             _release_functions(module)
             spirv_copies.define(module)
             mark_captures(module)
-            sycl_debugging.prepare(module, job)
+            debugging.prepare(module, job)
         super().before_tools(module, job, has_tools=has_tools)
 
-    def bind_state(self, module: ir.Module, job: Job, arch: str) -> ir.Module:
-        """Through a variable, since host code has already been told the kernels' arguments."""
+    def bind_state(self, module: ir.Module) -> None:
+        """It goes through a variable, since host code already knows the kernels' arguments."""
         decoration = module.metadata.add(
             f'!{{i32 {_HOST_ACCESS}, i32 {_READ_AND_WRITE}, !"{_VARIABLE}"}}'
         )
         # The only linkage that lets the runtime link two images which both have it.
         variable = module.add_variable(
             f"@{_VARIABLE} = linkonce_odr dso_local addrspace(1) global {{ i64, i64 }} "
-            f"{{ i64 0, i64 {self._owner} }}, align 8, "
+            f"{{ i64 0, i64 {self.owner} }}, align 8, "
             f"!spirv.Decorations {module.metadata.add(f'!{{{decoration}}}')}"
         )
         for function in module.definitions:
@@ -65,10 +70,14 @@ class SyclBackend(SpirBackend):
                     call.replace_with(state)
         if accessor := module.function(state_buffer.ACCESSOR):
             module.erase(accessor)
-        return module
 
     def check_defined(self, module: ir.Module, job: Job, elsewhere: Container[str]) -> None:
         """DPC++ does that, and knows what its runtime adds."""
+
+    def lower(self, code: Sequence[DeviceCode], job: Job) -> bytes:
+        module = ir.Module(code[0].text)
+        debugging.finish(module, job)
+        return downgrade.for_llvm_21(module).encode()
 
 
 def _release_functions(module: ir.Module) -> None:

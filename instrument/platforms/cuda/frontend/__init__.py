@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from instrument.pipeline.job import Job
+from instrument.pipeline.job import Job, Translation
 from instrument.platforms.cuda.frontend import (
     directives,
     headers,
@@ -22,8 +22,10 @@ from instrument.platforms.cuda.frontend import (
 )
 from instrument.platforms.cuda.frontend.headers import search_paths as search_paths
 from instrument.platforms.cuda.lowering import PTX_VERSION, arch_number
+from instrument.platforms.cuda.sdk import find_cuda
 from instrument.support import cache, process
-from instrument.toolchain import RUNTIME, Toolchain, native
+from instrument.toolchain import RUNTIME, native
+from instrument.toolchain.clang import find_clang
 from instrument.toolchain.flags import Flags
 
 FATBIN_SECTION = ".nv_fatbin"
@@ -43,12 +45,14 @@ _AS_LENIENT_AS_NVCC = (
 _MAX_ROUNDS_OF_REPAIRS = 8
 
 
-@dataclass(frozen=True)
-class Translation:
-    text: str
-    """Unoptimised IR, with at least line tables."""
-    dependencies: Sequence[Path]
-    messages: str
+def is_cuda(job: Job) -> bool:
+    return job.language == ".cu"
+
+
+def as_relocatable(job: Job) -> Job:
+    """Adds the flags that make clang leave device code for a later link."""
+    flags = (*job.flags.compiler, "-fgpu-rdc", "-D__CUDACC_RDC__", f"-cuid={job.identity}")
+    return replace(job, flags=replace(job.flags, compiler=flags))
 
 
 def device_ir(job: Job, arch: str, *, for_tools: bool) -> Translation:
@@ -57,7 +61,7 @@ def device_ir(job: Job, arch: str, *, for_tools: bool) -> Translation:
     debuggable = job.flags.debug and job.flags.device_level == 0
     options = [*device_options(job, arch), f"-O{level}"]
     options += ["-g", "--cuda-noopt-device-debug"] if debuggable else ["-gline-tables-only"]
-    translation = _translate_source(job, options, f"{job.source} for the device")
+    translation = translate_source(job, options, f"{job.source} for the device")
     text = directives.apply(managed.on_device(translation.text), arch_number(arch))
     return replace(translation, text=leniency.apply(maths.use_libdevice(text)))
 
@@ -65,27 +69,27 @@ def device_ir(job: Job, arch: str, *, for_tools: bool) -> Translation:
 def described_device_ir(job: Job, arch: str) -> Translation:
     """For its debug information alone, which has the C++ types that IR lacks."""
     options = [*device_options(job, arch), "-O1", "-w", "-g", "--cuda-noopt-device-debug"]
-    return _translate_source(job, [*options, "-fstandalone-debug"], f"{job.source} for the device")
+    return translate_source(job, [*options, "-fstandalone-debug"], f"{job.source} for the device")
 
 
 def host_ir(job: Job) -> Translation:
     """For CUDA, it registers a placeholder for the fatbin, so both sides compile at once."""
     options = [*host_options(job), "-Xclang", "-disable-O0-optnone"]
     options += ["-g" if job.flags.debug else "-gline-tables-only"]
-    if job.is_cuda:
+    if is_cuda(job):
         options += ["-Xclang", "-fcuda-include-gpubinary", "-Xclang", os.devnull]
-    translation = _translate_source(job, options, str(job.source))
+    translation = translate_source(job, options, str(job.source))
     return replace(translation, text=managed.on_host(translation.text))
 
 
 def preprocess(job: Job) -> Translation:
     """The text is that of the device's side, as from nvcc; the headers are those of both."""
-    sides = [host_options(job), *([device_options(job, job.archs[-1])] if job.is_cuda else [])]
+    sides = [host_options(job), *([device_options(job, job.archs[-1])] if is_cuda(job) else [])]
     dependencies = []
     with tempfile.TemporaryDirectory() as name:
         output, rule = Path(name, "out.ii"), Path(name, "out.d")
         for options in sides:
-            command = [*job.toolchain.clang.command, *options, "-E", job.source, "-o", output]
+            command = [*find_clang().command, *options, "-E", job.source, "-o", output]
             said = process.run_tool(
                 [*command, "-MD", "-MT", "x", "-MF", rule], f"preprocessing {job.source}"
             )
@@ -94,7 +98,7 @@ def preprocess(job: Job) -> Translation:
 
 
 def device_options(job: Job, arch: str) -> list[str]:
-    options = [*_cuda_options(job.toolchain, arch), "--cuda-device-only", *_arch_list(job)]
+    options = [*_cuda_options(arch), "--cuda-device-only", *_arch_list(job)]
     options += [*_feature_macros(arch), *leniency.DEVICE_OPTIONS, *_user_flags(job)]
     return [*options, *job.flags.device, *[f"-D{openmp.VERSION}"] * job.flags.openmp]
 
@@ -102,10 +106,10 @@ def device_options(job: Job, arch: str) -> list[str]:
 def host_options(job: Job) -> list[str]:
     options = [f"-O{job.flags.host_level}", "-fPIC", *_user_flags(job), *job.flags.host]
     options += openmp.HOST_OPTIONS * job.flags.openmp
-    if job.is_cuda:
+    if is_cuda(job):
         options = ["--cuda-host-only", *_arch_list(job), *options]
-        return [*_cuda_options(job.toolchain, job.archs[0]), *options]
-    options += _includes(job.toolchain)
+        return [*_cuda_options(job.archs[0]), *options]
+    options += _includes()
     if job.language == ".c":
         return [
             "-xc",
@@ -119,52 +123,50 @@ def host_object(job: Job, text: str) -> bytes:
     flags = [flag for flag in flags if flag.startswith(_CODE_GENERATION) and flag != "-mllvm"]
     with tempfile.TemporaryDirectory() as name:
         output = Path(name, "host.o")
-        command = [*job.toolchain.clang.command, f"-O{job.flags.host_level}", "-fPIC", *flags]
+        command = [*find_clang().command, f"-O{job.flags.host_level}", "-fPIC", *flags]
         command += ["-Wno-override-module", "-c", "-xir", "-", "-o", output]
         process.run_tool(command, f"compiling the host side of {job.source}", stdin=text.encode())
         code = output.read_bytes()
-    return openmp.with_runtime(code, job.toolchain) if job.flags.openmp else code
+    return openmp.with_runtime(code) if job.flags.openmp else code
 
 
-def library_ir(
-    toolchain: Toolchain, source: str, arch: str, options: Sequence[str], what: str
-) -> Translation:
+def library_ir(source: str, arch: str, options: Sequence[str], what: str) -> Translation:
     """IR for hook code given as text, with no debug information, so it takes its caller's."""
-    options = [*_cuda_options(toolchain, arch), "--cuda-device-only", "-O2", *options]
-    translation = _translate(toolchain, source, options, what)
+    options = [*_cuda_options(arch), "--cuda-device-only", "-O2", *options]
+    translation = _translate(source, options, what)
     return replace(translation, text=maths.use_libdevice(translation.text))
 
 
-def host_library_ir(toolchain: Toolchain, source: str, what: str) -> Translation:
-    options = ["-xc++", "-std=c++17", "-O2", "-fPIC", *_includes(toolchain)]
-    return _translate(toolchain, source, options, what)
+def host_library_ir(source: str, what: str) -> Translation:
+    options = ["-xc++", "-std=c++17", "-O2", "-fPIC", *_includes()]
+    return _translate(source, options, what)
 
 
 def _user_flags(job: Job) -> list[str]:
-    given = macros.defer(job.flags.compiler) if job.is_cuda else job.flags.compiler
+    given = macros.defer(job.flags.compiler) if is_cuda(job) else job.flags.compiler
     flags = [*_AS_LENIENT_AS_NVCC, *given, f"-fdebug-compilation-dir={os.getcwd()}"]
-    if job.is_cuda and "-U__NVCC__" not in flags:
+    if is_cuda(job) and "-U__NVCC__" not in flags:
         flags.append("-D__INSTRUMENT_AS_NVCC__")
-    return flags + [f"-isystem{folder}" for folder in openmp.header_folders(job.toolchain)]
+    return flags + [f"-isystem{folder}" for folder in openmp.header_folders()]
 
 
-def _header_folders(toolchain: Toolchain) -> list[Path]:
-    return [*toolchain.cuda.include_directories, RUNTIME / "include"]
+def _header_folders() -> list[Path]:
+    return [*find_cuda().include_directories, RUNTIME / "include"]
 
 
-def _includes(toolchain: Toolchain) -> list[str]:
-    return [f"-isystem{folder}" for folder in _header_folders(toolchain)]
+def _includes() -> list[str]:
+    return [f"-isystem{folder}" for folder in _header_folders()]
 
 
-def _cuda_options(toolchain: Toolchain, arch: str) -> list[str]:
+def _cuda_options(arch: str) -> list[str]:
     return [
         *(
             "-xcuda",
-            f"--cuda-path={toolchain.cuda.root}",
+            f"--cuda-path={find_cuda().root}",
             f"--cuda-gpu-arch={arch.removesuffix('f')}",
         ),
         f"--cuda-feature=+{PTX_VERSION}",
-        *("--no-offload-new-driver", "-Wno-unknown-cuda-version", *_includes(toolchain)),
+        *("--no-offload-new-driver", "-Wno-unknown-cuda-version", *_includes()),
         *("-include", str(RUNTIME / "include" / "instrument" / "nvcc_dialect.h")),
     ]
 
@@ -187,22 +189,21 @@ def may_replace_headers(flags: Flags) -> bool:
     return any(flag.startswith(("-I", "-i")) for flag in given) or any(search_paths())
 
 
-def _translate_source(job: Job, options: Sequence[str], what: str) -> Translation:
-    if job.precompiles_headers and job.is_cuda:
-        clang = job.toolchain.clang.command
+def translate_source(job: Job, options: Sequence[str], what: str) -> Translation:
+    if job.precompiles_headers and is_cuda(job):
+        clang = find_clang().command
         options = [*options, *precompiled.options_to_use(clang, options, job.precompiled_text)]
-    return _translate(job.toolchain, job.source, options, what)
+    return _translate(job.source, options, what)
 
 
 def _translate(
-    toolchain: Toolchain,
     source: Path | str,
     options: Sequence[str],
     what: str,
 ) -> Translation:
     """Cached, since it is most of a build and is the same whichever tools are chosen."""
     is_file = isinstance(source, Path)
-    command = [*toolchain.clang.command, *options, "-S", "-emit-llvm"]
+    command = [*find_clang().command, *options, "-S", "-emit-llvm"]
     command += ["-Xclang", "-disable-llvm-passes", "-MD", "-MT", "x", source if is_file else "-"]
 
     def make() -> cache.Product:
@@ -216,11 +217,11 @@ def _translate(
                     complete, f"compiling {what}", stdin=os.fsencode(source)
                 )
             used = macros.without_header(native.read_dependencies(rule))
-            used += headers.absent(options, used, _header_folders(toolchain))
+            used += headers.absent(options, used, _header_folders())
             return cache.Product(output.read_bytes(), used, finished.stderr)
 
     key = cache.digest(
-        cache.identify_program(toolchain.clang.path),
+        cache.identify_program(find_clang().path),
         *map(cache.digest_file, (repairs.__file__, headers.__file__)),
         *(command, source, search_paths()),
     )

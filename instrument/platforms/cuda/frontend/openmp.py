@@ -6,33 +6,31 @@ clang can only emit calls to LLVM's library; runtime/openmp turns those into cal
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from pathlib import Path
 
+from instrument.platforms import host_runtime
 from instrument.support import cache, process
-from instrument.toolchain import RUNTIME, Toolchain, native
+from instrument.toolchain import RUNTIME, find_host_compiler, native
 
 VERSION = "_OPENMP=201511"
 HOST_OPTIONS = ["-fopenmp=libomp", "-U_OPENMP", f"-D{VERSION}"]
 
 
-@functools.cache
-def header_folders(toolchain: Toolchain) -> list[Path]:
+@cache.per_environment
+def header_folders() -> list[Path]:
     """A folder with g++'s omp.h, if it has one, and none of the other headers beside that."""
-    folder = cache.directory(
-        "openmp", cache.digest(cache.identify_program(toolchain.host_compiler))
-    )
+    folder = cache.directory("openmp", cache.digest(cache.identify_program(find_host_compiler())))
     link = folder / "omp.h"
     if not link.exists():
-        command: process.Command = [toolchain.host_compiler, "-print-file-name=include/omp.h"]
+        command: process.Command = [find_host_compiler(), "-print-file-name=include/omp.h"]
         header = process.run_tool(command, "looking for omp.h").stdout.strip()
         with contextlib.suppress(FileExistsError):
             os.symlink(header, link)
-    return [folder] * link.exists()
+    return [folder] if link.exists() else []
 
 
-def with_runtime(code: bytes, toolchain: Toolchain) -> bytes:
+def with_runtime(code: bytes) -> bytes:
     """Its definitions are weak, so that each object can carry them."""
-    adapter = native.compile_host(toolchain, RUNTIME / "openmp" / "adapter.cpp")
+    adapter = host_runtime.compile(RUNTIME / "openmp" / "adapter.cpp")
     return native.merge([code, adapter.data])

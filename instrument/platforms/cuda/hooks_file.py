@@ -16,7 +16,6 @@ from instrument.sites import Selector, Side
 from instrument.support.errors import InstrumentError
 from instrument.support.names import demangle, plain_name
 
-IMPORTS = "__instrument_imports"
 _ACCESS = ir.FunctionType(ir.VOID, (ir.PTR, ir.I64, ir.I32))
 _ACCESS_PARAMETERS = "const void* address, size_t size, unsigned site"
 
@@ -98,52 +97,3 @@ def as_tool(names: list[str]) -> Pass:
             )
     tool: Pass = type("Hooks", (Tool,), members)()
     return tool
-
-
-def shared_variables(module: ir.Module) -> list[ir.Variable]:
-    """The variables of which the program must have one copy."""
-    return [
-        variable
-        for variable in module.variables
-        if variable.address_space in (1, 4)
-        and not variable.is_declaration
-        and (not variable.is_constant or "externally_initialized" in str(variable))
-    ]
-
-
-def export_variables(module: ir.Module) -> None:
-    """Let the runtime look up even static variables by name."""
-    for variable in shared_variables(module):
-        if variable.linkage == "internal":
-            module.add_variable(str(variable).replace(" = internal ", " = ", 1))
-    module.keep(shared_variables(module))
-
-
-def import_variables(module: ir.Module, names: list[str]) -> None:
-    """Make functions reach the named variables through a table that the runtime fills in."""
-    table = module.add_variable(
-        f"@{IMPORTS} = addrspace(4) externally_initialized global [{len(names)} x ptr] "
-        "zeroinitializer"
-    )
-
-    def rebuilt(value: ir.Value, builder: ir.Builder) -> ir.Value:
-        expression = None if value.is_local else builder.function.definition(value)
-        is_cast = expression and expression.opcode == "addrspacecast"
-        name = expression.operands[0].name if expression and is_cast else value.name
-        if not value.is_local and name in names:
-            entry = builder.offset(table.value, 8 * names.index(name))
-            return builder.convert(builder.load(ir.PointerType(1), entry), value.type)
-        operands = [rebuilt(each, builder) for each in expression.operands] if expression else []
-        if not expression or operands == list(expression.operands):
-            return value
-        return builder.compute(expression, operands)
-
-    for function in module.definitions:
-        if not function.mentioned_symbols().isdisjoint(names):
-            builder = ir.Builder.at_start(function.blocks[0])
-            for instruction in function.instructions:
-                for index, operand in enumerate(
-                    instruction.operands if "@" in instruction.text else ()
-                ):
-                    if (replacement := rebuilt(operand, builder)) != operand:
-                        instruction.set_operand(index, replacement)
