@@ -1,4 +1,4 @@
-"""What build systems learn from nvcc: its version, and where its toolkit is."""
+"""Answers what build systems ask of nvcc: its version, and where its toolkit is."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from instrument.toolchain import find_host_compiler
 from instrument.toolchain.flags import Flags
 
 PROBES = ("CMakeCUDACompilerId.cu", "CMakeCUDACompilerABI.cu")
-"""CMake reads these programs' output, so no tool may add to it."""
+"""The sources of CMake's test programs. It reads their output, so no tool may add to that."""
 
 
 def version(cuda: Cuda) -> str:
@@ -27,7 +27,7 @@ def version(cuda: Cuda) -> str:
 
 
 def verbose_lines(device: str, arch: str) -> str:
-    """The part of what `nvcc -v` prints that CMake parses."""
+    """Returns the part of what `nvcc -v` prints that CMake parses."""
     top = toolkit(find_cuda(), device)
     libraries = f'"-L{top}/lib64/stubs" "-L{top}/lib64"'
     lines = [
@@ -45,13 +45,13 @@ def verbose_lines(device: str, arch: str) -> str:
 
 
 def without_toolkit(flags: Flags) -> Flags:
-    """Headers must be found where they really are, or they would pass for the user's own."""
+    """Drops include paths into our folder of links, whose headers would pass for the user's."""
     ours = tuple(f"{option}{cache.directory('toolkits')}/" for option in ("-I", "-isystem"))
     return replace(flags, compiler=tuple(f for f in flags.compiler if not f.startswith(ours)))
 
 
 def toolkit(cuda: Cuda, device: str) -> Path:
-    """A folder of links that has an installed toolkit's layout, which NVIDIA's wheels lack."""
+    """Returns a folder of links with an installed toolkit's layout, which NVIDIA's wheels lack."""
     top = cache.directory("toolkits", cache.digest(cuda, device))
     include, stubs = (cache.directory(str(top), name) for name in ("include", "lib64/stubs"))
     links = {top / name: cuda.root / name for name in ("bin", "nvvm", "extras")}

@@ -18,7 +18,9 @@ def start(command: Command) -> None:
     if command.phase not in ("-c", "-link") or not command.sources:
         return
     device = settings.device()
-    archs = settings.archs(command.archs, device) or [nvidia.DEFAULT_ARCH] * (device == "cpu")
+    archs = settings.archs(command.archs, device)
+    if not archs and device == "cpu":
+        archs = [nvidia.DEFAULT_ARCH]
     flags = nvcc_emulation.without_toolkit(command.flags)
     job = Job(command.sources[0], platforms.find(device), flags, tuple(archs))
     # Unoptimised, the front end's work depends on the tools, which are not loaded yet.

@@ -1,4 +1,4 @@
-"""`instrument.compile` for OpenCL C. Kernels are launched through PyOpenCL."""
+"""Implements `instrument.compile` for OpenCL C. Kernels are launched through PyOpenCL."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _pyopencl() -> Any:
 
 @functools.cache
 def _default_place(kind: str) -> tuple[Any, Any]:
-    """A context and a queue, on the device that `instrument build` would choose."""
+    """Returns a context and a queue, on the device that `instrument build` would choose."""
     cl, wanted = _pyopencl(), opencl.find_device(only_cpu=kind == "cpu")
     if kind == "gpu" and wanted.kind != "gpu":
         raise InstrumentError("no OpenCL GPU takes SPIR-V", 'pass device="auto"')
@@ -95,7 +95,7 @@ def _build(spirv: bytes, queue: Any) -> Any:
 
 @dataclasses.dataclass
 class _Loaded:
-    """A module in one context."""
+    """A module, as it is loaded in one context."""
 
     program: Any
     state: Any
@@ -103,6 +103,8 @@ class _Loaded:
 
 
 class OpenClModule(Module):
+    """A module of OpenCL C. It is loaded into each context at its first launch there."""
+
     def __init__(
         self,
         source: sources.Source,
@@ -112,9 +114,9 @@ class OpenClModule(Module):
         results: Path | None = None,
         keep: Path | None = None,
     ) -> None:
-        """`device` is `auto`, `gpu` or `cpu`: the kind on which `queue` is."""
+        """Builds the source. `device`, which is `auto`, `gpu` or `cpu`, chooses `queue`."""
         self.queue = _default_place(device)[1]
-        """Where kernels run, unless a launch or one of its arrays names another."""
+        """The queue where kernels run, unless a launch or one of its arrays names another."""
         flags = source.with_include_path(flags)
         make_folder(keep)
         built = Kernels(Request([source.file], flags, plugins, keep=keep), [source.file])
@@ -148,7 +150,7 @@ class OpenClModule(Module):
         return iter(self._kernels)
 
     def synchronize(self) -> None:
-        """Each launch has waited for its kernel already."""
+        """Only checks that it is open, since each launch has waited for its kernel already."""
         self._check_open()
 
     def results(self) -> Report:
@@ -192,7 +194,8 @@ class OpenClModule(Module):
             if name not in loaded.kernels:
                 loaded.kernels[name] = cl.Kernel(loaded.program, name)
             kernel = loaded.kernels[name]
-            for index, value in enumerate([*bound.values, *[loaded.state] * self._takes_state]):
+            values = [*bound.values, loaded.state] if self._takes_state else bound.values
+            for index, value in enumerate(values):
                 kernel.set_arg(index, value)
             cl.enqueue_copy(queue, loaded.state, prefix := runtime.fresh_prefix(launch))
             done = cl.enqueue_nd_range_kernel(
@@ -223,7 +226,7 @@ class OpenClKernel(members.Kernel):
         stream: Any = None,
         cooperative: bool = False,
     ) -> None:
-        """Run `grid` groups of `block` work-items, and wait for them. `stream` is a queue."""
+        """Runs `grid` groups of `block` work-items, and waits for them. `stream` is a queue."""
         if shared or cooperative:
             raise ArgumentError(
                 "shared= and cooperative= are for CUDA", "give each local argument its bytes"

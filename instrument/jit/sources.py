@@ -1,4 +1,4 @@
-"""What `instrument.compile` is given, as a file that compilers and reports can read."""
+"""Turns what `instrument.compile` is given into a file that compilers and reports can read."""
 
 from __future__ import annotations
 
@@ -30,18 +30,20 @@ _OPENCL_WORDS = re.compile(rb"\b(__kernel|kernel\s+void)\b")
 
 @dataclass(frozen=True)
 class Source:
+    """A file of code, which is in the cache if it was given as text."""
+
     file: Path
     language: Language
     digest: str
     short_name: str = ""
-    """What reports call it, if it was given as text."""
+    """The name that reports use for it, if it was given as text."""
 
     @property
     def is_cuda(self) -> bool:
         return self.language == "cuda"
 
     def with_include_path(self, flags: Flags) -> Flags:
-        """Text has no folder of its own, so it includes from the current one."""
+        """Lets text, which has no folder of its own, include from the current one."""
         if not self.short_name:
             return flags
         return dataclasses.replace(flags, compiler=(*flags.compiler, f"-iquote{os.getcwd()}"))

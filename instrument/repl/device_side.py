@@ -17,7 +17,7 @@ _CONSTANT = 4
 
 
 def prepare(text: str, host: HostSide) -> tuple[str, dict[str, Home]]:
-    """Gives the module, and the variables in it that are only placeholders.
+    """Returns the step's module, and the variables in it that are only placeholders.
 
     They stay variables until `place_variables`, so that tools see their names, sizes and spaces.
     """
@@ -48,7 +48,7 @@ def prepare(text: str, host: HostSide) -> tuple[str, dict[str, Home]]:
 
 
 def place_variables(text: str, addresses: Mapping[str, int]) -> str:
-    """Put the address of each placeholder's real variable in its place."""
+    """Puts the address of each placeholder's real variable in its place."""
     if not addresses:
         return text
     module = ir.Module(text)
@@ -83,6 +83,6 @@ def _placeholder(variable: ir.Variable) -> str:
 
 
 def function_pointers(text: str) -> tuple[bool, bool]:
-    """Whether a module makes pointers to device functions, and whether it calls through any."""
+    """Returns whether a module makes pointers to device functions, and whether it calls any."""
     calls = CallGraph(ir.Module(text))
     return any(not each.is_declaration for each in calls.address_taken), bool(calls.indirect_calls)

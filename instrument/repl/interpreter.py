@@ -1,4 +1,4 @@
-"""`instrument.Interpreter`: CUDA, one input after another."""
+"""Defines `instrument.Interpreter`, which runs CUDA one input after another."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Interpreter:
         flags: Sequence[str] = (),
         echo: bool = True,
     ) -> None:
-        """With `echo`, output also goes to `sys.stdout` and `sys.stderr` as it comes."""
+        """Starts a session. With `echo`, output also goes to `sys.stdout` and `sys.stderr`."""
         check_device_name(device)
         if isinstance(tools, str) or isinstance(flags, str):
             raise InstrumentError("tools and flags are lists", 'write tools=["memcheck"]')
@@ -69,11 +69,11 @@ class Interpreter:
 
     @property
     def tools(self) -> list[str]:
-        """The names of those that are on."""
+        """The names of the tools that are on."""
         return list(self._on)
 
     def switch_on(self, tool: loading.ToolSpec) -> None:
-        """For the code that later inputs run, whenever it was defined."""
+        """Switches a tool on for the code that later inputs run, whenever it was defined."""
         plugins = loading.load(tool)
         for plugin in plugins:
             used = self._used.get(plugin.name)
@@ -90,22 +90,22 @@ class Interpreter:
             raise InstrumentError(f"the tool {name} is not on", others)
 
     def run(self, source: str) -> Step:
-        """Raises InstrumentError if it does not compile, and Stopped if it does not finish."""
+        """Runs an input. Raises InstrumentError if it does not compile, Stopped if it stops."""
         return self._run(source)
 
     def report(self) -> Report:
-        """Of everything since the start, or the last reset."""
+        """Returns the report of everything since the start, or the last reset."""
         return self._recorder.whole_report(self._used.values())
 
     def reset(self) -> Step:
-        """As `close`, and forgets the results too. The same tools stay on."""
+        """Closes the session, and forgets the results too. The same tools stay on."""
         step = self.close()
         self._folder.cleanup()
         self._forget_results()
         return step
 
     def close(self) -> Step:
-        """End the process as a program ends: destructors run, and leaks are found."""
+        """Ends the process as a program ends: destructors run, and leaks are found."""
         output, runner = Output(self._echo), self._runner
         self._forget_process()
         loss = runner.server.finish(output.write) if runner else None
@@ -138,7 +138,7 @@ class Interpreter:
         return pieces.is_unfinished(source, self._pieces)
 
     def _run(self, source: str, script_line: int = 0) -> Step:
-        """`script_line` is where the source starts, if it is part of a script."""
+        """Runs an input. `script_line` is where it starts, if it is part of a script."""
         self._inputs += 1
         file = "<stdin>" if script_line else f"<input {self._inputs}>"
         name = f"{file}:{script_line}" if script_line else file
@@ -192,7 +192,8 @@ class Interpreter:
         raised = [cause] if ending.cause and not ending.is_exit else []
         step = self._step(output, [f"{name} {gap}" for gap in ending.gaps], raised, ending.value)
         if ending.cause:
-            cause += "; it defines nothing" * defines
+            if defines:
+                cause += "; it defines nothing"
             _raise(Stopped(cause, step, ending.status, is_exit=bool(ending.is_exit)))
         if ending.was_interrupted:
             raise KeyboardInterrupt
@@ -204,7 +205,7 @@ class Interpreter:
     def _step(
         self, output: Output, reasons: Sequence[str], raised: Sequence[str] = (), value: str = ""
     ) -> Step:
-        """`raised` are further reasons, which an exception will tell."""
+        """Reports on an input. `raised` are further reasons, which an exception will tell."""
         report, printed = self._recorder.step_report(self._on.values(), [*reasons, *raised])
         shown = replace(report, reasons=[each for each in report.reasons if each not in raised])
         if shown.findings or shown.sites or shown.tables or shown.reasons:

@@ -23,6 +23,8 @@ _A_GRAPH = ""  # among the libraries whose kernels were launched
 
 @dataclass(frozen=True)
 class Ending:
+    """How the run of one step ended, as the server says."""
+
     cause: str = ""
     """Why the step stopped early, if it did."""
     status: int = 0
@@ -32,7 +34,7 @@ class Ending:
     last_error: str = ""
     was_interrupted: bool = False
     gaps: Sequence[str] = field(default_factory=list)
-    """What ran without a tool that is on."""
+    """Descriptions of what ran without a tool that is on."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +43,13 @@ class _Library:
     tools: list[str]
     may_be_in_graph: bool
     makes_pointers: bool
-    """To device functions."""
+    """Whether it makes pointers to device functions."""
     calls_pointers: bool
 
 
 class Runner:
+    """Builds each step into a library, and has one server process load and run it."""
+
     def __init__(self, job: Job, device: str, folder: Path, results: Path) -> None:
         self._folder, self._stored = folder, 0
         building.build_driver(device, folder / "driver")
@@ -95,7 +99,7 @@ class Runner:
         return Ending(**reply, was_interrupted=self.server.was_interrupted, gaps=gaps)
 
     def _gaps(self, launched: Sequence[str], tools: Sequence[str]) -> Iterator[str]:
-        """A pointer or a graph holds a kernel as it was built, with the tools of that time."""
+        """Yields what ran without a tool: a pointer or graph keeps a kernel as it was built."""
         ran = [self._libraries[name] for name in launched if name in self._libraries]
         for each in self._libraries.values():
             if each in ran:

@@ -37,7 +37,7 @@ def flags_for(given: Flags, directories: Iterable[str]) -> Flags:
 
 
 def translate(job: Job, draft: Draft, storage: Storage, output: Output) -> tuple[HostSide, str]:
-    """`job.source` names the input. The device's IR is empty if the step needs none."""
+    """Compiles both sides of the input `job.source`. The device's IR is empty if not needed."""
     translator = _Translator(job, draft)
     while True:
         try:
@@ -100,7 +100,7 @@ class _Translator:
 
 
 def _stored(text: str) -> Path:
-    """Named by its content, so that the cache knows a session that it has seen before."""
+    """Stores text under its digest, so that the cache knows a session that it has seen before."""
     file = cache.directory("products") / f"{cache.digest(text)}.cu"
     if not file.exists():
         write_atomically(file, text)

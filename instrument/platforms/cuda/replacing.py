@@ -32,6 +32,8 @@ _MAX_DIFFERENCES = 20
 
 @dataclass(frozen=True)
 class Code:
+    """The new PTX or cubin, as read from the user's file."""
+
     path: Path
     kind: str
     content: bytes
@@ -53,12 +55,14 @@ class Code:
 
 @dataclass(frozen=True)
 class Replaced:
+    """An edited binary, with remarks for the user on what changed."""
+
     content: bytes
     remarks: Sequence[str]
 
 
 def replace(part: Part, code: Code, number: int | None) -> Replaced:
-    """`number` names a fatbin, as `inspect` counts them; otherwise the kernels' names decide."""
+    """Replaces code in the fatbin `number`, as `inspect` counts, or that with the same kernels."""
     number = _choose_fatbin(part, code) if number is None else number
     if not 0 < number <= len(part.fatbins):
         raise InstrumentError(f"there is no fatbin {number}; the file has {len(part.fatbins)}")
@@ -123,7 +127,7 @@ def _choose_fatbin(part: Part, code: Code) -> int:
 
 
 def _choose_images(images: Sequence[Image], code: Code) -> list[Image]:
-    """The driver prefers a cubin, so new PTX also replaces those that were made from the old."""
+    """Returns the images to replace. New PTX takes its cubins too, which the driver prefers."""
     arch = code.interface.arch
     readable = [each for each in images if each.is_readable]
     if code.kind == "cubin":  # which does not show whether it is for a whole family
@@ -147,7 +151,7 @@ def _assembled_from(image: Image, targets: set[str]) -> str | None:
 
 
 def _needed_from(part: Part, old: Image) -> Interface:
-    """A variable may go if no other device code can link to it, and the host never names it."""
+    """Returns what new code must offer: all but variables that nothing can link to or name."""
     offered = interface_of(old)
     if part.elf and not offered.is_relocatable:
         holders = [s for s in part.elf.sections if s.name.startswith((".rodata", ".instrument"))]
@@ -162,41 +166,38 @@ def _rebuild(part: Part, old: Image, code: Code, options: Sequence[str]) -> Imag
     with tempfile.TemporaryDirectory() as name:
         folder, content, now = Path(name), code.content, code.interface
         if code.kind == "ptx":  # assembled even if only the text is kept, to catch its errors now
-            cubin = _assemble(
-                code, old.arch, [*options, *["--compile-only"] * was.is_relocatable], folder
-            )
+            linking = ["--compile-only"] if was.is_relocatable else []
+            cubin = _assemble(code, old.arch, [*options, *linking], folder)
             if old.kind == "cubin":
                 content, now = cubin, interface.of_cubin(Elf(cubin))
         if problems := list(_differences(was, now)):
-            shown = problems[:_MAX_DIFFERENCES] + ["..."] * (len(problems) > _MAX_DIFFERENCES)
+            if len(problems) > _MAX_DIFFERENCES:
+                problems[_MAX_DIFFERENCES:] = ["..."]
             heading = f"{code.path} does not match {_listed([old])}:"
-            raise InstrumentError("\n  ".join([heading, *shown]))
+            raise InstrumentError("\n  ".join([heading, *problems]))
         return _package(old, content, folder)
 
 
 def _assemble(code: Code, arch: str, options: Sequence[str], folder: Path) -> bytes:
     (folder / "new.ptx").write_bytes(code.content)
     ptxas = find_cuda().program("ptxas")
-    command: process.Command = [
-        ptxas,
-        f"-arch={arch}",
-        *dict.fromkeys(options),
-        "new.ptx",
-        "-o",
-        "out",
-    ]
-    process.run_tool(command, f"assembling {code.path} for {arch}", cwd=folder)
+    words = [f"-arch={arch}", *dict.fromkeys(options), "new.ptx", "-o", "out"]
+    process.run_tool([ptxas, *words], f"assembling {code.path} for {arch}", cwd=folder)
     return (folder / "out").read_bytes()
 
 
 def _package(old: Image, content: bytes, folder: Path) -> Image:
-    """NVIDIA's own tool writes the image's header, which has fields that we do not know."""
+    """Makes an image with NVIDIA's own tool, since its header has fields that we do not know."""
     (folder / "code").write_bytes(content)
     kind = "elf" if old.kind == "cubin" else "ptx"
     compression = {"": "none", "lz4": "speed", "zstd": "balance"}[old.compression]
-    options = [f"--compress-mode={compression}", *["--compress-all"] * bool(old.compression)]
-    options += ["-g"] * old.is_debug + [f"--ident={old.source}"] * bool(old.source)
-    options += [f"--cmdline={old.options}"] * bool(old.options)
+    optional = {
+        "--compress-all": old.compression,
+        "-g": old.is_debug,
+        f"--ident={old.source}": old.source,
+        f"--cmdline={old.options}": old.options,
+    }
+    options = [f"--compress-mode={compression}", *(flag for flag in optional if optional[flag])]
     options += [f"--image3=kind={kind},sm={old.arch[3:]},file=code", "-64", "--create=out.fatbin"]
     process.run_tool([find_cuda().program("fatbinary"), *options], "making the fatbin", cwd=folder)
     (made,) = fatbin.split((folder / "out.fatbin").read_bytes())
