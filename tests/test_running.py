@@ -164,3 +164,21 @@ def test_an_executable_is_not_taken_for_what_it_is_not(cuda, program):
     assert "not built with the tool zero-stores" in refusal("run", program.path, "--tool", tool)
     assert "arguments after --" in refusal("run", program.path, "-v")
     assert "left no results" in refusal("run", shutil.which("true"))
+
+
+def test_only_an_executables_site_tables_say_what_it_was_built_with(tmp_path):
+    tool = dict.fromkeys(("file", "digest", "reports")) | {"keeps_files": True, "options": {}}
+    table = {"format": 1, "source": "a.cu", "device": "cpu", "tools": [{"name": "trace", **tool}]}
+    table |= {"frames": [], "device_sites": [], "host_sites": []}
+
+    def run(section, text):
+        place = f'__attribute__((section("{section}"), used))'
+        source = f"const char table[] {place} = {json.dumps(text)}; int main() {{}}"
+        subprocess.run(["g++", "-xc++", "-", "-o", "app"], input=source.encode(), cwd=tmp_path)
+        return refusal("run", "./app", "--tool", "trace", cwd=tmp_path)
+
+    assert "not built with the tool trace" in run(".rodata", json.dumps(table, separators=",:"))
+    assert "a site table is malformed" in run(".instrument", json.dumps(table)[:-1])
+    assert not (tmp_path / "app.results").exists()
+    assert "left no results" in run(".instrument", json.dumps(table, indent=1))
+    assert (tmp_path / "app.results").is_dir()
