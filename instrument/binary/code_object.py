@@ -41,6 +41,8 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Metadata:
+    """The architecture and the kernels that a code object declares."""
+
     arch: str
     kernels: list[Kernel]
 

@@ -22,7 +22,7 @@ from instrument.support.files import check_output, write_atomically
 
 
 class Outputs:
-    """Where a report goes. It is made before the run, so that a bad option does not waste that."""
+    """The destinations of a report. They are checked first, so that a bad one wastes no run."""
 
     def __init__(self, arguments: Namespace, inputs: list[Path]) -> None:
         given = {form: getattr(arguments, form) for form in ("json", "html", "sarif")}

@@ -13,7 +13,7 @@ import numpy as np
 from instrument.jit.types import Leaf
 
 Place = Literal["host", "cpu", "gpu"]
-"""Where an array is. `host` is always copied; `cpu` is used in place by the CPU device."""
+"""The place of an array. `host` is always copied; the CPU device uses `cpu` where it lies."""
 
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}

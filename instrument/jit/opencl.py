@@ -150,7 +150,7 @@ class OpenClModule(Module):
         return iter(self._kernels)
 
     def synchronize(self) -> None:
-        """Only checks that it is open, since each launch has waited for its kernel already."""
+        """Checks only that it is open, since each launch has waited for its kernel already."""
         self._check_open()
 
     def results(self) -> Report:
@@ -213,6 +213,8 @@ class OpenClModule(Module):
 
 
 class OpenClKernel(members.Kernel):
+    """A kernel of an OpenCL module."""
+
     def __init__(self, module: OpenClModule, kernel: ir.Function) -> None:
         self._module, self._name, self._parameters = module, kernel.name, Parameters(kernel)
         self._title = self._parameters.title

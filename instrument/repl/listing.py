@@ -33,6 +33,8 @@ class Place:
 
 @dataclass(frozen=True)
 class Remark:
+    """One message of a diagnostic, with its place if that is in a piece."""
+
     message: str
     place: Place | None
 
