@@ -13,7 +13,8 @@ from instrument import ir
 from instrument.support.errors import InstrumentError
 from instrument.support.names import plain_name
 
-# The order of each of these is that of its enum in runtime/include/instrument/common.h.
+# C++ has these four as enums, which plugin/description.py generates. Traces store their numbers,
+# so new members go last.
 Kind = Literal[
     "read", "write", "atomic", "barrier", "fence", "warp", "call", "entry", "exit", "block",
     "launch", "allocate", "free", "copy", "branch",

@@ -37,6 +37,51 @@ def test_values_before_and_after(cuda):
     assert sorted([0, *map(sum, zip(found, tripled, strict=True))]) == sorted([*found, 84])
 
 
+class HiddenValues(Recorder):
+    """Only its macro names the value."""
+
+    cuda = cpp = "#define STORED access.value<int>()"
+    device, host = Counters("sum"), Counters("sum")
+    on_store = hook(sites.writes("global"), cuda="device.sum.add(site, STORED);")
+    on_host_store = hook(sites.writes("host").where(file="*.cu"), cpp="host.sum.add(site, STORED);")
+
+
+def test_a_macro_can_read_the_value(cuda):
+    source = """__global__ void k(int* p) { p[threadIdx.x] = 7; }
+    int total;
+    int main() {
+      int* p;
+      cudaMalloc(&p, 12);
+      k<<<1, 3>>>(p);
+      total = 5;
+      return cudaDeviceSynchronize();
+    }"""
+    tool = HiddenValues()
+    cuda.run(source, tools=[tool]).assert_clean()
+    assert [n.sum for n in tool["device"].values()] == [21]
+    assert [n.sum for site, n in tool["host"].items() if site.line == 7] == [5]
+
+
+class NoValues(Tool):
+    """Its guards speak of `access`, but not of its value."""
+
+    on_device = guard(sites.accesses(), cuda="auto& a = access; return a.address && a.size < 12;")
+    on_host = guard(sites.accesses("host"), cpp="auto& a = access; return a.size != 12;")
+
+
+def test_a_copys_source_is_not_read_for_a_guard_that_ignores_it(cuda):
+    source = """struct Three { int a, b, c; } copy;
+    __global__ void k(Three* to, Three* from) { *to = *from; }
+    int main(int argc, char**) {
+      Three *to, *nowhere = (Three*)size_t(argc - 1);
+      cudaMalloc(&to, sizeof *to);
+      k<<<1, 1>>>(to, nowhere);
+      copy = *nowhere;
+      return cudaDeviceSynchronize();
+    }"""
+    assert cuda.run(source, tools=[NoValues]).exit_code == 0
+
+
 def test_a_site_has_its_inlined_stack(cuda):
     log = AccessLog()
     cuda.run(SOURCE, tools=[log])

@@ -1,8 +1,12 @@
 """Orderings, scopes, alignments and spaces of sites. The meanings are those of the PTX manual."""
 
-import pytest
+from typing import get_args
 
-from instrument import Pass, ir
+import pytest
+from support import ROOT
+
+from instrument import Pass, ir, sites
+from instrument.plugin import description
 
 
 def assembly(text, *arguments):
@@ -189,3 +193,14 @@ def test_another_blocks_shared_memory_is_told_from_the_blocks_own(sites_of, surv
 @pytest.mark.parametrize("instruction", MBARRIERS)
 def test_the_address_of_an_mbarrier(sites_of, survey, instruction):
     assert survey.mbarriers[sites_of(instruction)[-1]] == MBARRIERS[instruction]
+
+
+def test_the_header_of_enums_is_up_to_date():
+    assert (ROOT / "runtime/include/instrument/enums.h").read_text() == description.header()
+
+
+def test_kinds_and_spaces_keep_the_numbers_that_traces_store():
+    assert " ".join(get_args(sites.Kind)).startswith("read write atomic ")
+    assert " ".join(get_args(sites.Space)).startswith(
+        "generic global shared local constant param host"
+    )

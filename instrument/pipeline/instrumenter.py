@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from instrument import ir
@@ -54,7 +54,10 @@ class Instrumenter:
         *,
         libraries: Sequence[ir.Module] = (),
         runtime_sites: Sequence[Site] = (),
+        host_ir: Callable[[Pass], ir.Module | None] = lambda _: None,
     ) -> None:
+        """`host_ir` gives a plugin's optimised host code, which is among no `libraries`."""
+        self._host_ir = cache(host_ir)
         self.module, self.side, self.job, self.table = module, side, job, table
         self.device, self.arch = job.platform.name, arch
         self.runtime_hooks: dict[Site, list[tuple[str, Hook]]] = {}
@@ -179,21 +182,25 @@ class Instrumenter:
         return builder.binary("add", base, site.index)
 
     def insert(self, plugin: Pass, hook: Hook, site: Site) -> None:
-        symbol = codegen.hook_symbol(plugin, hook)
         self.table.hooked.add(plugin.name)
         if site.kind in RUNTIME_KINDS:
-            self.runtime_hooks.setdefault(site, []).append((symbol, hook))
+            self.runtime_hooks.setdefault(site, []).append(
+                (codegen.hook_symbol(plugin, hook), hook)
+            )
             site.index  # noqa: B018 - enters it in the table
         elif hook.when == "after":
             site.index  # noqa: B018
-            self._after_hooks.append(lambda: self._call(hook, symbol, site, site.after()))
+            self._after_hooks.append(lambda: self._call(plugin, hook, site, site.after()))
         else:
-            self._call(hook, symbol, site, site.before())
+            self._call(plugin, hook, site, site.before())
 
-    def _call(self, hook: Hook, symbol: str, site: Site, builder: ir.Builder) -> None:
+    def _call(self, plugin: Pass, hook: Hook, site: Site, builder: ir.Builder) -> None:
+        symbol, host_code = codegen.hook_symbol(plugin, hook), self._host_ir(plugin)
+        compiled = host_code.function(symbol) if host_code else self._library.get(symbol)
+
         def call(at: ir.Builder) -> ir.Value:
             number = self.site_number(site, at)
-            return hooks.insert_call(hook, symbol, site, number, at, _uses_value(hook))
+            return hooks.insert_call(hook, symbol, site, number, at, hooks.reads_value(compiled))
 
         if not site.predicate:
             verdict = call(builder)
@@ -247,12 +254,6 @@ def _is_stale(attributes: Sequence[str]) -> bool:
 
 def _without_stale(attributes: Sequence[str]) -> tuple[str, ...]:
     return tuple(word for word in attributes if not word.startswith(_STALE_ON_PARAMETERS))
-
-
-def _uses_value(hook: Hook) -> bool:
-    """Only saves work: a body that never names `access` whole, or its value, cannot see it."""
-    uses = hook.body.split("access")[1:]
-    return not all(use.startswith((".address", ".size", ".space", ".kind")) for use in uses)
 
 
 class _PluginContext:

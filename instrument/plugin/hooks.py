@@ -9,11 +9,11 @@ from typing import Literal, get_args
 
 from instrument import ir
 from instrument.analysis import address_spaces
-from instrument.sites import RUNTIME_KINDS, Kind, Ordering, Scope, Selector, Site, Space
+from instrument.plugin.description import describe
+from instrument.sites import RUNTIME_KINDS, Selector, Site
 from instrument.support.errors import InstrumentError
 
 When = Literal["before", "after"]
-_RUNTIME_SPACES: tuple[Space, ...] = ("global", "shared", "local", "constant")
 
 
 @dataclass(eq=False)
@@ -71,18 +71,12 @@ def _declare(
     return Hook(selector, body, when, is_guard, caller.f_code.co_filename, caller.f_lineno)
 
 
-def describe(site: Site, *, has_value: bool = False, spaces: frozenset[Space] | None = None) -> int:
-    """What `instrument::Access` unpacks, in runtime/include/instrument/common.h."""
-    unwanted = [space for space in _RUNTIME_SPACES if spaces and space not in spaces]
-    return (
-        get_args(Kind).index(site.kind)
-        | get_args(Space).index(site.space) << 4
-        | get_args(Ordering).index(site.ordering) << 8
-        | get_args(Scope).index(site.scope) << 12
-        | has_value << 15
-        | sum(1 << get_args(Space).index(space) for space in unwanted) << 16
-        | site.is_non_coherent << 24
-    )
+def reads_value(compiled: ir.Function | None) -> bool:
+    """Returns whether a hook's optimised IR uses the value, which is its last two parameters.
+
+    A value that no hook reads is not built: that of a copy takes a load, which could fault.
+    """
+    return not compiled or any(compiled.users(each.value) for each in compiled.parameters[-2:])
 
 
 def insert_call(

@@ -20,6 +20,7 @@ from instrument.plugin import codegen
 from instrument.plugin.hooks import Hook
 from instrument.plugin.tool import Pass, Placement, Tool, members
 from instrument.sites import Kind, Site
+from instrument.support import cache, process
 
 _ENTRY = "{ i32, i32, i32, ptr }"  # `CallSite::Entry`, in runtime/host/runtime.h
 # The one thing that every host hook needs of the runtime.
@@ -55,7 +56,7 @@ def instrument_host(
 
     def run(placement: Placement, runtime_sites: list[Site]) -> Instrumenter:
         instrumenter = Instrumenter(
-            module, "host", job, table, job.archs[0], runtime_sites=runtime_sites
+            module, "host", job, table, job.archs[0], runtime_sites=runtime_sites, host_ir=_hook_ir
         )
         with recipe.python_lock:
             instrumenter.run(recipe.plugins_for("host", placement))
@@ -85,7 +86,7 @@ def instrument_host_hooks(module: ir.Module, job: Job, recipe: Recipe, table: Ta
         refuse_if_instrumented(module, job.source)
         module = normalise_host(module, llvm.Machine(module.triple, "x86-64"))
     module.add_variable(f"@{UNIT} = internal constant i32 0")
-    instrumenter = Instrumenter(module, "host", job, table, job.archs[0])
+    instrumenter = Instrumenter(module, "host", job, table, job.archs[0], host_ir=_hook_ir)
     instrumenter.run(recipe.plugins_for("host"))
     libraries = [
         frontend.host_library_ir(text + _WITHOUT_RUNTIME, f"the tool {plugin.name}").text
@@ -95,6 +96,20 @@ def instrument_host_hooks(module: ir.Module, job: Job, recipe: Recipe, table: Ta
     return llvm.link(
         str(module), [*libraries, *filter(None, [recipe.hooks_host_ir])], only_needed=True
     )
+
+
+def _hook_ir(plugin: Pass) -> ir.Module | None:
+    """Returns a plugin's optimised host code, or None if only the host compiler can build it."""
+    try:
+        text = frontend.host_library_ir(codegen.source(plugin, "host") or "", plugin.name).text
+    except process.ToolFailed:
+        return None
+    machine = llvm.Machine(ir.Module(text).triple, "x86-64")
+    optimised = cache.obtain(
+        cache.digest("host hooks", cache.own_digest(), text),
+        lambda: cache.Product(llvm.transform(text, machine, ["O1"]).encode()),
+    )
+    return ir.Module(optimised.data.decode())
 
 
 def _sees_accesses(plugin: Pass) -> bool:

@@ -1,8 +1,10 @@
-// What hooks see, on the device and on the host.
+// The types that hooks see, on the device and on the host.
 #pragma once
 
 #include <stddef.h>
 #include <stdint.h>
+
+#include "enums.h"
 
 #ifdef __CUDA__
 #define INSTRUMENT_ANYWHERE __host__ __device__ __attribute__((always_inline)) inline
@@ -20,28 +22,6 @@ __spirv_GenericCastToPtrExplicit_ToGlobal(void*, int);
 #endif
 
 namespace instrument {
-
-// These follow the order of the names in instrument/sites.py.
-enum class Kind : uint8_t {
-  read,
-  write,
-  atomic,
-  barrier,
-  fence,
-  warp,
-  call,
-  entry,
-  exit,
-  block,
-  launch,
-  allocate,
-  free,
-  copy,
-  branch
-};
-enum class Space : uint8_t { generic, global, shared, local, constant, param, host };
-enum class Ordering : uint8_t { plain, volatile_, relaxed, acquire, release, acq_rel, seq_cst };
-enum class Scope : uint8_t { none, thread, block, cluster, device, system };
 
 // The space that a generic pointer points into.
 INSTRUMENT_ANYWHERE Space space_of(const void* address) {
@@ -76,6 +56,7 @@ INSTRUMENT_ANYWHERE bool is_in_other_block([[maybe_unused]] const void* address)
 #endif
 }
 
+// What a hook is told of its site, and of the access that a thread makes there.
 struct Access {
   Kind kind;
   Space space;  // never generic for a memory access
@@ -91,12 +72,12 @@ struct Access {
 
   INSTRUMENT_ANYWHERE Access(unsigned description, const void* address, size_t size, uint64_t bits,
                              uint64_t high_bits)
-      : kind(Kind(description & 15)),
-        space(Space(description >> 4 & 15)),
-        ordering(Ordering(description >> 8 & 15)),
-        scope(Scope(description >> 12 & 7)),
-        has_value(description >> 15 & 1),
-        is_non_coherent(description >> 24 & 1),
+      : kind(Kind(detail::description::kind(description))),
+        space(Space(detail::description::space(description))),
+        ordering(Ordering(detail::description::ordering(description))),
+        scope(Scope(detail::description::scope(description))),
+        has_value(detail::description::has_value(description)),
+        is_non_coherent(detail::description::is_non_coherent(description)),
         address(address),
         size(size),
         bits(bits),
@@ -118,7 +99,8 @@ struct Access {
 
   // Whether the hook's selector wants this space, which a generic site shows only at run time.
   INSTRUMENT_ANYWHERE bool is_selected(unsigned description) const {
-    return uint8_t(description >> 16) == 0 || !(description >> 16 >> unsigned(space) & 1);
+    unsigned unwanted = detail::description::unwanted_spaces(description);
+    return unwanted == 0 || !(unwanted >> unsigned(space) & 1);
   }
 };
 
