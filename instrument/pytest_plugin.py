@@ -65,7 +65,7 @@ def cuda(cuda_device: str, request: pytest.FixtureRequest, tmp_path: Path) -> Ha
 
 @pytest.fixture
 def device_ir(request: pytest.FixtureRequest, tmp_path: Path) -> object:
-    """A function that gives a source's device IR just after the tools have run."""
+    """Gives a function that gives a source's device IR just after the tools have run."""
     from instrument.testing import Harness
 
     return Harness("gpu", tmp_path, request.path.parent).device_ir

@@ -1,4 +1,4 @@
-"""The objects that the pytest fixtures give. See docs/testing.md."""
+"""Defines the objects that the pytest fixtures give. See docs/testing.md."""
 
 from __future__ import annotations
 
@@ -29,11 +29,13 @@ from instrument.toolchain.flags import sort_flags
 __all__ = ["IR", "Harness", "Program", "Run"]
 
 Source = str | Path
-"""A file, relative to the test's folder; or, if it holds a newline, the source text itself."""
+"""A source is a file, relative to the test's folder; or, if it holds a newline, the text."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """A run is what a program printed, and its report."""
+
     stdout: str
     stderr: str
     report: Report
@@ -54,7 +56,7 @@ class Run:
         line: int | None = None,
         kernel: str = "",
     ) -> int:
-        """Executions, added up over the rows that match; `kernel` is any part of its name."""
+        """Adds up the executions of the rows that match. `kernel` is any part of its name."""
         return sum(
             row.count
             for row in self.report.sites
@@ -65,7 +67,7 @@ class Run:
         )
 
     def assert_clean(self) -> Run:
-        """It exited with 0, nothing was left unchecked, and no tool found an error."""
+        """Asserts that it exited with 0, nothing was left unchecked, and no tool found an error."""
         __tracebackhide__ = True
         if self.exit_code or not self.report.complete or self.report.errors:
             raise AssertionError(f"the run was not clean\n{self!r}")
@@ -91,9 +93,11 @@ class Run:
 
 @dataclass(frozen=True)
 class Program:
+    """A program is built, and can be run any number of times."""
+
     path: Path
     messages: str
-    """The build's warnings."""
+    """These are the build's warnings."""
     _plugins: Sequence[Pass]
 
     def run(
@@ -117,6 +121,8 @@ class Program:
 
 @dataclass(frozen=True)
 class IR:
+    """This is a module's text, to be checked as FileCheck would."""
+
     text: str
 
     @property
@@ -155,6 +161,8 @@ def _search(wanted: str, lines: Sequence[str], start: int, end: int) -> int | No
 
 
 class Harness:
+    """A harness builds and runs a test's programs on one device."""
+
     def __init__(self, device: str, scratch: Path, folder: Path) -> None:
         self.device = device
         self._scratch = scratch
@@ -200,7 +208,7 @@ class Harness:
     def device_ir(
         self, source: Source, *, tools: Sequence[ToolSpec] = (), flags: Sequence[str] = ()
     ) -> IR:
-        """From CUDA, or from a `.ll` or `.bc` file. Hooks are called but not yet linked."""
+        """Instruments CUDA, or a `.ll` or `.bc` file. Hooks are called but not yet linked."""
         file = self._file(source)
         job = Job(file, platforms.find("gpu"), sort_flags(flags)[1], (DEFAULT_ARCH,))
         is_ir = file.suffix in bitcode.IR_SUFFIXES

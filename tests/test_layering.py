@@ -7,16 +7,24 @@ from support import ROOT
 
 import instrument
 
+# Each imports only from those before it.
+LAYERS = [
+    *("support", "ir", "binary", "toolchain", "ptx", "sites", "analysis", "dialects"),
+    *("results", "plugin", "reports", "run", "pipeline", "platforms"),
+    *("jit", "repl", "cc", "testing", "pytest_plugin", "cli", "__main__"),
+]
+
 
 def imports(folder):
-    """Each file with each name that it imports, such as `instrument.ir.Module`."""
+    """Yields each file with each name that it imports, such as `instrument.ir.Module`."""
     for file in sorted((ROOT / folder).rglob("*.py")):
+        path = file.relative_to(ROOT)
+        installed = ("instrument", *path.parts) if path.parts[0] == "passes" else path.parts
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                path, prefix = file.relative_to(ROOT), []
+                prefix = []
                 if isinstance(node, ast.ImportFrom):
-                    installed = ["instrument"] * (folder == "passes") + list(path.parts)
-                    prefix = installed[: -node.level] + [node.module] * bool(node.module)
+                    prefix = [*installed[: -node.level], *filter(None, [node.module])]
                 yield from ((str(path), ".".join([*prefix, n.name])) for n in node.names)
 
 
@@ -25,14 +33,44 @@ def importers(package, *folders):
     return {file for file, name in found if f"{name}.".startswith(f"{package}.")}
 
 
+def layer_of(file):
+    return file.split("/")[1].removesuffix(".py")
+
+
+def test_each_layer_imports_only_from_those_before_it():
+    files = (str(each.relative_to(ROOT)) for each in (ROOT / "instrument").rglob("*.py"))
+    assert set(map(layer_of, files)) == {*LAYERS, "__init__"}
+    upward = [
+        (file, name)
+        for file, name in imports("instrument")
+        if name.partition(".")[0] == "instrument"
+        and layer_of(file) != "__init__"
+        and f"{name}.".split(".")[1] not in LAYERS[: LAYERS.index(layer_of(file)) + 1]
+    ]
+    assert upward == []
+
+
+def test_the_manual_lists_the_same_layers():
+    table = (ROOT / "docs" / "architecture.md").read_text().partition("## Layers")[2]
+    listed = re.findall(r"^\| `(\w+)[^`]*` \|", table.partition("\n## ")[0], re.MULTILINE)
+    assert listed == [each for each in LAYERS if each != "__main__"]
+
+
+def test_the_pipeline_names_no_vendor():
+    vendors = re.compile(r"cuda|nvidia|nvvm|nvcc|ptx|amd|rocm|\bhip\b|opencl|spir|sycl", re.I)
+    files = list((ROOT / "instrument" / "pipeline").glob("*.py"))
+    assert files
+    assert [(file.name, word) for file in files for word in vendors.findall(file.read_text())] == []
+
+
 def test_the_mechanism_never_imports_a_bundled_tool():
     assert importers("instrument.passes", "instrument") | importers("passes", "instrument") == set()
 
 
 def test_tools_use_only_the_public_api():
     public = {f"instrument.{name}" for name in instrument.__all__}
-    public |= {f"instrument.ir.{name}" for name in instrument.ir.__all__}
-    public |= {f"instrument.analysis.{name}" for name in instrument.analysis.__all__}
+    for package in (instrument.ir, instrument.analysis):
+        public |= {f"{package.__name__}.{name}" for name in package.__all__}
     used = [pair for folder in ("passes", "examples") for pair in imports(folder)]
     assert ("passes/count.py", "instrument.Tool") in used
     assert [
@@ -55,8 +93,3 @@ def test_the_runtime_depends_on_nothing_else():
 def test_one_module_talks_to_llvm_and_one_starts_programs():
     assert importers("llvmlite.binding", "instrument", "passes") == {"instrument/ir/llvm_worker.py"}
     assert importers("subprocess", "instrument", "passes") == {"instrument/support/process.py"}
-
-
-def test_the_ir_model_stands_alone():
-    ours = {name for _, name in imports("instrument/ir") if name.startswith("instrument.")}
-    assert {name.split(".")[1] for name in ours} == {"ir", "support"}

@@ -71,7 +71,7 @@ def run(command: Command) -> int:
 
 
 def _answer(command: Command) -> str:
-    """To a question about the compiler itself."""
+    """Answers a question about the compiler itself, if the command is one."""
     if command.has("-h"):
         return _HELP
     if command.has("-V"):
@@ -147,7 +147,7 @@ def _archive(command: Command, request: Request) -> None:
 
 
 def _translate(command: Command, request: Request) -> None:
-    """The phases that take one source at a time."""
+    """Runs the phases that take one source at a time."""
     check_sources(request.sources)
     phase, stem = command.phase, request.sources[0].stem
     output = _output(command, stem + _SUFFIXES.get(phase, ".o"))
@@ -185,7 +185,7 @@ def _write_rule(command: Command, request: Request, built: Built, output: Path) 
 
 
 def _device_code(phase: str, request: Request, output: Path) -> Built:
-    """For a program that loads it through the driver, where no tool would have its runtime."""
+    """Writes code for a program to load through the driver, where no tool has its runtime."""
     job = _job(request, "gpu")
     if not frontend.is_cuda(job):
         raise InstrumentError(f"{job.source} is not CUDA, so it has no device code")

@@ -44,8 +44,8 @@ def run(words: Sequence[str]) -> int:
     SyclPlatform().recipe(plugins)  # before a download of gigabytes
     dpcpp = find_dpcpp()
     words, keep = _take_keep_folder(words)
-    added = ["-fno-sycl-early-optimizations"] * asks_for_sycl(words)
-    added += ["-fsycl-rdc"] * (_SEPARATELY in given)
+    added = ["-fno-sycl-early-optimizations"] if asks_for_sycl(words) else []
+    added += ["-fsycl-rdc"] if _SEPARATELY in given else []
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         found = _ask([dpcpp.path, "-###", *words, *added], scratch)
@@ -63,7 +63,10 @@ def run(words: Sequence[str]) -> int:
 
 
 def _take_keep_folder(words: Sequence[str]) -> tuple[list[str], Path | None]:
-    """`--keep` and `--keep-dir`, as for nvcc, are the only flags that DPC++ is not given."""
+    """Takes our own flags out of the command.
+
+    `--keep` and `--keep-dir`, as for nvcc, are the only flags that DPC++ is not given.
+    """
     rest, folder, pending = [], "", list(words)
     while pending:
         word = pending.pop(0)
@@ -78,7 +81,7 @@ def _take_keep_folder(words: Sequence[str]) -> tuple[list[str], Path | None]:
 
 
 def _ask(command: process.Command, scratch: Path) -> plan.Plan:
-    """The steps' own files will be in `scratch`."""
+    """Asks DPC++ what it would run. The steps' own files will be in `scratch`."""
     try:
         said = process.run_tool(command, "DPC++", environment={"TMPDIR": str(scratch)}).stderr
     except process.ToolFailed as error:
@@ -127,7 +130,10 @@ def _replay(
 
 
 def _as_written(step: Subcommand) -> Subcommand:
-    """DPC++'s driver takes a request for lines alone as one for no optimisation, and drops it."""
+    """Makes a compilation leave device code unoptimised, with its lines.
+
+    DPC++'s driver takes a request for lines alone as one for no optimisation, and drops it.
+    """
     has_lines = any(word.startswith("-debug-info-kind=") for word in step.words)
     lines = [] if has_lines else ["-debug-info-kind=line-tables-only"]
     return step.adding([*lines, "-default-function-attr", AS_WRITTEN])
@@ -150,7 +156,10 @@ def _is_final(step: Subcommand, scratch: Path) -> bool:
 
 
 def _run_step(step: Subcommand, scratch: Path) -> None:
-    """An object or a program is made beside the other files, and then put in its place whole."""
+    """Runs one of DPC++'s commands.
+
+    An object or a program is made beside the other files, and then put in its place whole.
+    """
     output, made = step.output, scratch / "output"
     is_final = _is_final(step, scratch)
     finished = process.run_tool(

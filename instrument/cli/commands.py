@@ -1,4 +1,4 @@
-"""What each command does."""
+"""Does what each command asks for."""
 
 from __future__ import annotations
 

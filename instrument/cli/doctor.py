@@ -1,4 +1,4 @@
-"""`instrument doctor`."""
+"""`instrument doctor` checks what is installed."""
 
 from __future__ import annotations
 

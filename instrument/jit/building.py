@@ -1,4 +1,4 @@
-"""From a source to a unit that the engine can load: an image, a site table and an interface."""
+"""Builds a source into what the engine loads: an image, a site table and an interface."""
 
 from __future__ import annotations
 
@@ -33,12 +33,14 @@ from instrument.toolchain import RUNTIME, native
 from instrument.toolchain.flags import Flags
 
 IMAGE = "__instrument_image"
-"""In a library for the CPU device, it holds the address of the descriptor."""
+"""In a library for the CPU device, this symbol holds the address of the descriptor."""
 _CONSTANT = 4
 
 
 @dataclass(frozen=True)
 class Settings:
+    """These are the settings that a module's builds share."""
+
     engine: Engine
     plugins: Sequence[Pass]
     arch: str
@@ -48,7 +50,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Declared:
-    """A `__device__` or `__constant__` variable."""
+    """This is a `__device__` or `__constant__` variable."""
 
     symbol: str
     type: Type
@@ -58,7 +60,7 @@ class Declared:
 
 @dataclass(frozen=True)
 class Library:
-    """Uninstrumented IR, whose variables a loaded unit holds."""
+    """A library is uninstrumented IR, whose variables a loaded unit holds."""
 
     text: str
     variables: tuple[str, ...]
@@ -66,19 +68,21 @@ class Library:
 
 @dataclass(frozen=True)
 class Built:
+    """This is a unit's image and site table, with what Python needs to call into it."""
+
     table: bytes
     image: bytes
     kernels: Sequence[Signature]
-    """Those that can be launched, which for a called function is its wrapper."""
+    """These can be launched. For a called function, it is the wrapper."""
     functions: Sequence[Signature]
     variables: Sequence[Declared]
-    """Those that it holds. A constant may be a copy of an earlier unit's."""
+    """The unit holds these. A constant may be a copy of an earlier unit's."""
     own_variables: Sequence[str]
-    """Those that its source defines."""
+    """Its source defines these."""
     imports: Sequence[str]
-    """The variables of earlier units that it reaches through pointers."""
+    """It reaches these variables of earlier units through pointers."""
     text: str
-    """Its IR before instrumentation."""
+    """This is its IR before instrumentation."""
     messages: str = ""
 
 
@@ -90,7 +94,7 @@ def build(
     wanted: entries.Wanted | None = None,
     earlier: Sequence[str] = (),
 ) -> Built:
-    """With `wanted`, only that function, beside a unit that holds the `earlier` variables."""
+    """Builds a source, or only its `wanted` function, beside a unit with `earlier` variables."""
     plugins, engine = settings.plugins, settings.engine
     identities = [loading.identify(plugin) for plugin in plugins]
     tools = [loading.describe(plugin) for plugin in plugins]
@@ -118,6 +122,8 @@ def build(
 
 
 class _Builder:
+    """A builder is the front end and the packaging around one `compile_device`."""
+
     def __init__(
         self,
         source: Source,
@@ -162,7 +168,7 @@ class _Builder:
         _import(state.module, self._built.imports, self._table)
 
     def _translate(self, wanted: entries.Wanted | None) -> list[ir.Module]:
-        """The code, and a module that has its C++ types."""
+        """Returns the code, and a module that has its C++ types."""
         job, arch = self._job, self._settings.arch
         if not self._source.is_cuda:
             module = self._source.read_ir()
@@ -203,7 +209,10 @@ class _Builder:
     def _share_variables(
         self, module: ir.Module, described: ir.Module, foreign: set[str]
     ) -> tuple[list[Declared], list[str]]:
-        """A constant is copied, since no pointer can lead to another module's constant memory."""
+        """Sorts variables into those that are held and those that are imported.
+
+        A constant is copied, since no pointer can lead to another module's constant memory.
+        """
         held, imports = [], []
         for variable in variables.shared(module):
             if variable.name == entries.RESULT:
@@ -257,7 +266,9 @@ def _import(module: ir.Module, names: Sequence[str], table: Table) -> None:
 def as_library(
     built: Built, holders: Mapping[str, object], mark: str
 ) -> tuple[Library, dict[str, str]]:
-    """Also gives each variable's symbol by its name there: a `static` one must not meet another."""
+    """Makes a library, whose `static` variables are renamed so that none meets another. Also
+    returns each variable's symbol by its name there.
+    """
     module = ir.Module(built.text)
     private = {each.symbol for each in built.variables if each.is_private}
     names = {f"{name}__static__{mark}" if name in private else name: name for name in holders}

@@ -1,4 +1,4 @@
-"""A device's runtime, loaded into this process. runtime/jit/ is the other half."""
+"""Loads a device's runtime into this process. runtime/jit/ is the other half."""
 
 from __future__ import annotations
 
@@ -65,7 +65,10 @@ class Engine:
         return f"{text} ({name})"
 
     def observers_of(self, plugin: Pass) -> range:
-        """A tool's host code is loaded once for each set of options, and then stays."""
+        """Returns the numbers of a tool's observers.
+
+        A tool's host code is loaded once for each set of options, and then stays.
+        """
         source = codegen.source(plugin, "host")
         if not source:
             return range(0)

@@ -1,4 +1,4 @@
-"""Shared libraries for this process: a device's runtime, and code that calls it."""
+"""Links shared libraries for this process: a device's runtime, and code that calls it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from instrument.toolchain import RUNTIME, native
 
 @dataclass(frozen=True)
 class Runtime:
-    """Its functions have names of their own, or callers would get PyTorch's CUDA runtime."""
+    """This is one device's runtime, as a shared library.
+
+    Its functions have names of their own, or callers would get PyTorch's CUDA runtime.
+    """
 
     file: Path
     suffix: str

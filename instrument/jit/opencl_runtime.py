@@ -1,4 +1,4 @@
-"""<instrument/launcher.h> and the tools' host code, loaded into this process for one module."""
+"""Loads <instrument/launcher.h> and the tools' host code into this process, for one module."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from instrument.support.errors import InstrumentError
 
 
 class Launch(ctypes.Structure):
+    """This describes a launch, as <instrument/launcher.h> lays it out."""
+
     _fields_ = (
         ("kernel", c_char_p),
         ("groups", c_uint * 3),
@@ -31,6 +33,8 @@ class Launch(ctypes.Structure):
 
 
 class Runtime:
+    """The runtime sets up one module's state buffer, and writes its results."""
+
     def __init__(self, plugins: Sequence[Pass], table: bytes, folder: Path) -> None:
         objects = packaging.runtime_objects(plugins)
         library = cache.obtain(

@@ -29,7 +29,7 @@ def _field_names(plugins: Sequence[Pass]) -> list[str]:
 
 
 def define_markers(module: ir.Module, plugins: Sequence[Pass]) -> None:
-    """Give a body to the function through which each plugin's hooks count."""
+    """Gives a body to the function through which each plugin's hooks count."""
     fields, first = len(_field_names(plugins)), 0
     for plugin in plugins:
         if module.function(symbol := codegen.count_symbol(plugin)):
@@ -47,7 +47,7 @@ def define_markers(module: ir.Module, plugins: Sequence[Pass]) -> None:
 
 
 def lower(module: ir.Module, plugins: Sequence[Pass], table: Table, platform: Platform) -> bool:
-    """Replace the markers with calls into runtime/device/counters.cu; False if there are none."""
+    """Replaces the markers with calls into the device runtime. Returns whether there were any."""
     if not module.function(_MARKER):
         return False
     fields, exiting = _field_names(plugins), _functions_that_exit(module, platform)
@@ -73,13 +73,15 @@ def _functions_that_exit(module: ir.Module, platform: Platform) -> set[str]:
 
 @dataclass
 class _Group:
-    """The constant adds of blocks that run equally often; `last` is the last of them."""
+    """A group holds the constant adds of blocks that run equally often, and the last of them."""
 
     last: ir.Instruction
     weights: Counter[int] = field(default_factory=Counter)
 
 
 class _Lowering:
+    """A lowering turns one function's markers into physical counters."""
+
     def __init__(
         self,
         function: ir.Function,
@@ -97,7 +99,7 @@ class _Lowering:
         self._variable_counters: dict[int, int] = {}
 
     def _end_blocks_at_exits(self, exiting: set[str]) -> bool:
-        """Show `exit` in the control flow; False if a thread can end in the middle of a block."""
+        """Shows `exit` in the control flow. Returns False if a thread can end within a block."""
         if self._function.name not in exiting:
             return True
         is_shown = True
@@ -154,7 +156,7 @@ class _Lowering:
         return leaders
 
     def _can_start_over(self, loop: ir.Loop, first: ir.Block, second: ir.Block) -> bool:
-        """Whether a thread can go from `first` to the loop's next round and miss `second`."""
+        """Says whether a thread can go from `first` to the loop's next round and miss `second`."""
         pending, seen = [first], {first, second}
         while pending:
             for block in pending.pop().successors:
@@ -215,6 +217,6 @@ def _is_marker(instruction: ir.Instruction) -> bool:
 
 
 def _end_of(block: ir.Block) -> ir.Instruction:
-    """As late as possible, so that the block's own loads are issued first."""
+    """Returns the latest place in a block, so that the block's own loads are issued first."""
     last = block.terminator
     return last.previous if last.opcode == "unreachable" and last.previous else last

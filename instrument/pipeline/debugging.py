@@ -25,7 +25,10 @@ class _Assignment:
 
 
 def mark_lines(module: ir.Module) -> None:
-    """A line that only assigns a variable, or returns one, would be left with no code."""
+    """Marks lines for `restore`.
+
+    A line that only assigns a variable, or returns one, would be left with no code.
+    """
     for function in module.definitions:
         for instruction in function.instructions if function.subprogram else ():
             location = instruction.metadata.get("dbg")
@@ -43,7 +46,7 @@ def mark_lines(module: ir.Module) -> None:
 
 
 def restore(module: ir.Module) -> None:
-    """Give each variable a place in memory again, and each marked line an instruction."""
+    """Gives each variable a place in memory again, and each marked line an instruction."""
     for function in module.definitions:
         if function.subprogram:
             _copy_described_parameters(function)
@@ -51,7 +54,10 @@ def restore(module: ir.Module) -> None:
 
 
 def _copy_described_parameters(function: ir.Function) -> None:
-    """A kernel's struct parameter lies in a space that the back end cannot describe."""
+    """Copies struct parameters to the stack.
+
+    A kernel's struct parameter lies in a space that the back end cannot describe.
+    """
     for parameter in function.parameters if function.is_kernel else ():
         if parameter.by_value and not any("grid_constant" in each for each in parameter.attributes):
             copy_to_stack(function, parameter)
@@ -121,7 +127,7 @@ def parse_record(record: str) -> tuple[str, list[str]]:
 
 
 def _assignment(record: str, kind: str, operands: list[str]) -> _Assignment | None:
-    """None unless it plainly gives the variable, or some of its bytes, a value."""
+    """Returns None unless the record plainly gives the variable, or some of its bytes, a value."""
     value, _, expression, location = operands
     if kind != "#dbg_value" or value.startswith("!"):
         return None
@@ -138,7 +144,10 @@ def _size(module: ir.Module, value: str) -> int:
 
 
 def _available(given: str, at: ir.Instruction, flow: ir.ControlFlow) -> ir.Value | None:
-    """A tool may have made the value's instruction conditional, and merged its result in a phi."""
+    """Returns the value in a form that can be used at an instruction, if there is one.
+
+    A tool may have made the value's instruction conditional, and merged its result in a phi.
+    """
     reader = Reader(given)
     value = reader.value(reader.type())
     source = at.function.definition(value) if value.is_local else None

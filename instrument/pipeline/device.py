@@ -1,4 +1,4 @@
-"""The one driver of device code, from a front end's IR to a unit. `STAGES` lists its steps."""
+"""Takes device code from a front end's IR to a unit, through the steps in `STAGES`."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def note_original(state: Compilation) -> None:
 
 
 def note_foreign_calls(state: Compilation) -> None:
-    """A tool that sees only part of a kernel cannot vouch for it."""
+    """Marks as incomplete the kernels of which tools can see only a part."""
     foreign = state.foreign
     for function in state.module.functions:
         if function.name in (foreign.defined if function.is_declaration else foreign.needed):
@@ -171,7 +171,10 @@ def link_hooks(state: Compilation) -> None:
 
 
 def _note_additions(state: Compilation) -> None:
-    """The host code registers only what is in the source; the runtime registers the rest."""
+    """Lists what tools added in the table.
+
+    The host code registers only what is in the source; the runtime registers the rest.
+    """
     module, table = state.module, state.table
     added = [
         variable

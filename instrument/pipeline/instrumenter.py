@@ -42,7 +42,9 @@ def refuse_if_instrumented(module: ir.Module, source: object) -> None:
 
 
 class Instrumenter:
-    """One module at one placement. Its sites are found once, so hooks are never hooked."""
+    """An instrumenter runs plugins on one module at one placement. It finds the sites once, so
+    hooks are never hooked.
+    """
 
     def __init__(
         self,
@@ -61,7 +63,7 @@ class Instrumenter:
         self.module, self.side, self.job, self.table = module, side, job, table
         self.device, self.arch = job.platform.name, arch
         self.runtime_hooks: dict[Site, list[tuple[str, Hook]]] = {}
-        """Hooks for CUDA calls, which the runtime calls."""
+        """The runtime calls these hooks, around the calls that it wraps."""
         self.final_work: list[tuple[Pass, Callable[[ir.Module], None]]] = []
         self._inside_guards: list[tuple[Pass, Callable[[], None]]] = []
         self._library = {f.name: f for library in libraries for f in library.definitions}
@@ -108,7 +110,7 @@ class Instrumenter:
                 variable = self.module.variable(start.name)
                 condition = os.fsdecode((variable and variable.data) or b"").rstrip("\0")
                 failure = dataclasses.replace(
-                    site, operation="assertion failed" + f": {condition}" * bool(condition)
+                    site, operation="assertion failed" + (f": {condition}" if condition else "")
                 )
                 failure._registry = self
                 builder = site.before()
@@ -164,7 +166,7 @@ class Instrumenter:
         return self.job.is_users(file)
 
     def launches_reaching(self, function: ir.Function) -> list[str]:
-        """The kernels' symbols under whose launch it may run, in a child kernel too."""
+        """Returns the kernels under whose launch it may run, in a child kernel too."""
         return [each.name for each in self._calls.kernels_reaching(function)]
 
     @cached_property
@@ -238,11 +240,11 @@ class Instrumenter:
 
     def _fresh(self, attributes: Sequence[str]) -> list[str]:
         kept = [word for word in attributes if not word.startswith(_STALE_ON_FUNCTIONS)]
-        return kept + ["convergent"] * (self.side == "device")
+        return kept + (["convergent"] if self.side == "device" else [])
 
 
 def unit_of(module: ir.Module) -> ir.Value:
-    """The runtime's record of this object, which is defined beside its site table."""
+    """Returns the runtime's record of this object, which is defined beside its site table."""
     return (
         module.variable(UNIT) or module.add_variable(f"@{UNIT} = external hidden global i8")
     ).value
@@ -257,7 +259,7 @@ def _without_stale(attributes: Sequence[str]) -> tuple[str, ...]:
 
 
 class _PluginContext:
-    """`instrument.Context`, for one plugin."""
+    """This is `instrument.Context`, for one plugin."""
 
     def __init__(self, owner: Instrumenter, plugin: Pass) -> None:
         self._owner = owner

@@ -11,7 +11,10 @@ from instrument.support.names import demangle
 
 
 def define_virtual_traps(module: ir.Module) -> None:
-    """The tables of abstract classes name these, and on the device no library has them."""
+    """Defines the functions that stand for pure and deleted virtual ones.
+
+    The tables of abstract classes name these, and on the device no library has them.
+    """
     for name in ("__cxa_pure_virtual", "__cxa_deleted_virtual"):
         if (declared := module.function(name)) and declared.is_declaration:
             module.declare("llvm.trap", ir.FunctionType(ir.VOID, ()))
@@ -20,7 +23,7 @@ def define_virtual_traps(module: ir.Module) -> None:
 
 
 def internalise(module: ir.Module, keep: Iterable[str] = ()) -> None:
-    """Only kernels are seen from outside, so other functions can go once they are inlined."""
+    """Hides all but kernels and `keep`, so that functions can go once they are inlined."""
     kept = set(keep)
     for function in module.definitions:
         if not function.is_kernel and function.name not in kept and function.linkage != "internal":
@@ -28,7 +31,10 @@ def internalise(module: ir.Module, keep: Iterable[str] = ()) -> None:
 
 
 def check_signatures(module: ir.Module, libraries: Iterable[ir.Module]) -> None:
-    """With opaque pointers, LLVM itself would link a call to a function of another type."""
+    """Refuses a function that is called with one type and defined with another.
+
+    With opaque pointers, LLVM itself would link a call to a function of another type.
+    """
     for library in libraries:
         for function in library.definitions:
             declared = module.function(function.name)

@@ -49,7 +49,7 @@ def normalise_host(module: ir.Module, machine: llvm.Machine) -> ir.Module:
 
 
 def _force_inlining(module: ir.Module) -> None:
-    """Inline all that the user allows, so that a pointer can be followed to its origin."""
+    """Inlines all that the user allows, so that a pointer can be followed to its origin."""
     calls = {
         function: Counter(module.function(i.callee) for i in function.instructions if i.is_call)
         for function in module.definitions
@@ -87,7 +87,10 @@ def _callees_first(calls: dict[ir.Function, Counter[ir.Function | None]]) -> lis
 
 
 def _hide_large_constants(module: ir.Module) -> None:
-    """The inliner works out arithmetic on constants, and would leave no trace of an overflow."""
+    """Hides large constants from the inliner.
+
+    The inliner works out arithmetic on constants, and would leave no trace of an overflow.
+    """
     for function in module.definitions:
         for user in function.instructions if _LARGE_CONSTANT.search(str(function)) else ():
             if not _LARGE_CONSTANT.search(user.text):
@@ -137,7 +140,7 @@ def _unpin(module: ir.Module) -> None:
 
 
 def _pin_addressed_slots(module: ir.Module, kept: _Kept = lambda _: ()) -> None:
-    """A quick first cut, before inlining: pin whatever has its address taken."""
+    """Pins whatever has its address taken, as a quick first cut before inlining."""
     for function in module.definitions:
         wanted = kept(function)
         for slot in _slots(function):
@@ -151,7 +154,7 @@ def _is_used_directly(slot: ir.Instruction, reference: str) -> bool:
 
 
 def _is_direct_use(user: ir.Instruction, slot: ir.Instruction, reference: str) -> bool:
-    if user.opcode == "addrspacecast":  # HIP and SYCL use each variable through a generic pointer
+    if user.opcode == "addrspacecast":  # some front ends reach variables only by generic pointers
         numbering = address_spaces.of(slot.function.module)
         return numbering.stack != numbering.generic and _is_used_directly(slot, user.value.text)
     if user.opcode not in ("load", "store"):
@@ -161,7 +164,10 @@ def _is_direct_use(user: ir.Instruction, slot: ir.Instruction, reference: str) -
 
 
 def _promote(module: ir.Module, machine: llvm.Machine, kept: _Kept) -> ir.Module:
-    """Each round frees the slots whose addresses the last round's slots held."""
+    """Turns stack slots into registers.
+
+    Each round frees the slots whose addresses the last round's slots held.
+    """
     previous = None
     for round in count():
         _unpin(module)
@@ -185,7 +191,7 @@ def _promote(module: ir.Module, machine: llvm.Machine, kept: _Kept) -> ir.Module
 
 
 def _forward_members(function: ir.Function) -> None:
-    """A struct that an inlined function returned is taken apart into what was put in."""
+    """Takes a struct that an inlined function returned apart, into what was put in."""
     for extract in function.instructions:
         if extract.opcode != "extractvalue":
             continue
@@ -210,7 +216,7 @@ def _forward_members(function: ir.Function) -> None:
 
 
 def _copy_changed_parameters(function: ir.Function) -> None:
-    """A struct parameter that is written to is a variable like any other."""
+    """Makes a variable like any other of each struct parameter that is written to."""
     for parameter in function.parameters:
         if not parameter.by_value:
             continue
@@ -220,7 +226,7 @@ def _copy_changed_parameters(function: ir.Function) -> None:
 
 
 def copy_to_stack(function: ir.Function, parameter: ir.Parameter) -> None:
-    """Make the function use a copy of a struct that it is given by value."""
+    """Makes the function use a copy of a struct that it is given by value."""
     type = parameter.by_value
     assert type
     builder = ir.Builder.at_start(function.blocks[0])
@@ -246,7 +252,7 @@ def _may_be_promoted(slot: ir.Instruction, uses: SlotUses) -> bool:
 
 
 def _copies_memory(bulk: ir.Instruction) -> bool:
-    """Whether a memcpy has a side that is neither a stack slot nor a parameter."""
+    """Says whether a memcpy has a side that is neither a stack slot nor a parameter."""
     function = bulk.function
     by_value = {parameter.reference for parameter in function.parameters if parameter.by_value}
     for argument in bulk.arguments[:2]:
@@ -261,7 +267,7 @@ def _copies_memory(bulk: ir.Instruction) -> bool:
 
 
 def _move_fields_out(slot: ir.Instruction, uses: SlotUses) -> int:
-    """Give slots of their own to the scalar fields of a struct that an array keeps in memory."""
+    """Gives slots of their own to the scalar fields of a struct that an array keeps in memory."""
     assert slot.element_type
     layout = slot.function.module.layout
     if uses.escapes or not isinstance(layout.resolve(slot.element_type), ir.StructType):
@@ -294,7 +300,7 @@ def _move_fields_out(slot: ir.Instruction, uses: SlotUses) -> int:
 
 
 def _enclosing_array(layout: ir.Layout, type: ir.Type, offset: int) -> tuple[int, int] | None:
-    """The extent of the outermost array member that holds a byte."""
+    """Returns the extent of the outermost array member that holds a byte."""
     start = 0
     while isinstance(body := layout.resolve(type), ir.StructType):
         members = (layout.member(body, index) for index in range(len(body.fields)))

@@ -1,4 +1,4 @@
-"""The seam between the pipeline and a kind of device. `instrument.platforms` has each kind."""
+"""Defines the seam between the pipeline and a kind of device, which `platforms` fills in."""
 
 from __future__ import annotations
 

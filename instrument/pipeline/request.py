@@ -1,4 +1,4 @@
-"""The types in which a platform is asked for a whole build, and in which it answers."""
+"""Defines the types in which a platform is asked for a whole build, and in which it answers."""
 
 from __future__ import annotations
 

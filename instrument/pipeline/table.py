@@ -1,4 +1,4 @@
-"""The site table: what an object says about itself, embedded in it as JSON."""
+"""Writes the site table: what an object says about itself, embedded in it as JSON."""
 
 from __future__ import annotations
 
@@ -18,27 +18,27 @@ from instrument.support.names import demangle
 
 
 class Table:
-    """The format is described in docs/formats.md."""
+    """A table gathers a unit's sites, counters and gaps. docs/formats.md has its format."""
 
     def __init__(self, job: Job, plugins: Sequence[Pass]) -> None:
         self._job = job
         self.tools = [loading.describe(plugin) for plugin in plugins]
         self.sites: dict[Side, list[dict[str, Any]]] = {"device": [], "host": []}
         self.counters: list[list[tuple[str, int, int]]] = []
-        """For each physical counter, what it adds to: a field, a site and a weight."""
+        """Each physical counter lists what it adds to: a field, a site and a weight."""
         self.indexed_counters: list[str] = []
-        """Fields for which every site has a counter, when the site is not known statically."""
+        """Every site has a counter for these fields, whose site is not known statically."""
         self.added_variables: dict[str, int] = {}
         self.added_kernels: list[str] = []
         self.recursive_kernels: set[str] = set()
         self.imports: list[str] = []
-        """Variables of the hooks file that this module reaches through pointers."""
+        """This module reaches these variables of the hooks file through pointers."""
         self.is_hooks_file = False
         self.sends_messages = False
         self.hooked: set[str] = set()
-        """The tools that found a site."""
+        """These tools found a site."""
         self.incomplete: list[str] = []
-        """The reasons that hold for every run."""
+        """These reasons hold for every run."""
         self.data: dict[str, dict[str, Any]] = {}
         self._coverage: defaultdict[str, defaultdict[str, set[str]]] = defaultdict(
             lambda: defaultdict(set)
@@ -46,7 +46,7 @@ class Table:
         self._variants: dict[str, str] = {}
 
     def add_gap(self, reason: str, kernels: Collection[str] | None = None) -> None:
-        """Make every run incomplete, or only those that launch one of these kernels."""
+        """Makes every run incomplete, or only those that launch one of these kernels."""
         if kernels is None:
             self.incomplete.append(reason)
             self._job.warn(f"reports will be incomplete: {reason}")
@@ -59,7 +59,7 @@ class Table:
         self._coverage[kernel]["left_out_by"].add(tool)
 
     def add_variants(self, originals: Collection[str], module: ir.Module) -> None:
-        """Note the kernels that passes copied, and named as the original with `__` and a suffix."""
+        """Notes the kernels that passes copied, and named as the original, `__` and a suffix."""
         for name in {kernel.name for kernel in module.kernels}.difference(originals):
             stem = name
             while stem and stem not in originals:

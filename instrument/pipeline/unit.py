@@ -1,4 +1,4 @@
-"""The types in which `compile_device` gives its result."""
+"""Defines the types in which `compile_device` gives its result."""
 
 from __future__ import annotations
 

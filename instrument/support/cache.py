@@ -1,4 +1,4 @@
-"""A content-addressed cache of build products."""
+"""Keeps a content-addressed cache of build products."""
 
 from __future__ import annotations
 
@@ -27,11 +27,13 @@ _USUAL_PRODUCT_BYTES = 1 << 22
 
 @dataclass(frozen=True)
 class Product:
+    """A product is the result of one step of a build."""
+
     data: bytes
     dependencies: Iterable[Path] = ()
-    """Files whose content, or whose absence, it rests on."""
+    """It rests on these files' content, or on their absence."""
     messages: str = ""
-    """Warnings, to show again whenever it is reused."""
+    """These warnings are shown again whenever it is reused."""
 
 
 def directory(*parts: str) -> Path:
@@ -49,7 +51,7 @@ def directory(*parts: str) -> Path:
 
 
 def check_room() -> Path:
-    """The cache folder, once it is seen to take a product of a usual size."""
+    """Returns the cache folder, once it is seen to take a product of a usual size."""
     probe = directory("products") / f"probe-{os.getpid()}"
     write_atomically(probe, bytes(_USUAL_PRODUCT_BYTES))
     probe.unlink()
@@ -82,7 +84,7 @@ def identify_program(path: Path) -> tuple[str, int, int]:
 
 @functools.cache
 def own_digest() -> str:
-    """Changes whenever this package's own Python code does."""
+    """Returns a digest that changes whenever this package's own Python code does."""
     return digest(*map(digest_file, sorted(Path(__file__).parents[1].rglob("*.py"))))
 
 
@@ -110,7 +112,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def obtain(key: str, make: Callable[[], Product], *, fresh: bool = False) -> Product:
-    """The stored product for `key` if its dependencies are unchanged; otherwise `make()`."""
+    """Returns the stored product for `key` if its dependencies are unchanged, or else `make()`."""
     entry = directory("products") / key
     with locked(entry.with_suffix(".lock")):
         if not fresh and (product := _load(entry)):

@@ -1,4 +1,4 @@
-"""What we say goes to stderr, because stdout is the program's."""
+"""Writes our messages. They go to stderr, because stdout is the program's."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ def say(message: str) -> None:
 
 
 def relay(output: str) -> None:
-    """Pass on what a compiler printed."""
+    """Passes on what a compiler printed."""
     print(output, end="", file=sys.stderr, flush=True)
 
 
@@ -25,7 +25,7 @@ def printable(line: str) -> str:
 
 
 def report_errors(command: Callable[[], int]) -> int:
-    """A command's exit status, with a message in place of a traceback."""
+    """Returns a command's exit status, with a message in place of a traceback."""
     try:
         return command()
     except InstrumentError as error:

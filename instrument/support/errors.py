@@ -1,8 +1,8 @@
-"""The errors that reach users."""
+"""Defines the errors that reach users."""
 
 
 class InstrumentError(Exception):
-    """A failure that the user can act on: its cause and, where we know it, the mend."""
+    """This is a failure that the user can act on: its cause and, where we know it, the mend."""
 
     def __init__(self, cause: str, mend: str = "") -> None:
         super().__init__(cause, mend)

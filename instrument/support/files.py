@@ -1,4 +1,4 @@
-"""Reading users' files, and writing outputs whole or not at all."""
+"""Reads users' files, and writes outputs whole or not at all."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def cache_folder() -> Path:
 
 
 def cannot_write(path: Path, error: OSError) -> InstrumentError:
-    """The error for a file. For one of the cache's, which no user asked for, it names the cache."""
+    """Returns the error for a file, or for the cache if it is one of the cache's."""
     if not path.is_relative_to(cache := cache_folder()):
         return InstrumentError(f"cannot write {path}: {error.strerror}")
     if error.errno in (errno.ENOSPC, errno.EDQUOT):

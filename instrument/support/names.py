@@ -1,4 +1,4 @@
-"""C++ names."""
+"""Demangles c++ names."""
 
 from __future__ import annotations
 
@@ -44,7 +44,10 @@ def demangle(name: str) -> str:
 
 
 def _sycl_kernel(type: str) -> str:
-    """It is named after a type, less what DPC++ adds and the command group that it is made in."""
+    """Returns a SYCL kernel's readable name.
+
+    It is named after a type, less what DPC++ adds and the command group that it is made in.
+    """
     type = type.replace("sycl::_V1::", "sycl::")
     if wrapped := _ROUNDED_RANGE.fullmatch(type):
         type = wrapped[1].rstrip()

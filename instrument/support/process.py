@@ -1,4 +1,4 @@
-"""The only module that starts programs."""
+"""This is the only module that starts programs."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class ToolFailed(InstrumentError):
 
 @dataclass(frozen=True)
 class Finished:
-    """How a program ended. A negative status is the signal that killed it."""
+    """This says how a program ended. A negative status is the signal that killed it."""
 
     status: int
     stdout: str = ""
@@ -57,7 +57,7 @@ class Finished:
 
 
 def stop_on_signals(*numbers: signal.Signals) -> None:
-    """Make these signals end a command at once, with its compilers, unless they are ignored.
+    """Makes these signals end a command at once, with its compilers, unless they are ignored.
 
     A user's program gets a moment to save its results instead, which are then reported.
     """
@@ -109,7 +109,7 @@ def run_tool(
     cwd: Path | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> Finished:
-    """Run one step of a build, described by `what`; raise ToolFailed if it fails."""
+    """Runs one step of a build, described by `what`, and raises ToolFailed if it fails."""
     pipe, variables = subprocess.PIPE, {**os.environ, **(environment or {})}
     with _start(command, pipe, pipe, pipe, cwd=cwd, env=variables) as child:
         stdout, stderr = map(_decode, child.communicate(stdin))
@@ -119,12 +119,12 @@ def run_tool(
 
 
 def start_worker(script: Path, errors: IO[bytes]) -> Child:
-    """Start a Python script that talks over its stdin and stdout."""
+    """Starts a Python script that talks over its stdin and stdout."""
     return _start([sys.executable, "-P", script], subprocess.PIPE, subprocess.PIPE, errors)
 
 
 def start_server(command: Command, socket: int, environment: Mapping[str, str]) -> Child:
-    """Start a program that takes requests on its stdin, a socket, and whose output is piped."""
+    """Starts a program that takes requests on its stdin, a socket, and whose output is piped."""
     pipe = subprocess.PIPE
     return _start(command, socket, pipe, pipe, env={**os.environ, **environment})
 
@@ -136,7 +136,7 @@ def run_program(
     timeout: float | None = None,
     capture: bool = False,
 ) -> Finished:
-    """Run a user's program. After a timeout or Ctrl-C, none of its processes is left."""
+    """Runs a user's program. After a timeout or Ctrl-C, none of its processes is left."""
     pipe = subprocess.PIPE if capture else None
     stdin = subprocess.DEVNULL if capture else None
     # Orphans of the program become our children, so that they can be found and ended.
@@ -185,7 +185,7 @@ def _kill_descendants(others: set[int]) -> None:
 
 
 def _descendants(*roots: int) -> list[int]:
-    """The processes below some others, parents first."""
+    """Returns the processes below some others, parents first."""
     children: dict[int, list[int]] = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, IndexError):
@@ -220,7 +220,10 @@ def _start(
 
 
 def _forget_children() -> None:
-    """After a fork they are the parent's, and so is any thread that held the lock."""
+    """Starts afresh in a forked child.
+
+    After a fork they are the parent's, and so is any thread that held the lock.
+    """
     global _children_lock
     _children_lock = threading.RLock()
     _children.clear()

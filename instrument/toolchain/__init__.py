@@ -18,7 +18,7 @@ OLDEST_GCC = 11  # the first whose std::from_chars reads a double
 
 @cache.per_environment
 def find_host_compiler() -> Path:
-    """The g++ that builds our runtime and links programs."""
+    """Returns the g++ that builds our runtime and links programs."""
     wanted = os.environ.get("INSTRUMENT_CXX") or "g++"
     if not (found := shutil.which(wanted)):
         raise InstrumentError(
@@ -35,7 +35,7 @@ def find_host_compiler() -> Path:
 
 
 def gcc_version(compiler: Path) -> str | None:
-    """As in `g++ (Debian 12.2.0-14) 12.2.0`; None for a compiler of another make."""
+    """Reads it from a line such as `g++ (Debian 12.2.0-14) 12.2.0`. Other makes give None."""
     found = re.match(r"\S+ \(.*?\) (\d+(?:\.\d+)+)", ask_version(compiler))
     return found[1] if found else None
 

@@ -19,6 +19,8 @@ _MEND = f"install {_NAME} (on Debian or Ubuntu: apt install {_NAME}), or set INS
 
 @dataclass(frozen=True)
 class Clang:
+    """This is a clang whose LLVM matches llvmlite's."""
+
     path: Path
     version: str
 
@@ -44,7 +46,7 @@ def find_clang(*, install: bool = True) -> Clang:
 
 
 def ask_version(path: Path) -> str:
-    """What a compiler prints for `--version`; cached."""
+    """Returns what a compiler prints for `--version`, from the cache if it can."""
 
     def ask() -> cache.Product:
         return cache.Product(process.run_tool([path, "--version"], str(path)).stdout.encode())

@@ -12,7 +12,7 @@ from instrument.support.errors import InstrumentError
 
 
 class WillBeFetched(InstrumentError):
-    """It is not there yet, but a build may install it."""
+    """A package is not there yet, but a build may install it."""
 
 
 def obtain(
@@ -24,7 +24,7 @@ def obtain(
     dependencies: bool = True,
     notice: str = "",
 ) -> Path:
-    """The folder, called `name`, that holds the packages. `mend` says how to do without it.
+    """Returns the folder, called `name`, that holds the packages. `mend` says how to do without it.
 
     `notice` is what a user should know of them before they are fetched.
     """

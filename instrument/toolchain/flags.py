@@ -78,8 +78,10 @@ _REFUSED = {
 
 @dataclass(frozen=True)
 class Flags:
+    """These are a command's flags, in clang's spelling, sorted by the step that takes them."""
+
     compiler: tuple[str, ...] = ()
-    """For both sides of a source."""
+    """These are for both sides of a source."""
     linker: tuple[str, ...] = ()
     ptxas: tuple[str, ...] = ()
     level: int | None = None
@@ -87,12 +89,12 @@ class Flags:
     host: tuple[str, ...] = ()
     device: tuple[str, ...] = ()
     own_device_level: int | None = None
-    """Where `level` is not for the device, as with -G."""
+    """This is set where `level` is not for the device, as with -G."""
     openmp: bool = False
     language: str = ""
-    """The suffix that every source is taken to have, if -x gave one."""
+    """Every source is taken to have this suffix, if -x gave one."""
     relocatable: bool = False
-    """Whether device code is linked across files."""
+    """Device code is linked across files."""
 
     @property
     def device_level(self) -> int:
@@ -114,7 +116,7 @@ class Flags:
         return is_approximate or "-ffast-math" in self.compiler
 
     def directories(self, *options: str) -> list[Path]:
-        """The folders given with options such as `-I`."""
+        """Returns the folders given with options such as `-I`."""
         return [
             Path(flag.removeprefix(option)).absolute()
             for flag in self.compiler
@@ -124,7 +126,7 @@ class Flags:
 
 
 def sort_flags(words: Sequence[str]) -> tuple[list[Path], Flags]:
-    """Split a command line into sources and flags."""
+    """Splits a command line into sources and flags."""
     return sort_options(read_options(words))
 
 
@@ -184,7 +186,7 @@ class _Sorter:
 
 
 def host_options(value: str) -> list[Option]:
-    """What `-Xcompiler` passes on."""
+    """Returns what `-Xcompiler` passes on."""
     if value.startswith("-Wl,"):
         return [Option(value)]
     options = read_options(split_words(value, f"-Xcompiler {value}", also_at=","))
@@ -195,7 +197,7 @@ def host_options(value: str) -> list[Option]:
 
 
 def _meaning(option: Option) -> list[str] | None:
-    """One of nvcc's options in other words."""
+    """Returns one of nvcc's options in other words."""
     name, value = option
     if name in _BY_VALUE:
         if value not in _BY_VALUE[name]:
@@ -208,7 +210,7 @@ def _meaning(option: Option) -> list[str] | None:
 
 
 def _destinations(option: Option) -> dict[str, list[str]]:
-    """The words that each step gets."""
+    """Returns the words that each step gets."""
     name, value = option
     if name in ("-Xptxas", "-Xlinker"):
         words = split_words(value, str(option), also_at=",")
@@ -216,7 +218,7 @@ def _destinations(option: Option) -> dict[str, list[str]]:
             return {"ptxas": words}
         return {"linker": [each for word in words for each in (name, word)]}
     if name == "-maxrregcount":
-        return {"ptxas": [f"--maxrregcount={value}"] * (value != "0")}
+        return {"ptxas": [f"--maxrregcount={value}"] if value != "0" else []}
     if name in ("-Xarch_host", "-Xarch_device"):
         return {name.removeprefix("-Xarch_"): [value]}
     if name in ("", "-l", "-L") or name.startswith(_FOR_LINKER):
@@ -231,5 +233,5 @@ def _destinations(option: Option) -> dict[str, list[str]]:
     is_host_only = name.startswith(_HOST_ONLY) and name != "-mllvm"
     return {
         "host" if is_host_only else "compiler": words,
-        "linker": words * name.startswith(_FOR_BOTH),
+        "linker": words if name.startswith(_FOR_BOTH) else [],
     }

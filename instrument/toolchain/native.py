@@ -1,4 +1,4 @@
-"""Native objects, held as bytes: assembling them, editing their symbols, and linking them."""
+"""Assembles, edits and links native objects, which are held as bytes."""
 
 from __future__ import annotations
 

@@ -77,8 +77,10 @@ _VALUE_NAMES, _PLAIN_NAMES = _spellings(_WITH_VALUE), _spellings(_PLAIN)
 
 
 class Option(NamedTuple):
+    """An option is a flag of a command line, with its value."""
+
     name: str
-    """Its short spelling; empty for an input file. An unknown option is all name."""
+    """This is its short spelling, or empty for an input file. An unknown option is all name."""
     value: str = ""
 
     def __str__(self) -> str:
@@ -86,7 +88,7 @@ class Option(NamedTuple):
 
 
 def read_options(words: Iterable[str]) -> list[Option]:
-    """With response files read: `@FILE`, and nvcc's `--options-file`."""
+    """Reads options, and the response files that `@FILE` and `--options-file` name."""
     options = []
     for option in _read(words, 0):
         options.append(option)
@@ -96,7 +98,7 @@ def read_options(words: Iterable[str]) -> list[Option]:
 
 
 def split_words(text: str, what: str, *, also_at: str = "") -> list[str]:
-    """As a shell would, with quotes and backslashes."""
+    """Splits text as a shell would, with quotes and backslashes."""
     lexer = shlex.shlex(text, posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     lexer.whitespace += also_at

@@ -1,1 +1,1 @@
-"""HIP and OpenCL C on AMD's GPUs. See docs/amd.md."""
+"""This is HIP and OpenCL C on AMD's GPUs. See docs/amd.md."""

@@ -90,7 +90,10 @@ def _only_source(request: Request) -> Path:
 
 
 def _device_flags(flags: Flags) -> Flags:
-    """There is no host side, so the `-m` flags are the device's."""
+    """Returns the flags for the device.
+
+    There is no host side, so the `-m` flags are the device's.
+    """
     others = [*flags.linker, *(f"-Xptxas={each}" for each in flags.ptxas)]
     if flags.relocatable:
         others.append("-fgpu-rdc")

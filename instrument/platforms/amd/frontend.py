@@ -1,4 +1,4 @@
-"""HIP device code and OpenCL C for AMD GPUs, through clang."""
+"""Translates HIP device code and OpenCL C for AMD GPUs, through clang."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def with_headers(job: Job) -> Job:
 
 
 def device_ir(job: Job, arch: str) -> Translation:
-    """The job is one from `with_headers`."""
+    """Translates the source of a job from `with_headers`."""
     if job.language == opencl.SUFFIX:
         target = [f"--target={lowering.TRIPLE}", f"-mcpu={arch}", *lowering.CLANG_OPTIONS]
         return opencl.device_ir(job, target)

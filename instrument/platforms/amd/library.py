@@ -1,4 +1,4 @@
-"""The shared library through which a HIP program loads instrumented code and reports on it."""
+"""Makes the shared library through which a HIP program loads instrumented code."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""AMD GPUs: IR to a code object."""
+"""Lowers IR to a code object for an AMD GPU."""
 
 from __future__ import annotations
 
@@ -65,7 +65,10 @@ def lower(module: ir.Module, job: Job, arch: str) -> bytes:
 
 
 def _respell_builtins(module: ir.Module) -> None:
-    """ROCm's clang puts the generic address space in a mangled name, and LLVM's leaves it out."""
+    """Renames OpenCL's builtins as ROCm has them.
+
+    ROCm's clang puts the generic address space in a mangled name, and LLVM's leaves it out.
+    """
     declared = [
         function
         for function in module.functions
@@ -90,12 +93,15 @@ def _respell_builtins(module: ir.Module) -> None:
 
 
 def _in_either_spelling(symbol: str) -> str:
-    """Naming the space also renumbers the references to earlier types."""
+    """Returns what both spellings of a name have in common.
+
+    Naming the space also renumbers the references to earlier types.
+    """
     return re.sub("S[0-9]_", "S_", symbol.replace(_GENERIC, ""))
 
 
 def _libraries(job: Job, arch: str) -> list[Path]:
-    """Each before those that it needs. The small ones are constants that steer the others."""
+    """Lists each library before those that it needs. The small ones steer the others."""
     flags = {*job.flags.compiler, *job.flags.device}
     is_exact = job.language == ".hip" or "-cl-fp32-correctly-rounded-divide-sqrt" in flags
     switches = {

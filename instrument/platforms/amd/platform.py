@@ -1,4 +1,4 @@
-"""AMD's GPUs as a platform.
+"""Defines AMD's GPUs as a platform.
 
 ROCm's libraries are linked only when the code is lowered. Until then a builtin is still a call,
 which the dialect decodes as it does on other targets.
@@ -60,7 +60,7 @@ class AmdPlatform(PortablePlatform):
             module.erase(failure)
 
     def bind_state(self, module: ir.Module) -> None:
-        """It is in constant memory, so that one scalar load serves a whole kernel."""
+        """Binds the state in constant memory, so that one scalar load serves a whole kernel."""
         module.add_variable(_STATE)
         module.add_function(
             f"define internal ptr addrspace(1) @{state_buffer.ACCESSOR}() alwaysinline {{\n"

@@ -32,13 +32,13 @@ def _find(what: str, places: tuple[str, ...], install: bool) -> Path:
 
 
 def device_libraries(*, install: bool = True) -> Path:
-    """The folder of their bitcode."""
+    """Returns the folder of their bitcode."""
     places = "amdgcn/bitcode/ocml.bc", "lib/amdgcn/bitcode/ocml.bc"
     return _find("ROCm's device libraries", places, install).parent
 
 
 def hip_headers() -> Path:
-    """A folder with `hiprtc_runtime.h`: all of HIP's device API, as hipRTC gives it to kernels."""
+    """Returns a folder with `hiprtc_runtime.h`: HIP's device API, as hipRTC gives it to kernels."""
     library = _find("hipRTC's header", ("lib/libhiprtc-builtins.so*",), install=True)
     header = cache.directory("hip", cache.digest(cache.identify_program(library)))
     header /= "hiprtc_runtime.h"
@@ -59,7 +59,7 @@ def _embedded_header(library: Path) -> bytes:
 
 
 def linker(*, install: bool = True) -> Path:
-    """GNU's linkers know nothing of AMD's GPUs."""
+    """Returns LLVM's linker, since GNU's know nothing of AMD's GPUs."""
     if found := shutil.which(_LINKER):
         return Path(found)
     name = f"lld-{MAJOR_VERSION}"

@@ -1,1 +1,1 @@
-"""CUDA on NVIDIA's GPUs. The CPU device shares all of this but the lowering."""
+"""This is CUDA on NVIDIA's GPUs. The CPU device shares all of it but the lowering."""

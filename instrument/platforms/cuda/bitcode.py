@@ -1,4 +1,4 @@
-"""`instrument opt` and `instrument link`: for people who bring their own IR."""
+"""`instrument opt` and `instrument link` serve people who bring their own IR."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ BITCODE_MAGIC = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 
 
 def load(path: Path) -> str:
-    """Bitcode or text, of this LLVM or an older one, in today's printed form."""
+    """Reads bitcode or text, of this LLVM or an older one, into today's printed form."""
     data = read_bytes(path)
     is_bitcode = data.startswith(BITCODE_MAGIC)
     if not data.strip():
@@ -82,7 +82,10 @@ def link(main: Path, libraries: Sequence[Path], *, only_needed: bool) -> str:
 
 
 def _processor(module: ir.Module) -> str:
-    """Older libdevice files have the triple `nvptx64-nvidia-gpulibs`, or `nvptx-unknown-...`."""
+    """Returns the triple's first part, without its width.
+
+    Older libdevice files have the triple `nvptx64-nvidia-gpulibs`, or `nvptx-unknown-...`.
+    """
     return module.triple.partition("-")[0].removesuffix("64")
 
 
@@ -114,7 +117,7 @@ def optimise(job: Job, recipe: Recipe, output: Path) -> Table:
 
 
 def forget_architecture(module: ir.Module) -> None:
-    """We decide it, not the compiler that made the module."""
+    """Drops the architecture that the module's compiler chose, since we decide it."""
     for function in module.functions:
         kept = [a for a in function.attributes if not a.startswith(_ARCHITECTURE)]
         if kept != function.attributes:

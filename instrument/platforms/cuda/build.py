@@ -1,4 +1,4 @@
-"""The steps of a build: compile, link device code, and link. See docs/linking.md."""
+"""Takes the steps of a build: compile, link device code, and link. See docs/linking.md."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def choose_archs(archs: Sequence[str], device: str) -> tuple[str, ...]:
 
 
 def compile_object(request: Request, output: Path) -> Built:
-    """One source to an object that any linker can take: it carries the runtime and its tools."""
+    """Makes an object that any linker can take: it carries the runtime and its tools."""
     (source,) = request.sources
     if request.hooks:
         raise InstrumentError("a hooks file cannot go into an object", "use `instrument build`")
@@ -53,7 +53,7 @@ def compile_object(request: Request, output: Path) -> Built:
 
 
 def device_link(request: Request, output: Path) -> Built:
-    """The object that the final link needs beside relocatable ones, as from nvcc's `-dlink`."""
+    """Makes the object that a final link needs beside relocatable ones, as `nvcc -dlink` does."""
     if request.sources:
         raise InstrumentError(
             f"a device link takes objects and archives, not {request.sources[0]}",
@@ -67,7 +67,7 @@ def device_link(request: Request, output: Path) -> Built:
 
 
 def build(request: Request, output: Path) -> Built:
-    """Sources, objects and libraries to an executable or a shared library, by all three steps."""
+    """Makes an executable or a shared library from sources, objects and libraries."""
     inputs = [*request.sources, *filter(None, [request.hooks])]
     files = [Path(each) for each in request.flags.linker if not each.startswith("-")]
     if request.sources or not files:
@@ -146,7 +146,10 @@ class _Steps:
             self._components.append(cache.Product(runtime.result()))
 
     def link_device_code(self, output: Path) -> None:
-        """The objects say what they were compiled for, so a link needs no options."""
+        """Links any relocatable device code.
+
+        The objects say what they were compiled for, so a link needs no options.
+        """
         request = self._request
         inputs = relocatable.gather(self.objects, request.flags.linker)
         if not inputs.parts and not inputs.foreign:

@@ -18,7 +18,7 @@ _VISIBLE = re.compile(r"^\.visible (\.func\s+(?:\([^)]*\)\s*)?(\w+))(?![\w$])", 
 
 
 def expose(module: ir.Module, text: str) -> set[str]:
-    """`text` is the module's. Gives the names that `hide` needs."""
+    """Makes busy functions external, and returns the names for `hide`. `text` is the module's."""
     calls = Counter(_CALLEE.findall(text))
     busy = [
         each

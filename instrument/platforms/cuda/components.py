@@ -1,4 +1,4 @@
-"""Host code that every object carries, and of which a process runs one copy.
+"""Packages host code that every object carries, and of which a process runs one copy.
 
 The runtime, with CUDA's, is one component, and each tool's host code is another. A component is a
 COMDAT group, so a linker keeps one copy. Its functions are called through a table, which
@@ -142,7 +142,10 @@ def _make_tool(plugin: Pass, compiled: bytes) -> bytes:
 
 
 def _defer_constructors(body: bytes) -> bytes:
-    """Only the copy that is used may run them, or a tool would observe everything twice."""
+    """Takes a tool's constructors from the loader.
+
+    Only the copy that is used may run them, or a tool would observe everything twice.
+    """
     from elftools.elf.elffile import ELFFile
 
     names = [section.name for section in ELFFile(io.BytesIO(body)).iter_sections()]
@@ -173,7 +176,10 @@ def _package(
     assembly: Sequence[str],
     variables: Sequence[str] = (),
 ) -> bytes:
-    """`targets` gives, for each function that is exported, the code that it first leads to."""
+    """Makes a component.
+
+    `targets` gives, for each function that is exported, the code that it first leads to.
+    """
     version = cache.digest(body, targets)
     signature = f"instrument: {name}, {version}"
     # Two versions are two groups, so the linker shows this as a duplicate.
@@ -201,7 +207,10 @@ def _package(
 
 
 def _as_group(data: bytes, signature: str) -> bytes:
-    """No tool makes a group of existing sections, so the layout leaves one to be filled in."""
+    """Makes a COMDAT group of an object's sections.
+
+    No tool makes a group of existing sections, so the layout leaves one to be filled in.
+    """
     from elftools.elf.elffile import ELFFile
 
     file, patched = ELFFile(io.BytesIO(data)), bytearray(data)

@@ -17,6 +17,8 @@ _NO_GPU = ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
 
 @dataclass(frozen=True)
 class Gpu:
+    """This is the first GPU that the driver lists."""
+
     name: str
     arch: str
     driver_version: tuple[int, int]
@@ -63,7 +65,7 @@ def find_gpu() -> Gpu:
 
 @functools.cache
 def present_gpu() -> Gpu | None:
-    """The GPU, if one is usable. A driver that is in the way is named, since it hides one."""
+    """Returns the GPU, if one is usable. A driver that hides one is named in a warning."""
     try:
         return find_gpu()
     except UnusableDriver as error:
@@ -83,7 +85,7 @@ def choose_device(device: str) -> str:
 
 
 def _driver_version() -> int:
-    """Zero if the library will not say. cuda-bindings cannot load a driver older than CUDA 12."""
+    """Returns 0 if the library will not say. cuda-bindings cannot load one before CUDA 12."""
     version = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))

@@ -1,4 +1,4 @@
-"""`--hooks FILE.cu`: the user's own hook functions.
+"""Makes a tool of `--hooks FILE.cu`, the user's own hook functions.
 
 The file is compiled once as a unit of the program, which owns its variables. Its device functions
 are also linked into every module, where they reach those variables through pointers.
@@ -28,7 +28,8 @@ class _Known:
     parameters: str = _ACCESS_PARAMETERS
 
     def declaration(self, name: str) -> str:
-        return f'extern "C" {"__device__ " * (self.side == "device")}void {name}({self.parameters})'
+        space = "__device__ " if self.side == "device" else ""
+        return f'extern "C" {space}void {name}({self.parameters})'
 
 
 _KNOWN = {
@@ -47,7 +48,7 @@ _KNOWN = {
 
 
 def defined_hooks(file: Path, modules: dict[Side, ir.Module]) -> list[str]:
-    """The hooks that a file defines, after checking that each is declared as it must be."""
+    """Lists the hooks that a file defines, after checking that each is declared as it must be."""
     found: dict[str, set[Side]] = {}
     for side, module in modules.items():
         for function in module.definitions:
@@ -82,7 +83,7 @@ def defined_hooks(file: Path, modules: dict[Side, ir.Module]) -> list[str]:
 
 
 def as_tool(names: list[str]) -> Pass:
-    """A tool whose hooks call the user's."""
+    """Returns a tool whose hooks call the user's."""
     members: dict[str, object] = {"name": "hooks", "__module__": __name__, "cuda": "", "cpp": ""}
     for name in names:
         known = _KNOWN[name]

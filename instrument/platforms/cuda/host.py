@@ -1,4 +1,4 @@
-"""The host side: hooks, our wrappers around CUDA calls, and the tie to the device code."""
+"""Builds the host side: hooks, our wrappers around CUDA calls, and the tie to the device code."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def instrument_host(
 
 
 def instrument_host_hooks(module: ir.Module, job: Job, recipe: Recipe, table: Table) -> str:
-    """Only the hooks, for a module that its owner will link: no wrappers and no runtime."""
+    """Inserts only the hooks, for a module that its owner will link: no wrappers and no runtime."""
     if recipe.plugins_for("host"):
         refuse_if_instrumented(module, job.source)
         module = normalise_host(module, llvm.Machine(module.triple, "x86-64"))
@@ -118,7 +118,7 @@ def _sees_accesses(plugin: Pass) -> bool:
 
 
 def _announce(call: ir.Instruction, sites: list[Site], instrumenter: Instrumenter) -> None:
-    """Let the runtime know, during a call, which line made it and which hooks that line has."""
+    """Lets the runtime know, during a call, which line made it and which hooks that line has."""
     module = instrumenter.module
     if not sites:
         sites = [Site("call", call, call.callee or "", "host", "host")]
@@ -144,7 +144,10 @@ def _announce(call: ir.Instruction, sites: list[Site], instrumenter: Instrumente
 
 
 def _wrap_driver_calls(module: ir.Module) -> None:
-    """The wrapper is handed the real function, so our runtime need not link to the driver."""
+    """Sends the driver's calls to our wrappers.
+
+    The wrapper is handed the real function, so our runtime need not link to the driver.
+    """
     wrapped = {
         function: wrapper
         for function in module.functions

@@ -25,7 +25,10 @@ def as_library(module: ir.Module) -> str:
 
 
 def remove_reflect_definitions(module: ir.Module) -> None:
-    """Old toolchains define `__nvvm_reflect`, and an anchor for it, in every module."""
+    """Leaves `__nvvm_reflect` only declared.
+
+    Old toolchains define `__nvvm_reflect`, and an anchor for it, in every module.
+    """
     anchors = [f for f in module.definitions if "__nvvm_reflect_anchor" in f.name]
     for function in (f for f in module.definitions if f.name == _REFLECT[0]):
         module.erase(function)
@@ -57,7 +60,10 @@ def adapt(module: ir.Module, job: Job) -> None:
 
 
 def _answer_precision_queries(module: ir.Module, job: Job) -> None:
-    """LLVM would answer 0, and so make `sqrtf` approximate where nvcc's is exact."""
+    """Answers libdevice's queries about precision.
+
+    LLVM would answer 0, and so make `sqrtf` approximate where nvcc's is exact.
+    """
     queries = {each.name for each in module.variables if each.data in _PRECISION_QUERIES}
     for function in module.definitions if queries else ():
         if function.mentioned_symbols() & queries:

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs: IR to PTX, PTX to cubins, and both into a fatbin."""
+"""Lowers for NVIDIA GPUs: IR to PTX, PTX to cubins, and both into a fatbin."""
 
 from __future__ import annotations
 
@@ -41,9 +41,11 @@ _SIGNAL_FENCE = 'fence syncscope("singlethread")'
 
 @dataclass(frozen=True)
 class Image:
+    """An image is one architecture's code, as a fatbin holds it."""
+
     arch: str
     ptx: str
-    """Empty if it needs linking, since the driver could not then compile it alone."""
+    """This is empty if the code needs linking, since the driver could not compile it alone."""
     cubin: bytes
     foreign_modules: Sequence[str] = ()
 
@@ -77,7 +79,7 @@ def lower(code: DeviceCode, job: Job) -> Image:
 def _make_image(
     module: ir.Module, code: DeviceCode, job: Job, *, keep: bool = True
 ) -> tuple[Image, dict[str, int]]:
-    """Also gives each kernel's registers."""
+    """Returns the image, and each kernel's registers."""
     ptx = _emit_ptx(str(module), code.arch, job)
     if keep:
         job.keep(f"{code.arch}.ptx", ptx)
@@ -118,7 +120,7 @@ def make_fatbin(images: Sequence[Image], job: Job) -> bytes:
                 Path(name, f"{image.arch}.{kind}").write_bytes(data)
                 options.append(f"--image3=kind={kind},sm={image.arch[3:]},file={image.arch}.{kind}")
         options += [f"--cmdline={' '.join(_ptxas_options(job))} ", f"--ident={job.source}"]
-        debug = ["-g"] * job.flags.is_device_debuggable
+        debug = ["-g"] if job.flags.is_device_debuggable else []
         fatbinary = find_cuda().program("fatbinary")
         command: process.Command = [fatbinary, "-64", *debug, "--create=out.fatbin", *options]
         process.run_tool(command, "making the fatbin", cwd=Path(name))
@@ -130,7 +132,7 @@ def make_fatbin(images: Sequence[Image], job: Job) -> bytes:
 def _keep_launchable(
     module: ir.Module, registers: dict[str, int], code: DeviceCode, job: Job
 ) -> bool:
-    """Cap registers so that any block size which fitted without hooks still does."""
+    """Caps registers so that any block size which fitted without hooks still does."""
     at_risk = [
         kernel
         for kernel in module.kernels
@@ -154,13 +156,16 @@ def _keep_launchable(
 
 
 def _registers_for_same_blocks(used: int) -> int:
-    """A quarter of a multiprocessor has 512 registers for each lane, handed out in eights."""
+    """Returns the most registers with which the same block sizes fit.
+
+    A quarter of a multiprocessor has 512 registers for each lane, handed out in eights.
+    """
     warps = 512 // max(_REGISTERS_FOR_FULL_BLOCK, -(-used // 8) * 8)
     return min(255, 512 // warps // 8 * 8)
 
 
 def _ptxas_options(job: Job) -> list[str]:
-    """The fatbin has them too, for when the driver compiles the PTX."""
+    """Returns ptxas's options. The fatbin has them too, for when the driver compiles the PTX."""
     if job.flags.is_device_debuggable:
         return ["-g", "--dont-merge-basicblocks", "--return-at-end", *job.flags.ptxas]
     return [f"-O{job.flags.device_level}", "--generate-line-info", *job.flags.ptxas]
@@ -183,7 +188,7 @@ def _emit_ptx(text: str, arch: str, job: Job) -> str:
 
 
 def _lower_signal_fences(module: ir.Module) -> None:
-    """LLVM's back end aborts on them. They bind only the compiler."""
+    """Replaces signal fences, on which LLVM aborts. They bind only the compiler."""
     for function in module.definitions:
         for fence in [each for each in function.instructions if _SIGNAL_FENCE in each.text]:
             ir.Builder.before(fence).emit('call void asm sideeffect "", "~{memory}"()')
@@ -191,7 +196,9 @@ def _lower_signal_fences(module: ir.Module) -> None:
 
 
 def _fit_debug_info_to_ptxas(module: ir.Module, job: Job) -> None:
-    """It cannot escape a quote in a file's name, and optimises no code that has DWARF."""
+    """Edits debug information for ptxas, which can neither escape a quote in a file's name nor
+    optimise code that has DWARF.
+    """
     for reference in module.metadata.references():
         if (node := module.metadata.text(reference)).startswith("!DIFile("):
             module.metadata[reference] = node.replace("\\22", "'")
@@ -202,7 +209,7 @@ def _fit_debug_info_to_ptxas(module: ir.Module, job: Job) -> None:
 
 
 def _assemble(ptx: str, arch: str, job: Job, *more: str) -> tuple[bytes, dict[str, int]]:
-    """The cubin, and each kernel's registers."""
+    """Returns the cubin, and each kernel's registers."""
     with tempfile.TemporaryDirectory() as name:
         Path(name, "device.ptx").write_text(ptx)
         ptxas = find_cuda().program("ptxas")

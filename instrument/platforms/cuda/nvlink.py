@@ -17,7 +17,7 @@ from instrument.platforms.cuda.sdk import find_cuda
 from instrument.support import process
 
 DEVICE_RUNTIME = (device_runtime.PREFIX, "cudaGraph", "cudaCG")
-"""What the names of the functions in libcudadevrt.a start with."""
+"""The names of the functions in libcudadevrt.a start with these."""
 
 _REGISTERS = re.compile(r"properties for '([^']+)'.*?used (\d+) registers", re.DOTALL)
 _MODULE = re.compile(r"DEFINE_REGISTER_FUNC\((\w+)\)")
@@ -26,6 +26,8 @@ _NOT_FOREIGN = re.compile("_cuda_device_runtime_cu_|_ours_cubin$")
 
 @dataclass(frozen=True)
 class Linked:
+    """This is a linked cubin, with its kernels' registers and the modules that nvcc built."""
+
     cubin: bytes
     registers: dict[str, int]
     foreign_modules: list[str]
@@ -43,7 +45,7 @@ def link(cubin: bytes, foreign: Sequence[Path], arch: str, job: Job) -> Linked:
         ours.write_bytes(cubin)
         options = [
             "-v",
-            *["-g"] * job.flags.is_device_debuggable,
+            *(["-g"] if job.flags.is_device_debuggable else []),
             f"--register-link-binaries={listing}",
         ]
         runtime = find_cuda().library_directory / "libcudadevrt.a"

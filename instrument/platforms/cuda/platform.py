@@ -1,4 +1,4 @@
-"""The platforms that run CUDA: what both have in common, and NVIDIA's GPUs."""
+"""Defines the platforms that run CUDA: what both have in common, and NVIDIA's GPUs."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _FROM_THE_DRIVER = ("vprintf", "malloc", "free", "__assertfail", "__nv_aligned_d
 
 
 class CudaPlatform(Platform):
-    """It takes NVPTX IR, and its programs' host code is compiled by us too."""
+    """A CUDA platform takes NVPTX IR, and we compile its programs' host code too."""
 
     device_runtime = "device.cu"
     header_parts = ("/include/cccl/", "/include/crt/")

@@ -17,7 +17,7 @@ _WARP_OPERATIONS = tuple(
 
 
 def hide_seventh_bits(module: ir.Module) -> None:
-    """Read those masks from constant memory, so that their tests stay apart from the others."""
+    """Reads those masks from constant memory, so that their tests stay apart from the others."""
     for function in module.definitions:
         if not any(map(_is_warp_operation, function.instructions)):
             continue

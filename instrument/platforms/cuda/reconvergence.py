@@ -14,7 +14,10 @@ from instrument.sites import Site
 
 
 def reconverge(around: Iterable[Site], everything: Iterable[Site]) -> None:
-    """Lanes never wait at a join while the program's own code before it may be waiting for them."""
+    """Makes lanes meet at the joins after some sites.
+
+    Lanes never wait at a join while the program's own code before it may be waiting for them.
+    """
     waiting = {site.instruction.block for site in everything if _may_wait(site)}
     by_function = defaultdict[ir.Function, list[Site]](list)
     for site in around:
@@ -42,7 +45,10 @@ def _may_wait(site: Site) -> bool:
 
 
 def _blocks_of(site: Site, flow: ir.ControlFlow) -> list[ir.Block]:
-    """The hooks of a predicated site are in blocks beside its own."""
+    """Returns the blocks that hold a site's hooks.
+
+    The hooks of a predicated site are in blocks beside its own.
+    """
     block = site.instruction.block
     if not block or block not in flow.graph:
         return []
@@ -50,7 +56,9 @@ def _blocks_of(site: Site, flow: ir.ControlFlow) -> list[ir.Block]:
 
 
 def _between(fork: ir.Block, join: ir.Block) -> set[ir.Block]:
-    """Empty unless every lane that leaves `fork` reaches `join` before it ends or comes back."""
+    """Returns the blocks between two, or none unless every lane that leaves `fork` reaches `join`
+    before it ends or comes back.
+    """
     found: set[ir.Block] = set()
     pending = [fork]
     while pending:

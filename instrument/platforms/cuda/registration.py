@@ -11,7 +11,7 @@ from instrument.platforms.cuda.platform import DEVICE_CODE
 from instrument.toolchain import native
 
 PRIVATE_SYMBOLS = (DEVICE_CODE, UNIT)
-"""They tie one source's objects together, and become local when those are merged."""
+"""These tie one source's objects together, and become local when those are merged."""
 
 _WRAPPER = "__cuda_fatbin_wrapper"
 _WRAPPER_MAGIC = 0x466243B1
@@ -77,7 +77,10 @@ def device_link_assembly(link_symbols: Sequence[str], foreign_modules: Sequence[
 
 
 def tie_to_device_code(module: ir.Module, link_symbol: str | None) -> None:
-    """`link_symbol` stands for the device link, if the device code is relocatable."""
+    """Makes host code register our device code.
+
+    `link_symbol` stands for the device link, if the device code is relocatable.
+    """
     wrapper, constructor = module.variable(_WRAPPER), module.function("__cuda_module_ctor")
     if link_symbol:
         unit = module.add_variable(f"@{link_symbol} = external hidden global i8").value
@@ -110,7 +113,9 @@ def tie_to_device_code(module: ir.Module, link_symbol: str | None) -> None:
 
 
 def _register_with_link(constructor: ir.Function, link: ir.Value) -> None:
-    """Also removes what would make nvcc's tools take this for an object of theirs."""
+    """Registers with the device link, and removes what would make nvcc's tools take this for an
+    object of theirs.
+    """
     module = constructor.module
     for call in constructor.instructions:
         if (call.callee or "").startswith(_REGISTER_LINKED):

@@ -1,4 +1,4 @@
-"""Relocatable device code. An object keeps its device IR, which tools see once it is linked."""
+"""Stores and gathers relocatable device code: IR that tools see once it is linked."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _TRANSLATED_ONLY = ("-I", "-D", "-U")
 
 @dataclass(frozen=True)
 class Part:
-    """What one source gives to the device link."""
+    """A part is what one source gives to the device link."""
 
     identity: str
     source: str
@@ -46,19 +46,24 @@ class Part:
     tools: list[dict[str, Any]]
     flags: dict[str, Any]
     code: dict[str, str]
-    """Unoptimised IR for each architecture; empty in the object that a device link wrote."""
+    """This is unoptimised IR for each architecture, or empty where a device link wrote it."""
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """These are the inputs of a device link."""
+
     parts: list[Part]
-    """Those that no device link among the inputs has taken yet."""
+    """No earlier device link among the inputs has taken these."""
     foreign: list[Path]
-    """Files with relocatable device code that nvcc built."""
+    """These files hold relocatable device code that nvcc built."""
 
 
 def link_symbol(identity: str) -> str:
-    """An object needs it and the device link defines it, so its name explains a forgotten link."""
+    """Names the symbol that stands for a source's device link.
+
+    An object needs it and the device link defines it, so its name explains a forgotten link.
+    """
     return f"__instrument_device_link_of_{identity}"
 
 
@@ -68,7 +73,10 @@ def encode(parts: Iterable[Part]) -> bytes:
 
 
 def decode(data: bytes | mmap.mmap, origin: object) -> Iterator[Part]:
-    """Records mark their own start, so one search serves objects and archives of them."""
+    """Yields the parts in a file.
+
+    Records mark their own start, so one search serves objects and archives of them.
+    """
     start = data.find(_MAGIC, 0)
     while start >= 0:
         try:
@@ -95,7 +103,8 @@ def gather(objects: Sequence[bytes], linker_flags: Sequence[str]) -> Inputs:
     for file in _files(linker_flags):
         with _mapped(file) as data:
             found = list(decode(data, file))
-            foreign += [file] * (data.find(_NVCC_SECTION, 0) >= 0)
+            if data.find(_NVCC_SECTION, 0) >= 0:
+                foreign.append(file)
             is_foreign_linked |= bool(_LINKED_FOR_NVCC.search(data))
             if data[: len(_ARCHIVE)] == _ARCHIVE:
                 linked_in_archives.update(part.identity for part in found if not part.code)
@@ -110,7 +119,7 @@ def gather(objects: Sequence[bytes], linker_flags: Sequence[str]) -> Inputs:
 
 @contextlib.contextmanager
 def _mapped(file: Path) -> Iterator[bytes | mmap.mmap]:
-    """Static libraries can be huge."""
+    """Maps a file into memory, since static libraries can be huge."""
     try:
         with file.open("rb") as opened:
             if not file.stat().st_size:
@@ -123,7 +132,7 @@ def _mapped(file: Path) -> Iterator[bytes | mmap.mmap]:
 
 
 def _files(linker_flags: Sequence[str]) -> Iterator[Path]:
-    """The objects and static libraries that the flags name."""
+    """Yields the objects and static libraries that the flags name."""
     folders = [Path(flag[2:]) for flag in linker_flags if flag.startswith("-L")]
     files = []
     for previous, flag in zip(["", *linker_flags], linker_flags, strict=False):
@@ -150,7 +159,10 @@ def _files(linker_flags: Sequence[str]) -> Iterator[Path]:
 
 
 def check_alike(inputs: Inputs, device: str, tools: list[dict[str, Any]]) -> None:
-    """Each object's host code already has its tools, so its device code must get the same."""
+    """Refuses parts that were compiled with other tools, or for another device.
+
+    Each object's host code already has its tools, so its device code must get the same.
+    """
 
     def describe(device: str, tools: list[dict[str, Any]]) -> str:
         names = ", ".join(each["name"] for each in tools)
@@ -191,7 +203,10 @@ def _load_flags(stored: dict[str, Any]) -> Flags:
 
 
 def common_flags(parts: Sequence[Part]) -> Flags:
-    """The code is optimised as one module, so the least optimised source decides."""
+    """Returns the link's flags.
+
+    The code is optimised as one module, so the least optimised source decides.
+    """
     each = [_load_flags(part.flags) for part in parts]
     least = min(each, key=lambda flags: (flags.device_level, not flags.debug, flags.fast_math))
     headers = {flag: None for flags in each for flag in flags.compiler if flag[:8] == "-isystem"}
@@ -209,7 +224,7 @@ def common_archs(parts: Sequence[Part]) -> tuple[str, ...]:
 
 
 def merge(parts: Sequence[Part], arch: str) -> str:
-    """One module of all the parts' code."""
+    """Returns one module of all the parts' code."""
     modules = [ir.Module(part.code[arch]) for part in parts] or [ir.Module(_EMPTY)]
     for module in modules:
         _join_static_variables(module)
@@ -224,7 +239,10 @@ def merge(parts: Sequence[Part], arch: str) -> str:
 
 
 def _join_static_variables(module: ir.Module) -> None:
-    """clang renames a static variable that the host uses, but not always its earlier uses."""
+    """Gives each static variable one name.
+
+    clang renames a static variable that the host uses, but not always its earlier uses.
+    """
     for variable in module.variables:
         stale = module.variable(variable.name.partition(_STATIC)[0])
         if stale and stale is not variable and stale.is_declaration:

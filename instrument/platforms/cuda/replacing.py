@@ -32,7 +32,7 @@ _MAX_DIFFERENCES = 20
 
 @dataclass(frozen=True)
 class Code:
-    """The new PTX or cubin, as read from the user's file."""
+    """This is the PTX or the cubin that the user gives."""
 
     path: Path
     kind: str
@@ -55,14 +55,17 @@ class Code:
 
 @dataclass(frozen=True)
 class Replaced:
-    """An edited binary, with remarks for the user on what changed."""
+    """This is a file after the replacement, with remarks for the user."""
 
     content: bytes
     remarks: Sequence[str]
 
 
 def replace(part: Part, code: Code, number: int | None) -> Replaced:
-    """Replaces code in the fatbin `number`, as `inspect` counts, or that with the same kernels."""
+    """Replaces device code in a file.
+
+    Replaces code in the fatbin `number`, as `inspect` counts, or that with the same kernels.
+    """
     number = _choose_fatbin(part, code) if number is None else number
     if not 0 < number <= len(part.fatbins):
         raise InstrumentError(f"there is no fatbin {number}; the file has {len(part.fatbins)}")
@@ -127,7 +130,10 @@ def _choose_fatbin(part: Part, code: Code) -> int:
 
 
 def _choose_images(images: Sequence[Image], code: Code) -> list[Image]:
-    """Returns the images to replace. New PTX takes its cubins too, which the driver prefers."""
+    """Returns the images to replace.
+
+    Returns the images to replace. New PTX takes its cubins too, which the driver prefers.
+    """
     arch = code.interface.arch
     readable = [each for each in images if each.is_readable]
     if code.kind == "cubin":  # which does not show whether it is for a whole family

@@ -30,10 +30,12 @@ _MEND = (
 
 @dataclass(frozen=True)
 class Cuda:
+    """This is a CUDA toolkit, or NVIDIA's wheels of one."""
+
     root: Path
     version: tuple[int, int]
     supplement: Cuda | None = None
-    """An installed toolkit, for the headers and libraries that this one lacks, such as cuBLAS."""
+    """An installed toolkit gives the headers and libraries that this one lacks, such as cuBLAS."""
 
     def program(self, name: str) -> Path:
         return self.root / "bin" / name

@@ -18,7 +18,7 @@ _MAP_BYTES = 128
 
 
 def keep_in_place(module: ir.Module) -> None:
-    """Mark each parameter that could hold a map, and that its kernel does not write."""
+    """Marks each parameter that could hold a map, and that its kernel does not write."""
     kernels = [k for k in module.kernels if any(_may_hold_map(module, p) for p in k.parameters)]
     if not kernels:
         return
@@ -34,7 +34,7 @@ def keep_in_place(module: ir.Module) -> None:
 
 
 def _may_hold_map(module: ir.Module, parameter: ir.Parameter) -> bool:
-    """A map must lie on a multiple of 64 bytes."""
+    """Says whether a parameter has room for a map. A map must lie on a multiple of 64 bytes."""
     alignments = (int(word.split()[1]) for word in parameter.attributes if word[:6] == "align ")
     return (
         parameter.by_value is not None
@@ -45,7 +45,10 @@ def _may_hold_map(module: ir.Module, parameter: ir.Parameter) -> bool:
 
 
 def _is_written(kernel: ir.Function, parameter: ir.Value) -> bool:
-    """The address is followed into callees, and through the stack slots of unoptimised code."""
+    """Says whether a kernel writes a parameter.
+
+    The address is followed into callees, and through the stack slots of unoptimised code.
+    """
 
     def onward(place: tuple[ir.Function, ir.Value]) -> list[tuple[ir.Function, ir.Value]]:
         function, pointer = place

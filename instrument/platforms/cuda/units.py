@@ -84,7 +84,10 @@ def _fuse(
     make_parts: Callable[[Table], tuple[list[bytes], str]],
     variant: object,
 ) -> FusedObject:
-    """`make_parts` gives the objects to be fused, and assembly that extends the unit's record."""
+    """Returns the fused object, from the cache if it can.
+
+    `make_parts` gives the objects to be fused, and assembly that extends the unit's record.
+    """
     identities = [loading.identify(plugin) for plugin in recipe.plugins]
     table = Table(job, recipe.plugins)
     key = cache.digest(

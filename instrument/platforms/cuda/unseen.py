@@ -18,7 +18,10 @@ _ONLY_PREPARES = re.compile(
 
 
 def note_unseen_kernels(module: ir.Module, job: Job) -> None:
-    """Calls in system headers count too, since their kernels are no better seen."""
+    """Announces the calls that launch or load kernels which no tool sees.
+
+    Calls in system headers count too, since their kernels are no better seen.
+    """
     declared = [function.name for function in module.functions if function.is_declaration]
     libraries = {n for n in declared if _LIBRARY.match(n) and not _ONLY_PREPARES.search(n)}
     loads = set(filter(cuda_api.loads_kernels, declared))

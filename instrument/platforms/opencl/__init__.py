@@ -1,1 +1,1 @@
-"""OpenCL C on devices that take SPIR-V. See docs/opencl.md."""
+"""This is OpenCL C on devices that take SPIR-V. See docs/opencl.md."""

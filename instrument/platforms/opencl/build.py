@@ -1,4 +1,4 @@
-"""OpenCL C to SPIR-V, to a library that loads it, or to a whole program. See docs/opencl.md."""
+"""Builds OpenCL C into SPIR-V, a library that loads it, or a program. See docs/opencl.md."""
 
 from __future__ import annotations
 
@@ -169,7 +169,7 @@ def _aliases(name: str) -> list[str]:
 
 
 def _program(kernels: Kernels, hosts: Sequence[Path], header: str, device: Device) -> bytes:
-    """The host's sources include the header, and are not instrumented."""
+    """Builds a whole program. The host's sources include the header, and are not instrumented."""
     flags, name = kernels.job.flags, library_header.prefix(Path(header))
     shared = [each for each in flags.compiler if not each.startswith("-cl-")]
     options = [f"-O{flags.host_level}", *(["-g"] if flags.debug else []), *shared, *flags.host]

@@ -1,4 +1,4 @@
-"""The front end for OpenCL C, through clang."""
+"""Translates OpenCL C, through clang."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ _QUALIFIERS = {"i32 1": "global ", "i32 2": "constant ", "i32 3": "local "}
 
 @dataclass(frozen=True)
 class Argument:
-    """One of a kernel's, as its source declares it."""
+    """This is a kernel's argument, as its source declares it."""
 
     name: str
     type: str
-    """Such as `global float*`."""
+    """This is a type such as `global float*`."""
     base_type: str
-    """Such as `float*`, with no typedef."""
+    """This is a type such as `float*`, with no typedef."""
     is_const: bool
 
     def __str__(self) -> str:
@@ -64,7 +64,10 @@ def device_ir(job: Job, target: Sequence[str] = ("--target=spirv64",)) -> Transl
 
 
 def _take_over_body(kernel: ir.Function) -> None:
-    """clang's kernel only calls its real body, which would add a frame, and copy its structs."""
+    """Moves a kernel's real body into it.
+
+    clang's kernel only calls its real body, which would add a frame, and copy its structs.
+    """
     module = kernel.module
     body = module.function(_BODY_PREFIX + kernel.name)
     if not body or body.is_declaration or body.type != kernel.type:

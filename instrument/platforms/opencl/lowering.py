@@ -1,4 +1,4 @@
-"""SPIR-V, for OpenCL devices."""
+"""Lowers IR to SPIR-V, for OpenCL devices."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""OpenCL as a platform, and what SYCL shares with it."""
+"""Defines OpenCL as a platform, and what SYCL shares with it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _BUILTINS = ("llvm.", "_Z", "__", "printf")
 
 
 class SpirPlatform(PortablePlatform):
-    """It takes SPIR IR, and leaves most optimisation to the device's driver."""
+    """A SPIR platform leaves most optimisation to the device's driver."""
 
     resolves_generic_pointers = False
 
@@ -86,7 +86,10 @@ class OpenClPlatform(SpirPlatform):
 
 
 def _use_one_convention(module: ir.Module) -> None:
-    """Calls that passes add are in C's convention, and LLVM deletes a call that is mismatched."""
+    """Gives every call SPIR's convention.
+
+    Calls that passes add are in C's convention, and LLVM deletes a call that is mismatched.
+    """
     ours = {f.name for f in module.functions if not f.is_kernel and f.name[:5] != "llvm."}
     for function in module.functions:
         prefix = function.signature.prefix

@@ -54,7 +54,7 @@ def _element(type: ir.Type) -> ir.Type:
 
 
 def _any_or_all(call: ir.Instruction, opcode: str) -> ir.Value:
-    """They test each element's highest bit."""
+    """Spells out `any` and `all`, which test each element's highest bit."""
     builder, (value,) = ir.Builder.before(call), call.arguments
     merged = value
     if isinstance(value.type, ir.VectorType):
@@ -71,8 +71,8 @@ def _convert(call: ir.Instruction, name: str, is_unsigned: bool) -> ir.Value:
     if "_sat" in name:
         low, high = _range(source.bits, is_unsigned)
         least, most = _range(result.bits, name.startswith("convert_u"))
-        limits = [("slt", least)] * (least > low)
-        limits += [("ugt" if is_unsigned else "sgt", most)] * (most < high)
+        limits = [("slt", least)] if least > low else []
+        limits += [("ugt" if is_unsigned else "sgt", most)] if most < high else []
         for predicate, number in limits:
             limit = ir.Value.integer(source, number)
             limit = limit if value.type == source else ir.Value(value.type, f"splat ({limit})")
@@ -88,7 +88,7 @@ def _range(bits: int, is_unsigned: bool) -> tuple[int, int]:
 def _call(
     old: ir.Instruction, name: str, arguments: Sequence[ir.Value], parameters: str = ""
 ) -> ir.Value:
-    """Of another builtin. `parameters` are mangled; by default, from the arguments' types."""
+    """Calls another builtin. `parameters` are mangled; by default, from the arguments' types."""
     module = old.function.module
     parameters = parameters or "".join(mangling.code_of(each.type) for each in arguments)
     head = f"spir_func {old.type} @_Z{len(name)}{name}{parameters}"

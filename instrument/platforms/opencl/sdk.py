@@ -22,8 +22,10 @@ _WORKER = [sys.executable, "-P", "-S", str(Path(__file__).with_name("worker.py")
 
 @dataclass(frozen=True)
 class Device:
+    """This is an OpenCL device, with the loader through which it was found."""
+
     loader: str
-    """A path, or the name by which the system finds its own."""
+    """This is a path, or the name by which the system finds its own."""
     index: int
     platform: str
     platform_version: str
@@ -37,7 +39,7 @@ class Device:
 
     @property
     def identity(self) -> bytes:
-        """Whose binaries it takes, as runtime/opencl/library.cpp spells it."""
+        """This says whose binaries it takes, as runtime/opencl/library.cpp spells it."""
         parts = self.platform, self.platform_version, self.name, self.driver_version
         return os.fsencode("\n".join(parts))
 
@@ -52,20 +54,20 @@ class Device:
         return cache.obtain(cache.digest("opencl binary", self.identity, spirv), make).data
 
     def host_flags(self) -> list[str]:
-        """With which a host program finds OpenCL's headers, and this device's loader."""
+        """Returns the flags with which a host program finds OpenCL's headers and this loader."""
         folder = Path(self.loader).parent if os.path.isabs(self.loader) else None
         places = [*([folder.parent / "include"] if folder else []), Path("/usr/include")]
         headers = next((each for each in places if (each / "CL" / "cl.h").exists()), None)
         if not headers:
             mend = "install OpenCL's headers (on Debian or Ubuntu: apt install opencl-headers)"
             headers = conda.obtain("opencl-headers", ["opencl-headers"], mend) / "include"
-        flags = [f"-I{headers}"] * (headers != places[-1])
+        flags = [f"-I{headers}"] if headers != places[-1] else []
         flags += [f"-L{folder}", f"-Wl,-rpath,{folder}"] if folder else []
         return [*flags, f"-l:{Path(self.loader).name}"]
 
 
 def find_device(wanted: str = "", *, only_cpu: bool = False, install: bool = True) -> Device:
-    """The first GPU, or else the first device, that has `wanted` in its or its platform's name."""
+    """Returns the first GPU, or else device, with `wanted` in its or its platform's name."""
     seen: list[Device] = []
     for loader in _loaders(install):
         devices = _list(loader)
@@ -79,10 +81,11 @@ def find_device(wanted: str = "", *, only_cpu: bool = False, install: bool = Tru
         ]
         if fitting:
             return min(fitting, key=lambda each: each.kind != "gpu")
-    found = "".join(f"\n  {each}{', without SPIR-V' * (not each.takes_spirv)}" for each in seen)
-    which = f" matches {wanted!r} and" * bool(wanted)
+    found = "".join(f"\n  {each}{'' if each.takes_spirv else ', without SPIR-V'}" for each in seen)
+    kind = "CPU device" if only_cpu else "device"
+    which = f" matches {wanted!r} and" if wanted else ""
     raise InstrumentError(
-        f"no OpenCL {'CPU ' * only_cpu}device{which} takes SPIR-V{found and '; there are:'}{found}",
+        f"no OpenCL {kind}{which} takes SPIR-V{found and '; there are:'}{found}",
         "give part of one's name to --opencl-device" if wanted and seen else _MEND,
     )
 

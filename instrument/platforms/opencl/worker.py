@@ -17,7 +17,7 @@ _TYPE, _NAME, _DRIVER_VERSION, _IL_VERSION = 0x1000, 0x102B, 0x102D, 0x105B
 _BINARY_SIZES, _BINARIES, _BUILD_LOG = 0x1165, 0x1166, 0x1183
 _CPU, _GPU, _ALL_TYPES = 2, 4, 0xFFFFFFFF
 BUILD_OPTIONS = ("", "-cl-std=CL3.0")
-"""To try in turn: Intel's runtime has the builtins of OpenCL C 2.0 only if it is asked."""
+"""These are tried in turn: Intel's runtime has OpenCL C 2.0's builtins only if it is asked."""
 
 
 def _ask(function: Any, *question: object) -> bytes:

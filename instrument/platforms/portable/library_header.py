@@ -1,4 +1,4 @@
-"""The C header that goes beside a library of kernels: `NAME.h` for `libNAME.so`."""
+"""Names the C header that goes beside a library of kernels: `NAME.h` for `libNAME.so`."""
 
 from __future__ import annotations
 
@@ -27,6 +27,6 @@ def place(library: Path) -> Path:
 
 
 def prefix(header: Path) -> str:
-    """What the names of the library's functions start with."""
+    """Returns what the names of the library's functions start with."""
     name = re.sub(r"\W", "_", header.stem, flags=re.ASCII)
     return name if name[:1].isalpha() else f"kernels{name}"

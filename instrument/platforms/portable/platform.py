@@ -1,4 +1,4 @@
-"""What the platforms share whose host code we do not compile. See docs/targets.md."""
+"""Defines what the platforms share whose host code we do not compile. See docs/targets.md."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from instrument.toolchain.clang import find_clang
 
 
 class PortablePlatform(Platform):
-    """Its hooks are compiled as HIP, which gives `__device__` and generic pointers anywhere."""
+    """A portable platform compiles hooks as HIP, for `__device__` and generic pointers."""
 
     def recipe(self, plugins: Sequence[Pass], results: Path | None = None) -> Recipe:
         """Refuses the tools that do not work here."""

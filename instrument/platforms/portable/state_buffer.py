@@ -1,4 +1,4 @@
-"""Two ways to tell hooks where their state is, on targets that keep it all in one buffer.
+"""Tells hooks where their state is, on platforms that keep it all in one buffer.
 
 Hooks call `ACCESSOR`, which nothing defines until one of these has run.
 """
@@ -25,7 +25,7 @@ _DESCRIPTIONS = {
 
 
 def pass_as_argument(module: ir.Module) -> None:
-    """Every kernel takes it last, and hands it to the functions that need it."""
+    """Makes every kernel take it last, and hand it to the functions that need it."""
     calls = CallGraph(module)
     users = calls.reaching(lambda each: each.is_kernel or ACCESSOR in calls.mentions[each])
     needing = {each.name for each in users}

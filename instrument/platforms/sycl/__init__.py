@@ -1,1 +1,1 @@
-"""SYCL, through Intel's DPC++. See docs/sycl.md."""
+"""This is SYCL, through Intel's DPC++. See docs/sycl.md."""

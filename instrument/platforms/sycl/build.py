@@ -1,4 +1,4 @@
-"""Our part in the link of a SYCL program: instrumenting its device code, and adding the runtime."""
+"""Takes our part in the link of a SYCL program: instruments it, and adds the runtime."""
 
 from __future__ import annotations
 

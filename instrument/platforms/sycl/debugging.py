@@ -17,7 +17,7 @@ _MEETINGS = ("__spirv_ControlBarrier", "__spirv_Group", "__spirv_Subgroup")
 
 
 def prepare(module: ir.Module, job: Job) -> None:
-    """Before tools, and after `mark_captures`."""
+    """Readies debug records for the tools. It follows `mark_captures`."""
     for function in module.definitions if module.is_debuggable else ():
         for instruction in function.instructions:
             if records := instruction.debug_records:
@@ -29,7 +29,10 @@ def prepare(module: ir.Module, job: Job) -> None:
 
 
 def _plain(record: str, function: ir.Function) -> str:
-    """LLVM can follow a variable into registers only if it is declared at its own address."""
+    """Returns a debug record in its plainest form.
+
+    LLVM can follow a variable into registers only if it is declared at its own address.
+    """
     if not record.lstrip().startswith("#dbg_declare("):
         return record
     kind, (place, variable, expression, location) = parse_record(record)
@@ -63,7 +66,7 @@ def finish(module: ir.Module, job: Job) -> None:
 
 
 def _shows_opaque_value(instruction: ir.Instruction) -> bool:
-    """A store that was added for gdb, of an event or the like. It crashes the device's compiler."""
+    """Recognises a store for gdb of an event or the like, which crashes the device's compiler."""
     is_added = instruction.opcode == "store" and "volatile" in instruction.flags
     return is_added and str(instruction.element_type).startswith("target(")
 

@@ -1,4 +1,4 @@
-"""SYCL as a platform. It takes the device code of a whole program, as DPC++ links it."""
+"""Defines SYCL as a platform. It takes a whole program's device code, as DPC++ links it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from instrument.platforms.portable import state_buffer
 from instrument.platforms.sycl import debugging
 
 AS_WRITTEN = "instrument-as-written"
-"""An attribute of the functions that we compiled, which have lines and are not optimised."""
+"""This attribute marks the functions that we compiled: with lines, and not optimised."""
 
 _VARIABLE = "__instrument_binding"  # a `Binding`, of runtime/sycl/launcher.cpp
 _VIRTUAL = '"indirectly-callable"'
@@ -24,7 +24,7 @@ _HOST_ACCESS, _READ_AND_WRITE = 6147, 2  # a decoration of SPIR-V, and its opera
 
 
 class SyclPlatform(SpirPlatform):
-    """Its image is IR that DPC++ takes back, and lowers itself."""
+    """SYCL's image is IR, which DPC++ takes back and lowers itself."""
 
     name = "sycl"
 
@@ -45,7 +45,7 @@ class SyclPlatform(SpirPlatform):
         super().before_tools(module, job, has_tools=has_tools)
 
     def bind_state(self, module: ir.Module) -> None:
-        """It goes through a variable, since host code already knows the kernels' arguments."""
+        """Binds the state to a variable, since host code already knows the kernels' arguments."""
         decoration = module.metadata.add(
             f'!{{i32 {_HOST_ACCESS}, i32 {_READ_AND_WRITE}, !"{_VARIABLE}"}}'
         )
@@ -72,7 +72,7 @@ class SyclPlatform(SpirPlatform):
             module.erase(accessor)
 
     def check_defined(self, module: ir.Module, job: Job, elsewhere: Container[str]) -> None:
-        """DPC++ does that, and knows what its runtime adds."""
+        """Leaves this to DPC++, which knows what its runtime adds."""
 
     def lower(self, code: Sequence[DeviceCode], job: Job) -> bytes:
         module = ir.Module(code[0].text)
@@ -81,6 +81,9 @@ class SyclPlatform(SpirPlatform):
 
 
 def _release_functions(module: ir.Module) -> None:
-    """DPC++ lists them to draw them from archives. Once inlined, they would stay as dead copies."""
+    """Takes functions off `llvm.used`.
+
+    DPC++ lists them to draw them from archives. Once inlined, they would stay as dead copies.
+    """
     helpers = {function.name for function in module.functions if not function.is_kernel}
     used_lists.release(module, helpers, ["llvm.used"])

@@ -23,6 +23,8 @@ _MEND = f"install Intel's oneAPI DPC++ {RELEASE}, and set INSTRUMENT_DPCPP to it
 
 @dataclass(frozen=True)
 class Dpcpp:
+    """This is an installation of DPC++."""
+
     path: Path
     version: str
 

@@ -1,4 +1,4 @@
-"""CUDA C++, and plain C and C++, through clang."""
+"""Translates CUDA C++, and plain C and C++, through clang."""
 
 from __future__ import annotations
 
@@ -67,13 +67,16 @@ def device_ir(job: Job, arch: str, *, for_tools: bool) -> Translation:
 
 
 def described_device_ir(job: Job, arch: str) -> Translation:
-    """For its debug information alone, which has the C++ types that IR lacks."""
+    """Returns IR for its debug information alone, which has the C++ types that IR lacks."""
     options = [*device_options(job, arch), "-O1", "-w", "-g", "--cuda-noopt-device-debug"]
     return translate_source(job, [*options, "-fstandalone-debug"], f"{job.source} for the device")
 
 
 def host_ir(job: Job) -> Translation:
-    """For CUDA, it registers a placeholder for the fatbin, so both sides compile at once."""
+    """Returns the host side's IR.
+
+    For CUDA, it registers a placeholder for the fatbin, so both sides compile at once.
+    """
     options = [*host_options(job), "-Xclang", "-disable-O0-optnone"]
     options += ["-g" if job.flags.debug else "-gline-tables-only"]
     if is_cuda(job):
@@ -83,7 +86,10 @@ def host_ir(job: Job) -> Translation:
 
 
 def preprocess(job: Job) -> Translation:
-    """The text is that of the device's side, as from nvcc; the headers are those of both."""
+    """Preprocesses a source.
+
+    The text is that of the device's side, as from nvcc; the headers are those of both.
+    """
     sides = [host_options(job), *([device_options(job, job.archs[-1])] if is_cuda(job) else [])]
     dependencies = []
     with tempfile.TemporaryDirectory() as name:
@@ -100,12 +106,13 @@ def preprocess(job: Job) -> Translation:
 def device_options(job: Job, arch: str) -> list[str]:
     options = [*_cuda_options(arch), "--cuda-device-only", *_arch_list(job)]
     options += [*_feature_macros(arch), *leniency.DEVICE_OPTIONS, *_user_flags(job)]
-    return [*options, *job.flags.device, *[f"-D{openmp.VERSION}"] * job.flags.openmp]
+    return [*options, *job.flags.device, *([f"-D{openmp.VERSION}"] if job.flags.openmp else [])]
 
 
 def host_options(job: Job) -> list[str]:
     options = [f"-O{job.flags.host_level}", "-fPIC", *_user_flags(job), *job.flags.host]
-    options += openmp.HOST_OPTIONS * job.flags.openmp
+    if job.flags.openmp:
+        options += openmp.HOST_OPTIONS
     if is_cuda(job):
         options = ["--cuda-host-only", *_arch_list(job), *options]
         return [*_cuda_options(job.archs[0]), *options]
@@ -131,7 +138,7 @@ def host_object(job: Job, text: str) -> bytes:
 
 
 def library_ir(source: str, arch: str, options: Sequence[str], what: str) -> Translation:
-    """IR for hook code given as text, with no debug information, so it takes its caller's."""
+    """Compiles hook code given as text. With no debug information, it takes its caller's."""
     options = [*_cuda_options(arch), "--cuda-device-only", "-O2", *options]
     translation = _translate(source, options, what)
     return replace(translation, text=maths.use_libdevice(translation.text))
@@ -172,19 +179,25 @@ def _cuda_options(arch: str) -> list[str]:
 
 
 def _arch_list(job: Job) -> list[str]:
-    """Thrust names its namespace after this list, so every side must be given the same."""
+    """Defines the list of architectures.
+
+    Thrust names its namespace after this list, so every side must be given the same.
+    """
     numbers = ",".join(f"{number}0" for number in sorted(set(map(arch_number, job.archs))))
-    return ["-U__CUDA_ARCH_LIST__", f"-D__CUDA_ARCH_LIST__={numbers}"] * ("," in numbers)
+    return ["-U__CUDA_ARCH_LIST__", f"-D__CUDA_ARCH_LIST__={numbers}"] if "," in numbers else []
 
 
 def _feature_macros(arch: str) -> list[str]:
-    """clang lacks these, and knows a family such as `sm_100f` only as `sm_100`."""
+    """Defines nvcc's macros for an architecture's suffix.
+
+    clang lacks these, and knows a family such as `sm_100f` only as `sm_100`.
+    """
     names = {"a": ("SPECIFIC", "FAMILY_SPECIFIC"), "f": ("FAMILY_SPECIFIC",)}.get(arch[-1], ())
     return [f"-D__CUDA_ARCH_{name}__={arch_number(arch)}0" for name in names]
 
 
 def may_replace_headers(flags: Flags) -> bool:
-    """Whether the user's own headers could take the place of those that are precompiled."""
+    """Says whether the user's own headers could take the place of those that are precompiled."""
     given = (*flags.compiler, *flags.host, *flags.device)
     return any(flag.startswith(("-I", "-i")) for flag in given) or any(search_paths())
 
@@ -201,7 +214,7 @@ def _translate(
     options: Sequence[str],
     what: str,
 ) -> Translation:
-    """Cached, since it is most of a build and is the same whichever tools are chosen."""
+    """Runs clang. It is cached, as most of a build, and the same whichever tools are chosen."""
     is_file = isinstance(source, Path)
     command = [*find_clang().command, *options, "-S", "-emit-llvm"]
     command += ["-Xclang", "-disable-llvm-passes", "-MD", "-MT", "x", source if is_file else "-"]

@@ -1,4 +1,4 @@
-"""The attributes of nvcc's kernels that clang lacks, or accepts and drops.
+"""Supplies the attributes of nvcc's kernels that clang lacks, or accepts and drops.
 
 nvcc_dialect.h spells each as an annotation, which becomes the attribute that LLVM's back end reads.
 """
@@ -17,7 +17,7 @@ _FIRST_WITH_CLUSTERS = 90
 
 
 def apply(text: str, architecture: int) -> str:
-    """`architecture` is a number such as 90."""
+    """Turns the dialect's annotations into attributes. `architecture` is a number such as 90."""
     if _PREFIX not in text:
         return text
     module = ir.Module(text)
@@ -45,7 +45,10 @@ def apply(text: str, architecture: int) -> str:
 
 
 def refuse_block_sizes(module: ir.Module, where: str) -> None:
-    """The launch of such a kernel does not say how many threads it starts."""
+    """Refuses a kernel with `__block_size__`.
+
+    The launch of such a kernel does not say how many threads it starts.
+    """
     for kernel in module.kernels:
         if _BLOCKS_ARE_CLUSTERS in kernel.attributes:
             raise InstrumentError(
@@ -55,7 +58,7 @@ def refuse_block_sizes(module: ir.Module, where: str) -> None:
 
 
 def _held_by(module: ir.Module, pointer: ir.Value) -> ir.Variable | None:
-    """The pointer may be cast from another address space."""
+    """Returns the variable that a pointer leads to. It may be cast from another address space."""
     return next((module.variable(name[1:]) for name in symbols_in(pointer.text, "@")), None)
 
 

@@ -1,4 +1,4 @@
-"""The headers that a compilation looked for and did not find. A cached one rests on them too."""
+"""Lists the headers that a compilation sought in vain. A cached one rests on them too."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _MACRO = re.compile(rb"define[ \t]+\w+[ \t]" + _NAME)
 
 
 def search_paths() -> list[str | None]:
-    """The part of the environment that decides which headers clang finds."""
+    """Returns the part of the environment that decides which headers clang finds."""
     return [os.environ.get(name) for name in _SEARCH_PATHS]
 
 
 def absent(options: Sequence[str], used: Sequence[Path], fixed: Sequence[Path]) -> list[Path]:
-    """Where a new file would hide one that was `used`, or would satisfy a `__has_include`.
+    """Lists where a new file would hide one that was `used`, or would satisfy a `__has_include`.
 
     Nobody is expected to add files to the `fixed` folders, which are the toolchain's.
     """
@@ -40,7 +40,7 @@ def absent(options: Sequence[str], used: Sequence[Path], fixed: Sequence[Path]) 
         is_own = not str(path).startswith(unchanging)
         asked = _QUERY.findall(text) if b"has_inc" in text or b"HAS_INC" in text else []
         asked += in_macros if is_own and (b"", b"") in asked else []
-        read = _INCLUDE.findall(text) + in_macros * is_own
+        read = _INCLUDE.findall(text) + (in_macros if is_own else [])
         read = [each for each in read if os.path.basename(os.fsdecode(each[1])) in file_names]
         for names, found in ((included, read), (queried, asked)):
             for bracket, name in ((bracket, os.fsdecode(name)) for bracket, name in found if name):

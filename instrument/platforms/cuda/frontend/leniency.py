@@ -28,7 +28,10 @@ def apply(text: str) -> str:
 
 
 def let_types_alias(module: ir.Module) -> None:
-    """nvcc lets memory be written as one type and read as another. Tools read the tags first."""
+    """Drops type-based alias tags.
+
+    nvcc lets memory be written as one type and read as another. Tools read the tags first.
+    """
     for function in module.definitions:
         untagged, count = _TYPE_TAG.subn("", str(function))
         if count:
@@ -63,9 +66,9 @@ def _store_shared_addresses(text: str) -> str:
 def _store(
     builder: ir.Builder, value: ir.Value, address: ir.Value, is_packed: bool = False
 ) -> None:
-    """Member by member, so that each pointer can be followed."""
+    """Stores a constant member by member, so that each pointer can be followed."""
     if value.text[0] not in "[{<":
-        builder.emit(f"store {value}, {address}" + ", align 1" * is_packed)
+        builder.emit(f"store {value}, {address}" + (", align 1" if is_packed else ""))
         return
     for index, member in enumerate(ir.elements(value)):
         offset = builder.module.layout.member(value.type, index)[1]

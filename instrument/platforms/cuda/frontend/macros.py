@@ -41,5 +41,8 @@ def defer(flags: Sequence[str]) -> list[str]:
 
 
 def without_header(dependencies: Iterable[Path]) -> list[Path]:
-    """Its name follows from its content, and Make must not miss it when the cache is emptied."""
+    """Leaves our header of macros out of a list of dependencies.
+
+    Its name follows from its content, and Make must not miss it when the cache is emptied.
+    """
     return [each for each in dependencies if not each.name.endswith(_SUFFIX)]

@@ -1,4 +1,4 @@
-"""`__managed__` variables, which clang lacks.
+"""Supplies `__managed__` variables, which clang lacks.
 
 nvcc_dialect.h makes each a `__device__` variable in a section that marks it. As with nvcc, the host
 then reaches it through a pointer that the CUDA runtime sets when it loads the module.
@@ -61,7 +61,10 @@ def _used_as_constant(module: ir.Module, variable: ir.Variable, user: str) -> In
 
 
 def _register(call: ir.Instruction, variable: ir.Variable, accessor: str) -> None:
-    """The plain registration stays, since tools find a variable by it."""
+    """Registers a managed variable.
+
+    The plain registration stays, since tools find a variable by it.
+    """
     module = call.function.module
     address, loader = (
         module.add_variable(f'@"{accessor}.{part}" = internal global ptr null').value
@@ -99,7 +102,7 @@ done:
 
 
 def _redirect(instruction: ir.Instruction, variable: ir.Variable, accessor: str) -> None:
-    """Compute each operand that rests on the variable's address from where it now is."""
+    """Computes each operand that rests on the variable's address from where it now is."""
 
     def computed(value: ir.Value, builder: ir.Builder) -> ir.Value:
         if value.text == variable.value.text:

@@ -50,11 +50,11 @@ def use_libdevice(text: str) -> str:
 
 
 def _name(stem: str, real: ir.Type) -> str:
-    return f"__nv_{stem}{'f' * (real == ir.FLOAT)}"
+    return f"__nv_{stem}{'f' if real == ir.FLOAT else ''}"
 
 
 def _stand_in(declared: ir.Function, stem: str) -> ir.Function | None:
-    """A function of the same type; None if libdevice has none for its kind of number."""
+    """Returns a function of the same type, unless libdevice has none for its kind of number."""
     module, type = declared.module, declared.type
     real = next((each for each in (*type.parameters, type.result) if each in _REALS), None)
     if not real:

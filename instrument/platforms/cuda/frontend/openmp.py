@@ -1,4 +1,4 @@
-"""OpenMP on g++'s library, as with nvcc, so that a program has one pool of threads.
+"""Runs openMP on g++'s library, as with nvcc, so that a program has one pool of threads.
 
 clang can only emit calls to LLVM's library; runtime/openmp turns those into calls to g++'s.
 """
@@ -19,7 +19,7 @@ HOST_OPTIONS = ["-fopenmp=libomp", "-U_OPENMP", f"-D{VERSION}"]
 
 @cache.per_environment
 def header_folders() -> list[Path]:
-    """A folder with g++'s omp.h, if it has one, and none of the other headers beside that."""
+    """Returns a folder with g++'s omp.h, if it has one, and none of the headers beside that."""
     folder = cache.directory("openmp", cache.digest(cache.identify_program(find_host_compiler())))
     link = folder / "omp.h"
     if not link.exists():
@@ -31,6 +31,9 @@ def header_folders() -> list[Path]:
 
 
 def with_runtime(code: bytes) -> bytes:
-    """Its definitions are weak, so that each object can carry them."""
+    """Adds the adapter to an object.
+
+    Its definitions are weak, so that each object can carry them.
+    """
     adapter = host_runtime.compile(RUNTIME / "openmp" / "adapter.cpp")
     return native.merge([code, adapter.data])

@@ -1,4 +1,4 @@
-"""CUDA's headers, parsed once: they take clang many times longer than a small kernel does."""
+"""Precompiles CUDA's headers, which take clang many times longer than a small kernel does."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NOT_FOR_HEADERS = ("-I", "-iquote", "-fdebug-compilation-dir=", "-cuid=")
 def options_to_use(
     clang: Sequence[str | Path], options: Sequence[str], text: str = ""
 ) -> list[str]:
-    """What to add to a compilation with these options. `text` follows CUDA's headers."""
+    """Returns what to add to a compilation with these options. `text` follows CUDA's headers."""
     shared = (*_for_headers(options), *(options_to_use(clang, options) if text else ()))
     if not (file := _obtain(tuple(clang), shared, text)).exists():  # the cache was emptied
         _obtain.cache_clear()
@@ -39,7 +39,7 @@ def _for_headers(options: Sequence[str]) -> Iterator[str]:
 
 @functools.cache
 def _obtain(clang: tuple[str | Path, ...], options: tuple[str, ...], text: str) -> Path:
-    """The headers are checked for changes once in each process."""
+    """Returns a precompiled header. The headers are checked for changes once in each process."""
     folder = cache.directory("products")
     source = folder / f"{cache.digest(text)}.h" if text else Path("/dev/null")
     if text:  # clang looks for it whenever the result is used

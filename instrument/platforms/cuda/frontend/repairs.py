@@ -25,27 +25,29 @@ _UNROLL = re.compile(r"#[ \t]*pragma[ \t]+unroll\b[^\r\n]*")
 _DEVICE_SHARED = re.compile(r"__device__\s+__shared__|__shared__\s+__device__")
 
 Edit = tuple[int, int, str]
-"""The start and end of some text, and what replaces it."""
+"""An edit is the start and end of some text, and what replaces it."""
 
 
 @dataclass(frozen=True)
 class Complaint:
+    """A complaint is one of clang's errors, with the text that it points into."""
+
     message: str
     text: str
-    """The file, with one character for each byte."""
+    """This is the file, with one character for each byte."""
     code: str
-    """The same, with comments and the insides of literals blanked."""
+    """This is the same, with comments and the insides of literals blanked."""
     position: int
 
     @property
     def line(self) -> tuple[int, int]:
-        """Where its line starts and ends."""
+        """Returns where its line starts and ends."""
         end = self.code.find("\n", self.position)
         return self.code.rfind("\n", 0, self.position) + 1, len(self.code) if end < 0 else end
 
 
 def repair(diagnostics: str, repaired: dict[str, bytes]) -> bool:
-    """Mend what can be, in `repaired`, which maps files to their text. Was there anything?"""
+    """Mends what can be, in `repaired`, which maps files to their text. Says whether it did."""
     files: dict[str, list[tuple[str, int, int]]] = {}
     message = ""
     for file, line, column, severity, said in _DIAGNOSTIC.findall(diagnostics):
@@ -62,7 +64,7 @@ def repair(diagnostics: str, repaired: dict[str, bytes]) -> bool:
 
 
 def repair_text(content: bytes, places: list[tuple[str, int, int]]) -> bytes:
-    """Each place is an error's message, line and column."""
+    """Mends one file. Each place is an error's message, line and column."""
     text = content.decode("latin-1")
     code = _NOT_CODE.sub(lambda found: re.sub(".", " ", found[0]), text)
     starts = [0, *(found.end() for found in re.finditer(r"\r\n?|\n", text))]
