@@ -24,7 +24,7 @@ _UPDATES = {
 
 
 @dataclass(frozen=True)
-class Type:
+class PtxType:
     """A type modifier, such as `u32` or `f16x2`."""
 
     element: str
@@ -55,9 +55,9 @@ _ELEMENT_BITS = {
     "tf32": 32,
     "f64": 64,
 }
-TYPES = {name: Type(name, bits) for name, bits in _ELEMENT_BITS.items()}
-TYPES |= {f"{name}x2": Type(name, 16, 2) for name in ("f16", "bf16", "s16", "u16")}
-TYPES |= {f"{name}x2": Type(name, 8, 2) for name in ("e4m3", "e5m2")}
+TYPES = {name: PtxType(name, bits) for name, bits in _ELEMENT_BITS.items()}
+TYPES |= {f"{name}x2": PtxType(name, 16, 2) for name in ("f16", "bf16", "s16", "u16")}
+TYPES |= {f"{name}x2": PtxType(name, 8, 2) for name in ("e4m3", "e5m2")}
 PRED, U32, U64 = TYPES["pred"], TYPES["u32"], TYPES["u64"]
 
 
@@ -153,7 +153,7 @@ def destinations(operation: Operation) -> tuple[Operand, ...]:
     return first[0].items if isinstance(first[0], Group) else first
 
 
-def types(operation: Operation) -> list[Type]:
+def types(operation: Operation) -> list[PtxType]:
     """Returns the types that it names, of which the last is that of the sources."""
     return [TYPES[name] for name in operation.modifiers if name in TYPES]
 

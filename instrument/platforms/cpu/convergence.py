@@ -14,8 +14,9 @@ from instrument import ir
 from instrument.analysis import roots
 from instrument.analysis.calls import CallGraph, is_cold
 from instrument.platforms.cpu import abi
-from instrument.platforms.cpu.emitter import Emitter, Word
+from instrument.platforms.cpu.emitter import CpuEmitter
 from instrument.platforms.cpu.ptx_threads import active_lanes
+from instrument.ptx.emitter import Word
 
 _CONVERGE = abi.RUNTIME_PREFIX + "converge"
 _WORD_BYTES = 4
@@ -27,7 +28,7 @@ def keep_volatile_shared_accesses_in_step(function: ir.Function) -> None:
         if access.opcode in ("load", "store") and "volatile" in access.flags:
             pointer = access.operands[-1]
             if any(_may_be_shared(function, root) for root in roots(function, pointer)):
-                code = Emitter.before(access)
+                code = CpuEmitter.before(access)
                 with code.when(code.is_shared(code.word(pointer))):
                     active_lanes(code)
 
@@ -73,13 +74,13 @@ def _track(
             loop = loop.parent
 
     counted = {loop for point in frequent for loop in loops_around(point.block)}
-    code = Emitter(ir.Builder.at_start(flow.entry))
+    code = CpuEmitter(ir.Builder.at_start(flow.entry))
     base = code.get(abi.POSITION_END)
 
-    def slot(code: Emitter, index: int) -> ir.Value:
+    def slot(code: CpuEmitter, index: int) -> ir.Value:
         return code.builder.offset(base.value, index * _WORD_BYTES)
 
-    def store(code: Emitter, index: int, word: Word) -> None:
+    def store(code: CpuEmitter, index: int, word: Word) -> None:
         code.builder.store(word.value, slot(code, index))
 
     store(code, 0, code.integer(0))
@@ -88,7 +89,7 @@ def _track(
         loops = [loop for loop in loops_around(block) if loop in counted]
         level = 2 * len(loops)
         if loops and loops[0].header is block:
-            code = Emitter(ir.Builder.at_start(block))
+            code = CpuEmitter(ir.Builder.at_start(block))
             header = code.integer(next(numbers))
             last, trips = (
                 code.word(code.builder.load(ir.I32, slot(code, level - back))) for back in (2, 1)
@@ -97,7 +98,7 @@ def _track(
             store(code, level - 1, last.compare("eq", header).choose(trips + 1, 0))
             store(code, level, code.integer(0))
         for point in filter(tracked.__contains__, block.instructions):
-            code = Emitter.before(point)
+            code = CpuEmitter.before(point)
             store(code, level, code.integer(next(numbers)))
             code.set(abi.POSITION_END, code.word(slot(code, level + 1)))
-            Emitter(ir.Builder.after(point)).set(abi.POSITION_END, base)
+            CpuEmitter(ir.Builder.after(point)).set(abi.POSITION_END, base)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from instrument import ir
 from instrument.platforms.cpu import abi
-from instrument.platforms.cpu.emitter import Emitter
+from instrument.platforms.cpu.emitter import CpuEmitter
 
 _BUILT_IN = {"threadIdx": "tid", "blockIdx": "ctaid", "blockDim": "ntid", "gridDim": "nctaid"}
 
@@ -64,7 +64,7 @@ def describe_thread(module: ir.Module, shared_offsets: Mapping[str, int]) -> Non
             if i.is_call and not (i.callee or "").startswith("llvm.")
         )
         for builder in [ir.Builder.at_start(function.blocks[0]), *map(ir.Builder.after, calls)]:
-            builder.emit(f"store volatile {Emitter(builder).thread()}, {view.value}")
+            builder.emit(f"store volatile {CpuEmitter(builder).thread()}, {view.value}")
 
 
 def _list_variables(module: ir.Module, unit: str, more: list[str]) -> None:

@@ -1,14 +1,12 @@
-"""Writes native IR: arithmetic as Python expressions, and access to the running thread."""
+"""Writes native IR that reaches the running thread and the CPU runtime."""
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-
 from instrument import ir
 from instrument.platforms.cpu import abi
+from instrument.ptx.emitter import Emitter, Unsupported, Word
+from instrument.ptx.integer import INTEGER
+from instrument.ptx.translation import PtxInstruction, Semantics
 
 # Runtime functions that only compute, so a kernel that calls them can still run as a loop.
 PURE_FUNCTIONS = frozenset(
@@ -18,156 +16,38 @@ PURE_FUNCTIONS = frozenset(
         "find_nth_set",
     )
 )
+_REGISTER_FIELDS = {
+    **abi.GEOMETRY,
+    "smid": abi.WORKER,
+    "gridid": abi.GRID_ID,
+    "dynamic_smem_size": abi.DYNAMIC_SHARED_BYTES,
+    "total_smem_size": abi.TOTAL_SHARED_BYTES,
+    # Every cluster is one block.
+    **{f"clusterid.{axis}": abi.GEOMETRY[f"ctaid.{axis}"] for axis in "xyz"},
+    **{f"nclusterid.{axis}": abi.GEOMETRY[f"nctaid.{axis}"] for axis in "xyz"},
+}
+_CONSTANT_REGISTERS = {
+    "WARP_SZ": abi.WARP_SIZE,
+    "warpsize": abi.WARP_SIZE,
+    "nwarpid": 64,
+    "nsmid": abi.MAX_WORKERS,
+    "envreg0": 0,
+    "is_explicit_cluster": 0,
+    "cluster_ctarank": 0,
+    "cluster_nctarank": 1,
+    **{f"cluster_ctaid.{axis}": 0 for axis in "xyz"},
+    **{f"cluster_nctaid.{axis}": 1 for axis in "xyz"},
+    "reserved_smem_offset_begin": 0,
+    "reserved_smem_offset_0": 0,
+    "reserved_smem_offset_1": 64,
+    "reserved_smem_offset_end": abi.RESERVED_SHARED_BYTES,
+    "reserved_smem_offset_cap": abi.RESERVED_SHARED_BYTES,
+}
+_CLOCKS = ("clock", "clock64", "clock_hi", "globaltimer", "globaltimer_lo", "globaltimer_hi")
 
 
-class Unsupported(Exception):
-    """Something that the CPU device lacks. It is reported if a thread ever reaches it."""
-
-
-@dataclass(frozen=True)
-class Word:
-    """An integer or real value. Operators emit instructions; `>>` is the logical shift."""
-
-    code: Emitter
-    value: ir.Value
-
-    @property
-    def type(self) -> ir.Type:
-        return self.value.type
-
-    @property
-    def bits(self) -> int:
-        return self.code.module.layout.bits(self.type)
-
-    @property
-    def _is_real(self) -> bool:
-        return isinstance(self.type, ir.FloatType)
-
-    def like(self, other: Word | float) -> Word:
-        """`other`, which becomes a constant of this type if it is a number."""
-        if isinstance(other, Word):
-            return other
-        if not self._is_real:
-            return self.code.integer(int(other), self.bits)
-        return self.code.word(ir.Value(self.type, "0x" + struct.pack(">d", other).hex().upper()))
-
-    def apply(self, opcode: str, other: Word | float) -> Word:
-        return self.code.word(self.code.builder.binary(opcode, self.value, self.like(other).value))
-
-    def __add__(self, other: Word | float) -> Word:
-        return self.apply("fadd" if self._is_real else "add", other)
-
-    def __sub__(self, other: Word | float) -> Word:
-        return self.apply("fsub" if self._is_real else "sub", other)
-
-    def __mul__(self, other: Word | float) -> Word:
-        return self.apply("fmul" if self._is_real else "mul", other)
-
-    def __truediv__(self, other: Word | float) -> Word:
-        return self.apply("fdiv", other)
-
-    def __and__(self, other: Word | int) -> Word:
-        return self.apply("and", other)
-
-    def __or__(self, other: Word | int) -> Word:
-        return self.apply("or", other)
-
-    def __xor__(self, other: Word | int) -> Word:
-        return self.apply("xor", other)
-
-    def __lshift__(self, other: Word | int) -> Word:
-        return self.apply("shl", other)
-
-    def __rshift__(self, other: Word | int) -> Word:
-        return self.apply("lshr", other)
-
-    def __neg__(self) -> Word:
-        if not self._is_real:
-            return self.like(0) - self
-        return self.code.word(self.code.builder.emit(f"fneg {self.value}", self.type))
-
-    def __invert__(self) -> Word:
-        return self ^ -1
-
-    def compare(self, predicate: str, other: Word | float) -> Word:
-        opcode = "fcmp" if self._is_real else "icmp"
-        text = f"{opcode} {predicate} {self.value}, {self.like(other).value.text}"
-        return self.code.word(self.code.builder.emit(text, ir.I1))
-
-    def choose(self, if_true: Word, if_false: Word | float) -> Word:
-        chosen = self.code.builder.select(self.value, if_true.value, if_true.like(if_false).value)
-        return self.code.word(chosen)
-
-    def unless(self, condition: Word, instead: Word | float) -> Word:
-        return condition.choose(self.like(instead), self)
-
-    def cast(self, opcode: str, type: ir.Type) -> Word:
-        return self.code.word(self.code.builder.cast(opcode, self.value, type))
-
-    def resize(self, bits: int, signed: bool = False) -> Word:
-        opcode = "trunc" if bits < self.bits else "sext" if signed else "zext"
-        return self.cast(opcode, ir.IntType(bits))
-
-    def reinterpret(self, type: ir.Type) -> Word:
-        return self.code.word(self.code.builder.convert(self.value, type))
-
-    def as_integer(self) -> Word:
-        return self.reinterpret(ir.IntType(self.bits))
-
-    def intrinsic(self, name: str, *others: Word | float) -> Word:
-        """Call `llvm.NAME`, overloaded on this value's type."""
-        arguments = [self.value, *(self.like(other).value for other in others)]
-        suffix = type_suffix(self.type)
-        return self.code.word(self.code.builder.call(f"llvm.{name}.{suffix}", arguments, self.type))
-
-    def pieces(self, count: int) -> list[Word]:
-        """Its equal parts, lowest first."""
-        width = self.bits // count
-        return [(self >> width * i if i else self).resize(width) for i in range(count)]
-
-
-def join(pieces: list[Word]) -> Word:
-    """The opposite of `Word.pieces`."""
-    width = pieces[0].bits
-    whole = pieces[0].resize(width * len(pieces))
-    for index, piece in enumerate(pieces[1:], 1):
-        whole |= piece.resize(whole.bits) << width * index
-    return whole
-
-
-def type_suffix(type: ir.Type) -> str:
-    """A type as it is spelled in an overloaded intrinsic's name."""
-    if isinstance(type, ir.VectorType):
-        return f"v{type.count}{type_suffix(type.element)}"
-    if isinstance(type, ir.FloatType):
-        return "bf16" if type.spelling == "bfloat" else f"f{type.bits}"
-    return str(type)
-
-
-class Emitter:
-    def __init__(self, builder: ir.Builder) -> None:
-        self.builder = builder
-        self.module = builder.module
-
-    @classmethod
-    def before(cls, instruction: ir.Instruction) -> Emitter:
-        return cls(ir.Builder.before(instruction))
-
-    def word(self, value: ir.Value) -> Word:
-        return Word(self, value)
-
-    def integer(self, number: int, bits: int = 32) -> Word:
-        return self.word(ir.Value.integer(ir.IntType(bits), number))
-
-    @contextmanager
-    def when(self, condition: Word, *, likely: bool | None = None) -> Iterator[None]:
-        """What is emitted inside the `with` runs only if `condition` holds."""
-        outer = self.builder
-        with outer.when(condition.value, likely=likely) as self.builder:
-            try:
-                yield
-            finally:
-                self.builder = outer
+class CpuEmitter(Emitter):
+    """An emitter for the CPU device, where a thread's registers are in its `ThreadContext`."""
 
     def runtime(self, name: str, *arguments: Word | int, result: ir.Type = ir.VOID) -> Word:
         """Call a function of the CPU runtime; numbers are passed as 32 bits."""
@@ -217,6 +97,30 @@ class Emitter:
     def lane(self) -> Word:
         return self.fixed(abi.RANK) & abi.WARP_SIZE - 1
 
+    def special_register(self, written: str) -> Word:
+        name = written.lstrip("%")
+        if name in _REGISTER_FIELDS:
+            return self.fixed(_REGISTER_FIELDS[name])
+        if name in _CONSTANT_REGISTERS:
+            return self.integer(_CONSTANT_REGISTERS[name])
+        if name in _CLOCKS:
+            now = self.runtime("nanoseconds", result=ir.I64)
+            return now >> 32 if name.endswith("_hi") else now
+        if name in ("envreg1", "envreg2"):  # where cooperative groups look for the grid's barrier
+            workspace = self.fixed(abi.GRID_WORKSPACE)
+            return workspace >> 32 if name == "envreg1" else workspace & 0xFFFFFFFF
+        if name == "warpid":
+            return self.fixed(abi.RANK).apply("udiv", abi.WARP_SIZE)
+        if name == "laneid":
+            return self.lane()
+        if name.startswith("lanemask_"):
+            own = self.integer(1) << self.lane()
+            below = own - 1
+            masks = {"eq": own, "lt": below, "le": below | own, "ge": ~below, "gt": ~(below | own)}
+            if mask := masks.get(name.removeprefix("lanemask_")):
+                return mask
+        raise Unsupported(f"the PTX register {written}")
+
     # A pointer to shared memory is a real address. Only as an integer is it an offset in the
     # block's window, as on the GPU.
 
@@ -229,3 +133,8 @@ class Emitter:
 
     def is_shared(self, pointer: Word) -> Word:
         return self.shared_offset(pointer).compare("ult", abi.SHARED_WINDOW_BYTES)
+
+
+CpuInstruction = PtxInstruction[CpuEmitter]
+SEMANTICS = Semantics[CpuEmitter](INTEGER)
+"""The `ptx_*` modules add the instructions that need the runtime or the host's memory model."""

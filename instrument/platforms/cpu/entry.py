@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from instrument import ir
 from instrument.analysis.calls import CallGraph
 from instrument.platforms.cpu import abi
-from instrument.platforms.cpu.emitter import PURE_FUNCTIONS, Emitter
+from instrument.platforms.cpu.emitter import PURE_FUNCTIONS, CpuEmitter
 from instrument.platforms.cpu.shared_memory import round_up
 from instrument.ptx import intrinsics
 
@@ -56,7 +56,7 @@ def max_threads(kernel: ir.Function) -> int:
 
 def refuse_clusters(kernel: ir.Function) -> None:
     if (_volume(kernel, "nvvm.cluster_dim") or 1) > 1:
-        Emitter(ir.Builder.at_start(kernel.blocks[0])).fail_unsupported("__cluster_dims__")
+        CpuEmitter(ir.Builder.at_start(kernel.blocks[0])).fail_unsupported("__cluster_dims__")
 
 
 def _share_if_read_only(parameter: ir.Parameter) -> ir.Parameter:
@@ -116,7 +116,7 @@ def lower_geometry(kernel: ir.Function, *, as_parameters: bool) -> None:
             if as_parameters:
                 call.replace_with(added[name].value)
             else:
-                call.replace_with(Emitter.before(call).fixed(abi.GEOMETRY[name]).value)
+                call.replace_with(CpuEmitter.before(call).fixed(abi.GEOMETRY[name]).value)
     if as_parameters:
         parameters = (*kernel.parameters, *added.values())
         kernel.set_signature(replace(kernel.signature, parameters=parameters))
@@ -133,7 +133,7 @@ def add_entry(kernel: ir.Function, slots: list[Slot], *, runs_rows: bool) -> ir.
         f"{_debug_attachment(kernel, name)} {{\n  ret void\n}}"
     )
     buffer, thread, count = (parameter.value for parameter in entry.parameters)
-    code = Emitter.before(entry.blocks[0].terminator)
+    code = CpuEmitter.before(entry.blocks[0].terminator)
     builder = code.builder
     passed = tuple(map(_share_if_read_only, kernel.parameters))
     arguments = []

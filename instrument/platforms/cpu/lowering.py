@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from instrument import ir
 from instrument.platforms.cpu import abi, children
-from instrument.platforms.cpu.assembly import Program, Registers
-from instrument.platforms.cpu.emitter import Emitter, Unsupported
-from instrument.platforms.cpu.ptx_integer import divide, shift
+from instrument.platforms.cpu.emitter import SEMANTICS, CpuEmitter
 from instrument.platforms.cpu.ptx_real import to_integer
 from instrument.platforms.cpu.ptx_threads import active_lanes
 from instrument.ptx import intrinsics
 from instrument.ptx import syntax as ptx
+from instrument.ptx.emitter import Unsupported
+from instrument.ptx.integer import divide, shift
+from instrument.ptx.translation import RegisterFile, Translator
 
 _LIBRARY = {
     "vprintf": "vprintf",
@@ -36,7 +39,7 @@ def lower_library_calls(module: ir.Module) -> None:
         else:
             name = module.unused_name("cpu.missing")
             stand_in = module.add_function(f"define internal void @{name}() {{\n  ret void\n}}")
-            code = Emitter.before(stand_in.blocks[0].terminator)
+            code = CpuEmitter.before(stand_in.blocks[0].terminator)
             code.fail_unsupported(f"the device function {function.name}")
             stand_in.attributes = ["noinline", "optnone"]
         replacements[function.name] = stand_in.value.text
@@ -47,12 +50,8 @@ def lower_library_calls(module: ir.Module) -> None:
 def lower_function(function: ir.Function, *, keep_geometry: bool) -> None:
     """With `keep_geometry`, the intrinsics for `threadIdx` and its kin stay as they are."""
     instructions = list(function.instructions)
-    programs = {
-        instruction: _parse(assembly)
-        for instruction in instructions
-        if (assembly := instruction.assembly)
-    }
-    registers = Registers(programs.values())
+    statements = (each.assembly for each in instructions)
+    registers = RegisterFile(_parse(each) for each in statements if each)
     # Backwards, so that splitting a block has little to move.
     for instruction in reversed(instructions):
         if not instruction.is_call:
@@ -61,36 +60,27 @@ def lower_function(function: ir.Function, *, keep_geometry: bool) -> None:
         callee = instruction.callee or ""
         if keep_geometry and intrinsics.special_register(callee) in abi.GEOMETRY:
             continue
-        if instruction in programs or callee.startswith(intrinsics.PREFIX):
-            _lower_ptx(instruction, programs.get(instruction, ()), registers)
+        if instruction.assembly or callee.startswith(intrinsics.PREFIX):
+            _lower_ptx(instruction, registers)
         elif callee in ("llvm.trap", "llvm.debugtrap"):
-            Emitter.before(instruction).trap()
+            CpuEmitter.before(instruction).trap()
             instruction.erase()
         elif callee == abi.RUNTIME_PREFIX + "vprintf":
-            active_lanes(Emitter.before(instruction))  # so that a warp prints in lane order
+            active_lanes(CpuEmitter.before(instruction))  # so that a warp prints in lane order
 
 
 def _parse(assembly: ir.InlineAssembly) -> tuple[ptx.Statement, ...]:
     try:
         return ptx.parse(assembly.template)
     except ptx.PTXSyntaxError:
-        text = " ".join(assembly.template.split())
-        return (ptx.Operation(f"in `{text[:80]}`", (), ()),)
+        return ()
 
 
-def _lower_ptx(
-    call: ir.Instruction, statements: tuple[ptx.Statement, ...], registers: Registers
-) -> None:
+def _lower_ptx(call: ir.Instruction, registers: RegisterFile) -> None:
     try:
-        if assembly := call.assembly:
-            bindings = ptx.bindings(assembly)
-            result = Program(
-                call, statements, bindings, registers, assembly.has_side_effects
-            ).lower()
-        else:
-            result = _lower_intrinsic(call, registers)
+        result = _translate(call, registers)
     except Unsupported as missing:
-        Emitter.before(call).fail_unsupported(str(missing))
+        CpuEmitter.before(call).fail_unsupported(str(missing))
         result = ir.Value(call.type, "zeroinitializer")
     if result and call.reference:
         call.replace_with(result)
@@ -98,17 +88,20 @@ def _lower_ptx(
         call.erase()
 
 
-def _lower_intrinsic(call: ir.Instruction, registers: Registers) -> ir.Value | None:
-    name = call.callee or ""
-    if name.startswith(intrinsics.PREFIX + "internal.addrspace.wrap"):
-        return ir.Builder.before(call).convert(call.arguments[0], call.type)
-    try:
+def _translate(call: ir.Instruction, registers: RegisterFile) -> ir.Value | None:
+    code = CpuEmitter.before(call)
+    if assembly := call.assembly:
+        try:
+            return Translator(code, SEMANTICS, call, assembly, registers).translate()
+        except ptx.PTXSyntaxError:
+            text = " ".join(assembly.template.split())
+            raise Unsupported(f"the PTX instruction in `{text[:80]}`") from None
+    if (call.callee or "").startswith(intrinsics.PREFIX + "internal.addrspace.wrap"):
+        return code.builder.convert(call.arguments[0], call.type)
+    with contextlib.suppress(Unsupported, ptx.PTXSyntaxError):
         if assembly := intrinsics.as_assembly(call):
-            statements = ptx.parse(assembly.template)
-            return Program(call, statements, ptx.bindings(assembly), registers).lower()
-    except (Unsupported, ptx.PTXSyntaxError):
-        pass
-    raise Unsupported(f"the intrinsic {name}")
+            return Translator(code, SEMANTICS, call, assembly, registers).translate()
+    raise Unsupported(f"the intrinsic {call.callee}")
 
 
 def _lower_ordinary(instruction: ir.Instruction) -> None:
@@ -117,26 +110,26 @@ def _lower_ordinary(instruction: ir.Instruction) -> None:
     if opcode in ("udiv", "sdiv", "urem", "srem", "shl", "lshr", "ashr"):
         left, right = instruction.operands
         if isinstance(left.type, ir.IntType) and right.as_int is None:
-            code = Emitter.before(instruction)
+            code = CpuEmitter.before(instruction)
             lower = shift if "sh" in opcode else divide
             instruction.replace_with(lower(opcode, code.word(left), code.word(right)).value)
     elif opcode in ("fadd", "fsub"):
         _fuse_with_product(instruction)
     elif opcode in ("fptosi", "fptoui"):
-        real = Emitter.before(instruction).word(instruction.operands[0])
+        real = CpuEmitter.before(instruction).word(instruction.operands[0])
         instruction.replace_with(to_integer(real, instruction.type, opcode == "fptosi").value)
     elif opcode in ("ptrtoint", "ptrtoaddr") and instruction.operands[0].type == abi.SHARED_POINTER:
-        code = Emitter.before(instruction)
+        code = CpuEmitter.before(instruction)
         offset = code.shared_offset(code.word(instruction.operands[0]))
         instruction.replace_with(offset.reinterpret(instruction.type).value)
     elif opcode == "inttoptr" and instruction.type == abi.SHARED_POINTER:
-        code = Emitter.before(instruction)
+        code = CpuEmitter.before(instruction)
         instruction.replace_with(code.shared_pointer(code.word(instruction.operands[0])).value)
     elif opcode == "fence" and instruction.scope not in (None, "block", "singlethread"):
         ir.Builder.before(instruction).emit(f"fence {instruction.ordering}")
         instruction.erase()
     elif opcode == "unreachable":
-        Emitter.before(instruction).trap()
+        CpuEmitter.before(instruction).trap()
 
 
 def _fuse_with_product(addition: ir.Instruction) -> None:
@@ -154,7 +147,7 @@ def _fuse_with_product(addition: ir.Instruction) -> None:
     if not products or not may_fuse(addition) or addition.type not in (ir.FLOAT, ir.DOUBLE):
         return
     _, index, product = min(products)  # as LLVM chooses between two
-    code = Emitter.before(addition)
+    code = CpuEmitter.before(addition)
     first, second, addend = map(code.word, (*product.operands, left if index else right))
     if addition.opcode == "fsub":
         first, addend = (-first, addend) if index else (first, -addend)

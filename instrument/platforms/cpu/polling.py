@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from instrument import ir
 from instrument.analysis.calls import CallGraph, is_cold
 from instrument.platforms.cpu import abi
-from instrument.platforms.cpu.emitter import Emitter
+from instrument.platforms.cpu.emitter import CpuEmitter
 
 _POLLING_CALLS = {abi.RUNTIME_PREFIX + name for name in ("nanoseconds", "mbarrier_passed")}
 _PAUSE = abi.RUNTIME_PREFIX + "pause"
@@ -64,7 +64,7 @@ def _pause_in_loops(
                 _watch(flow, loop, inputs)
                 watched |= loop.blocks
     for header in headers + [flow.entry] * recurses:
-        code = Emitter(ir.Builder.at_start(header))
+        code = CpuEmitter(ir.Builder.at_start(header))
         with code.when(code.get(abi.POLLS_LEFT).compare("slt", 0), likely=False):
             code.runtime("pause", int(header in watched))
 
@@ -131,16 +131,16 @@ def _steering_inputs(loop: ir.Loop, wrappers: set[ir.Function]) -> list[ir.Instr
 def _watch(flow: ir.ControlFlow, loop: ir.Loop, inputs: list[ir.Instruction]) -> None:
     for block in flow.predecessors(loop.header):
         if block not in loop.blocks:
-            code = Emitter.before(block.terminator)
+            code = CpuEmitter.before(block.terminator)
             code.set(abi.STAYED_IN_LOOP, code.integer(0))
     for instruction in _instructions_of(loop):
         if instruction.callee == _PAUSE:
             instruction.set_argument(0, ir.Value.integer(ir.I32, 1))
     for source in inputs:
-        _add_to_hash(Emitter(ir.Builder.after(source)), abi.STEERING_VALUES, source.value)
+        _add_to_hash(CpuEmitter(ir.Builder.after(source)), abi.STEERING_VALUES, source.value)
 
 
-def _add_to_hash(code: Emitter, field: abi.Field, value: ir.Value) -> None:
+def _add_to_hash(code: CpuEmitter, field: abi.Field, value: ir.Value) -> None:
     type = code.module.layout.resolve(value.type)
     if isinstance(type, ir.StructType | ir.ArrayType):
         for index in range(len(type.fields) if isinstance(type, ir.StructType) else type.count):
@@ -154,7 +154,7 @@ def _add_to_hash(code: Emitter, field: abi.Field, value: ir.Value) -> None:
 
 
 def _record_poll(poll: ir.Instruction) -> None:
-    code = Emitter(ir.Builder.after(poll))
+    code = CpuEmitter(ir.Builder.after(poll))
     code.set(abi.POLLS_LEFT, code.get(abi.POLLS_LEFT) - 1)
     if poll.opcode != "fence":
         _add_to_hash(code, abi.POLLED_VALUES, poll.value)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 from instrument import ir
 from instrument.platforms.cpu import abi
-from instrument.platforms.cpu.assembly import Step, instruction
-from instrument.platforms.cpu.emitter import Word, join, type_suffix
-from instrument.platforms.cpu.ptx_integer import clamp, write_comparison
-from instrument.ptx.instructions import Type as PtxType
+from instrument.platforms.cpu.emitter import SEMANTICS, CpuEmitter, CpuInstruction
+from instrument.ptx.emitter import Word, join, type_suffix
+from instrument.ptx.instructions import PtxType
+from instrument.ptx.integer import clamp, write_comparison
 
 HALF = ir.FloatType("half")
 _NATIVE = {"f32": ir.FLOAT, "f64": ir.DOUBLE}
@@ -33,7 +33,7 @@ _CLASSES = {  # as llvm.is.fpclass numbers them
 }
 
 
-def widen(bits: Word, format: str) -> Word:
+def _widen(code: CpuEmitter, bits: Word, format: str) -> Word:
     """The float or double that some bits stand for."""
     if format in _NATIVE:
         return bits.reinterpret(_NATIVE[format])
@@ -42,11 +42,13 @@ def widen(bits: Word, format: str) -> Word:
     if format == "bf16":
         return (bits.resize(32) << 16).reinterpret(ir.FLOAT)
     number = abi.FORMATS.index(format)
-    decoded = bits.code.runtime("decode", bits.resize(32), number, result=ir.DOUBLE)
+    decoded = code.runtime("decode", bits.resize(32), number, result=ir.DOUBLE)
     return decoded.cast("fptrunc", ir.FLOAT)
 
 
-def narrow(real: Word, type: PtxType, rounding: str = "rn", saturates: bool = False) -> Word:
+def _narrow(
+    code: CpuEmitter, real: Word, type: PtxType, rounding: str = "rn", saturates: bool = False
+) -> Word:
     """The bits of a float or double in another format."""
     format = type.element
     if format == "f64":
@@ -61,7 +63,7 @@ def narrow(real: Word, type: PtxType, rounding: str = "rn", saturates: bool = Fa
             bits = (bits + 0x7FFF + (bits >> 16 & 1) >> 16).resize(16)
         return bits.unless(_is_nan(real), 0x7FFF)
     how = (abi.FORMATS.index(format), abi.ROUNDINGS.index(rounding), int(saturates))
-    bits = real.code.runtime("encode_real", real.cast("fpext", ir.DOUBLE), *how, result=ir.I64)
+    bits = code.runtime("encode_real", real.cast("fpext", ir.DOUBLE), *how, result=ir.I64)
     return (bits << 13 if format == "tf32" else bits).resize(type.element_bits)
 
 
@@ -69,33 +71,33 @@ def _is_nan(real: Word) -> Word:
     return real.compare("uno", 0)
 
 
-def _flush(step: Step, real: Word, format: str) -> Word:
-    if not step.has("ftz") or format not in _SMALLEST_NORMAL:
+def _flush(op: CpuInstruction, real: Word, format: str) -> Word:
+    if not op.has("ftz") or format not in _SMALLEST_NORMAL:
         return real
     is_tiny = real.intrinsic("fabs").compare("olt", _SMALLEST_NORMAL[format])
     return real.unless(is_tiny, real.like(0).intrinsic("copysign", real))
 
 
-def _elements(step: Step, index: int) -> list[Word]:
-    format = step.type.element
-    pieces = step.read(index).pieces(step.type.count)
-    return [_flush(step, widen(piece, format), format) for piece in pieces]
+def _elements(op: CpuInstruction, index: int) -> list[Word]:
+    format = op.type.element
+    pieces = op.read(index).pieces(op.type.count)
+    return [_flush(op, _widen(op.code, piece, format), format) for piece in pieces]
 
 
-def _limit(step: Step, real: Word) -> Word:
-    if step.has("sat"):
+def _limit(op: CpuInstruction, real: Word) -> Word:
+    if op.has("sat"):
         return real.compare("ogt", 0).choose(real.intrinsic("minnum", 1), 0)
-    return real.unless(real.compare("ole", 0), 0) if step.has("relu") else real
+    return real.unless(real.compare("ole", 0), 0) if op.has("relu") else real
 
 
-def _for_each_element(step: Step, source_count: int, compute: Callable[..., Word]) -> None:
-    if len(step.operands) != source_count + 1 or len(step.types) != 1:
-        raise step.unsupported
+def _for_each_element(op: CpuInstruction, source_count: int, compute: Callable[..., Word]) -> None:
+    if len(op.operands) != source_count + 1 or len(op.types) != 1:
+        raise op.unsupported
     results = []
-    for sources in zip(*(_elements(step, i + 1) for i in range(source_count)), strict=True):
-        real = _limit(step, _flush(step, compute(*sources), step.type.element))
-        results.append(narrow(real, step.type))
-    step.write(join(results))
+    for sources in zip(*(_elements(op, i + 1) for i in range(source_count)), strict=True):
+        real = _limit(op, _flush(op, compute(*sources), op.type.element))
+        results.append(_narrow(op.code, real, op.type))
+    op.write(join(results))
 
 
 def _multiply_add_for_narrowing(a: Word, b: Word, c: Word) -> Word:
@@ -113,104 +115,104 @@ def _multiply_add_for_narrowing(a: Word, b: Word, c: Word) -> Word:
     return error.compare("one", 0).choose(odd, bits).reinterpret(ir.FLOAT)
 
 
-def _rounded(step: Step, operation: str, *sources: Word) -> Word:
-    step.has("approx", "full")
-    rounding = step.has("rn", "rm", "rp", "rz")
+def _rounded(op: CpuInstruction, operation: str, *sources: Word) -> Word:
+    op.has("approx", "full")
+    rounding = op.has("rn", "rm", "rp", "rz")
     first = sources[0]
     if rounding not in (None, "rn"):
         how = (abi.ROUNDED_OPERATIONS.index(operation), abi.ROUNDINGS.index(rounding))
         padded = (*sources, first, first)[:3]
-        return step.code.runtime(f"rounded_f{first.bits}", *how, *padded, result=first.type)
-    if operation == "fma" and step.type.element not in _NATIVE:
+        return op.code.runtime(f"rounded_f{first.bits}", *how, *padded, result=first.type)
+    if operation == "fma" and op.type.element not in _NATIVE:
         return _multiply_add_for_narrowing(*sources)
     if operation in ("fma", "sqrt"):
         return first.intrinsic(operation, *sources[1:])
     # With no rounding named, ptxas may fuse a product and a sum.
-    may_fuse = not rounding and step.type.element in _NATIVE
-    return first.apply(f"f{operation}" + " contract" * may_fuse, sources[1])
+    may_fuse = not rounding and op.type.element in _NATIVE
+    return first.apply(f"f{operation} contract" if may_fuse else f"f{operation}", sources[1])
 
 
-@instruction("add", "mul", "div", real=True)
-def _binary(step: Step) -> None:
-    _for_each_element(step, 2, lambda a, b: _rounded(step, step.opcode, a, b))
+@SEMANTICS.define("add", "mul", "div", real=True)
+def _binary(op: CpuInstruction) -> None:
+    _for_each_element(op, 2, lambda a, b: _rounded(op, op.opcode, a, b))
 
 
-@instruction("sub", real=True)
-def _subtract(step: Step) -> None:
-    _for_each_element(step, 2, lambda a, b: _rounded(step, "add", a, -b))
+@SEMANTICS.define("sub", real=True)
+def _subtract(op: CpuInstruction) -> None:
+    _for_each_element(op, 2, lambda a, b: _rounded(op, "add", a, -b))
 
 
-@instruction("fma", "mad", real=True)
-def _multiply_add(step: Step) -> None:
-    _for_each_element(step, 3, lambda a, b, c: _rounded(step, "fma", a, b, c))
+@SEMANTICS.define("fma", "mad", real=True)
+def _multiply_add(op: CpuInstruction) -> None:
+    _for_each_element(op, 3, lambda a, b, c: _rounded(op, "fma", a, b, c))
 
 
-@instruction("rcp", real=True)
-def _reciprocal(step: Step) -> None:
-    _for_each_element(step, 1, lambda a: _rounded(step, "div", a.like(1), a))
+@SEMANTICS.define("rcp", real=True)
+def _reciprocal(op: CpuInstruction) -> None:
+    _for_each_element(op, 1, lambda a: _rounded(op, "div", a.like(1), a))
 
 
-@instruction("sqrt", real=True)
-def _square_root(step: Step) -> None:
-    _for_each_element(step, 1, lambda a: _rounded(step, "sqrt", a))
+@SEMANTICS.define("sqrt", real=True)
+def _square_root(op: CpuInstruction) -> None:
+    _for_each_element(op, 1, lambda a: _rounded(op, "sqrt", a))
 
 
-@instruction("rsqrt", real=True)
-def _reciprocal_square_root(step: Step) -> None:
-    _for_each_element(step, 1, lambda a: a.like(1) / _rounded(step, "sqrt", a))
+@SEMANTICS.define("rsqrt", real=True)
+def _reciprocal_square_root(op: CpuInstruction) -> None:
+    _for_each_element(op, 1, lambda a: a.like(1) / _rounded(op, "sqrt", a))
 
 
-@instruction(*_FUNCTIONS, real=True)
-def _transcendental(step: Step) -> None:
-    step.has("approx")
-    _for_each_element(step, 1, lambda a: a.intrinsic(_FUNCTIONS[step.opcode]))
+@SEMANTICS.define(*_FUNCTIONS, real=True)
+def _transcendental(op: CpuInstruction) -> None:
+    op.has("approx")
+    _for_each_element(op, 1, lambda a: a.intrinsic(_FUNCTIONS[op.opcode]))
 
 
-@instruction("abs", "neg", real=True)
-def _sign(step: Step) -> None:
-    _for_each_element(step, 1, lambda a: -a if step.opcode == "neg" else a.intrinsic("fabs"))
+@SEMANTICS.define("abs", "neg", real=True)
+def _sign(op: CpuInstruction) -> None:
+    _for_each_element(op, 1, lambda a: -a if op.opcode == "neg" else a.intrinsic("fabs"))
 
 
-@instruction("copysign", real=True)
-def _copy_sign(step: Step) -> None:
-    _for_each_element(step, 2, lambda sign, size: size.intrinsic("copysign", sign))
+@SEMANTICS.define("copysign", real=True)
+def _copy_sign(op: CpuInstruction) -> None:
+    _for_each_element(op, 2, lambda sign, size: size.intrinsic("copysign", sign))
 
 
-@instruction("min", "max", real=True)
-def _minimum_or_maximum(step: Step) -> None:
-    name = step.opcode + ("imum" if step.has("NaN") else "imumnum")
+@SEMANTICS.define("min", "max", real=True)
+def _minimum_or_maximum(op: CpuInstruction) -> None:
+    name = op.opcode + ("imum" if op.has("NaN") else "imumnum")
 
     def choose(a: Word, b: Word) -> Word:
-        if not step.has("xorsign", "abs"):
+        if not op.has("xorsign", "abs"):
             return a.intrinsic(name, b)
         sign = (a.as_integer() ^ b.as_integer()).reinterpret(a.type)
         return a.intrinsic("fabs").intrinsic(name, b.intrinsic("fabs")).intrinsic("copysign", sign)
 
-    _for_each_element(step, 2, choose)
+    _for_each_element(op, 2, choose)
 
 
-@instruction("set", "setp", real=True)
-def _compare(step: Step) -> None:
-    predicate = _TESTS[step.one_of(*_TESTS)]
-    pairs = zip(_elements(step, 1), _elements(step, 2), strict=True)
-    write_comparison(step, [left.compare(predicate, right) for left, right in pairs])
+@SEMANTICS.define("set", "setp", real=True)
+def _compare(op: CpuInstruction) -> None:
+    predicate = _TESTS[op.one_of(*_TESTS)]
+    pairs = zip(_elements(op, 1), _elements(op, 2), strict=True)
+    write_comparison(op, [left.compare(predicate, right) for left, right in pairs])
 
 
-@instruction("testp", real=True)
-def _classify(step: Step) -> None:
-    (real,) = _elements(step, 1)
-    classes = step.code.integer(_CLASSES[step.one_of(*_CLASSES)])
+@SEMANTICS.define("testp", real=True)
+def _classify(op: CpuInstruction) -> None:
+    (real,) = _elements(op, 1)
+    classes = op.code.integer(_CLASSES[op.one_of(*_CLASSES)])
     name = f"llvm.is.fpclass.{type_suffix(real.type)}"
-    step.write(step.code.word(step.code.builder.call(name, [real.value, classes.value], ir.I1)))
+    op.write(op.code.word(op.code.builder.call(name, [real.value, classes.value], ir.I1)))
 
 
-@instruction("slct")
-def _select_by_sign(step: Step) -> None:
-    if step.type.is_real:
-        chooses_first = _elements(step, 3)[0].compare("oge", 0)
+@SEMANTICS.define("slct")
+def _select_by_sign(op: CpuInstruction) -> None:
+    if op.type.is_real:
+        chooses_first = _elements(op, 3)[0].compare("oge", 0)
     else:
-        chooses_first = step.read(3).compare("sge", 0)
-    step.write(chooses_first.choose(step.read(1, step.types[0]), step.read(2, step.types[0])))
+        chooses_first = op.read(3).compare("sge", 0)
+    op.write(chooses_first.choose(op.read(1, op.types[0]), op.read(2, op.types[0])))
 
 
 def to_integer(real: Word, type: ir.Type, signed: bool) -> Word:
@@ -220,45 +222,45 @@ def to_integer(real: Word, type: ir.Type, signed: bool) -> Word:
     return real.code.word(real.code.builder.call(name, [real.value], type))
 
 
-def _convert_integer(step: Step, to: PtxType) -> Word:
-    word, signed = step.read(1), step.type.signed
+def _convert_integer(op: CpuInstruction, to: PtxType) -> Word:
+    word, signed = op.read(1), op.type.signed
     if not to.is_real:
-        if step.has("sat"):
+        if op.has("sat"):
             word = clamp(word.resize(128, signed), to.bits, to.signed)
         return word.resize(to.bits, signed)
-    step.has("ftz")
-    rounding = step.has(*abi.ROUNDINGS) or "rn"
+    op.has("ftz")
+    rounding = op.has(*abi.ROUNDINGS) or "rn"
     if rounding == "rn" and to.element in _NATIVE:
-        return _limit(step, word.cast("sitofp" if signed else "uitofp", _NATIVE[to.element]))
+        return _limit(op, word.cast("sitofp" if signed else "uitofp", _NATIVE[to.element]))
     how = (int(signed), abi.FORMATS.index(to.element), abi.ROUNDINGS.index(rounding))
-    bits = step.code.runtime("encode_integer", word.resize(64, signed), *how, result=ir.I64)
+    bits = op.code.runtime("encode_integer", word.resize(64, signed), *how, result=ir.I64)
     return bits.resize(to.bits)
 
 
-def _convert_real(step: Step, bits: Word, to: PtxType) -> Word:
-    real = widen(bits, step.type.element)
-    if step.has("ftz") and "f32" in (step.type.element, to.element):
-        real = _flush(step, real, "f32")
-    if whole := step.has(*_TO_WHOLE):
+def _convert_real(op: CpuInstruction, bits: Word, to: PtxType) -> Word:
+    real = _widen(op.code, bits, op.type.element)
+    if op.has("ftz") and "f32" in (op.type.element, to.element):
+        real = _flush(op, real, "f32")
+    if whole := op.has(*_TO_WHOLE):
         real = real.intrinsic(_TO_WHOLE[whole])
     if to.is_real:
-        rounding = step.has(*abi.ROUNDINGS) or "rn"
-        return narrow(_limit(step, real), to, rounding, bool(step.has("satfinite")))
-    step.has("sat")
+        rounding = op.has(*abi.ROUNDINGS) or "rn"
+        return _narrow(op.code, _limit(op, real), to, rounding, bool(op.has("satfinite")))
+    op.has("sat")
     result = to_integer(real, ir.IntType(to.bits), to.signed)
-    nan_has_top_bit = to.bits == 64 or step.type.element == "f64"
+    nan_has_top_bit = to.bits == 64 or op.type.element == "f64"
     return result.unless(_is_nan(real), 1 << to.bits - 1) if nan_has_top_bit else result
 
 
-@instruction("cvt")
-def _convert(step: Step) -> None:
-    if len(step.types) != 2:
-        raise step.unsupported
-    to = step.types[0]
-    if not step.type.is_real:
-        step.write(_convert_integer(step, to), to.signed)
+@SEMANTICS.define("cvt")
+def _convert(op: CpuInstruction) -> None:
+    if len(op.types) != 2:
+        raise op.unsupported
+    to = op.types[0]
+    if not op.type.is_real:
+        op.write(_convert_integer(op, to), to.signed)
         return
     # With two sources, the first goes to the upper half.
-    sources = step.sources(to.count // step.type.count)[::-1]
-    pieces = [piece for source in sources for piece in source.pieces(step.type.count)]
-    step.write(join([_convert_real(step, piece, to) for piece in pieces]), to.signed)
+    sources = op.sources(to.count // op.type.count)[::-1]
+    pieces = [piece for source in sources for piece in source.pieces(op.type.count)]
+    op.write(join([_convert_real(op, piece, to) for piece in pieces]), to.signed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from instrument import ir
 from instrument.analysis.calls import CallGraph
 from instrument.platforms.cpu import abi
-from instrument.platforms.cpu.emitter import Emitter
+from instrument.platforms.cpu.emitter import CpuEmitter
 from instrument.support.errors import InstrumentError
 
 _DYNAMIC_ALIGNMENT = 16
@@ -49,7 +49,7 @@ class SharedMemory:
 
     def expand_constants(self, function: ir.Function) -> None:
         """Compute each constant that names a shared variable at the function's start instead."""
-        code = Emitter(ir.Builder.at_start(function.blocks[0]))
+        code = CpuEmitter(ir.Builder.at_start(function.blocks[0]))
         expanded: dict[ir.Value, ir.Value] = {}
 
         def expand(value: ir.Value) -> ir.Value:
@@ -86,7 +86,7 @@ class SharedMemory:
                     if (replacement := expand(operand)) != operand:
                         instruction.set_operand(index, replacement)
 
-    def _address(self, code: Emitter, symbol: ir.Value) -> ir.Value:
+    def _address(self, code: CpuEmitter, symbol: ir.Value) -> ir.Value:
         if symbol.name not in self._variables:
             return symbol
         if symbol.name not in self._offsets:

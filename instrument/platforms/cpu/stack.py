@@ -5,7 +5,8 @@ from __future__ import annotations
 from instrument import ir
 from instrument.analysis import CallGraph, alloca_size
 from instrument.platforms.cpu import abi
-from instrument.platforms.cpu.emitter import Emitter, Word
+from instrument.platforms.cpu.emitter import CpuEmitter
+from instrument.ptx.emitter import Word
 
 
 class Stacks:
@@ -47,10 +48,10 @@ class Stacks:
         for function, allocas in self._dynamic.items():
             needed = self.local_bytes(function)
             if function in self._recursive:
-                code = Emitter(_at_declaration(function))
+                code = CpuEmitter(_at_declaration(function))
                 _check(code, code.integer(needed, 64))
             for alloca in allocas:
-                code = Emitter.before(alloca)
+                code = CpuEmitter.before(alloca)
                 count = code.word(alloca.operands[0]) if alloca.operands else code.integer(1)
                 assert alloca.element_type
                 size = count.resize(64) * code.module.layout.size(alloca.element_type)
@@ -67,7 +68,7 @@ def _at_declaration(function: ir.Function) -> ir.Builder:
     return ir.Builder(entry, first, location)
 
 
-def _check(code: Emitter, needed: Word) -> None:
+def _check(code: CpuEmitter, needed: Word) -> None:
     """The stack grows down towards the thread's position, which grows up."""
     top = code.word(code.builder.call("llvm.stacksave.p0", [], ir.PTR)).as_integer()
     floor = code.get(abi.POSITION_END).as_integer() + abi.STACK_SLACK_BYTES

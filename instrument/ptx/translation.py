@@ -1,42 +1,46 @@
-"""Lowers the statements of inline PTX: registers, operands, predicates and labels.
+"""Translates PTX statements to IR: their registers, operands, predicates and labels.
 
-What each instruction computes is in the `ptx_*` modules, which register it with `@instruction`.
+What each instruction computes is in a target's `Semantics`, which builds on `integer.INTEGER`.
 """
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from instrument import ir
-from instrument.platforms.cpu import abi
-from instrument.platforms.cpu.emitter import Emitter, Unsupported, Word, join
-from instrument.platforms.cpu.special_registers import read_special_register
+from instrument.ptx import instructions
 from instrument.ptx import syntax as ptx
-from instrument.ptx.instructions import PRED, TYPES, U64
-from instrument.ptx.instructions import Type as PtxType
+from instrument.ptx.emitter import Emitter, Unsupported, Word, join
+from instrument.ptx.instructions import PRED, TYPES, U64, PtxType
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "sdiv", "<<": "shl", ">>": "ashr"}
 _ARITHMETIC |= {"&": "and", "|": "or", "^": "xor"}
 _CARRY = "carry flag"
+_SHARED, _IN_CLUSTER = ir.PointerType(3), ir.PointerType(7)
 
-Semantics = Callable[["Step"], None]
-_SEMANTICS: dict[tuple[str, bool], Semantics] = {}
-_Function = TypeVar("_Function", bound=Semantics)
-
-
-def instruction(*opcodes: str, real: bool = False) -> Callable[[_Function], _Function]:
-    """Register what opcodes do; with `real`, only where their type is a floating-point one."""
-
-    def register(semantics: _Function) -> _Function:
-        _SEMANTICS.update({(opcode, real): semantics for opcode in opcodes})
-        return semantics
-
-    return register
+_Code = TypeVar("_Code", bound=Emitter, covariant=True)
+_Define = Callable[["PtxInstruction[_Code]"], None]
 
 
-class Registers:
+class Semantics(Generic[_Code]):
+    """For each opcode that a target knows, this holds the function that emits its IR."""
+
+    def __init__(self, base: Semantics[Emitter] | None = None) -> None:
+        self._functions: dict[tuple[str, bool], _Define[_Code]] = {}
+        if base:
+            self._functions.update(base._functions)
+
+    def define(self, *opcodes: str, real: bool = False) -> Callable[[_Define[_Code]], None]:
+        """Registers what opcodes do; with `real`, only where their type is a floating-point one."""
+        return lambda function: self._functions.update({(each, real): function for each in opcodes})
+
+    def find(self, opcode: str, is_real: bool) -> _Define[_Code] | None:
+        return self._functions.get((opcode, is_real)) or self._functions.get((opcode, False))
+
+
+class RegisterFile:
     """A function's named registers. One asm statement may declare what a later one uses."""
 
     def __init__(self, programs: Iterable[Sequence[ptx.Statement]]) -> None:
@@ -56,22 +60,22 @@ class Registers:
         return self._slots[name, depth]
 
 
-class Program:
-    """The PTX of one call, being lowered just before that call."""
+class Translator(Generic[_Code]):
+    """A translator replaces the PTX of one call with IR, which `code` emits just before it."""
 
     def __init__(
         self,
+        code: _Code,
+        semantics: Semantics[_Code],
         call: ir.Instruction,
-        statements: Sequence[ptx.Statement],
-        bindings: Sequence[ptx.Binding],
-        registers: Registers,
-        is_volatile: bool = False,
+        assembly: ir.InlineAssembly,
+        registers: RegisterFile,
     ) -> None:
-        self.code = Emitter.before(call)
-        self.is_volatile = is_volatile
+        self.code, self.semantics = code, semantics
+        self.is_volatile = assembly.has_side_effects
         self._call = call
-        self._statements = statements
-        self._bindings = bindings
+        self._statements = ptx.parse(assembly.template)
+        self._bindings = ptx.bindings(assembly)
         self._registers = registers
         self._scopes: list[set[str]] = []
         self._labels: dict[str, ir.Block] = {}
@@ -82,7 +86,7 @@ class Program:
         self._results: dict[int, Word] = {}
         self._result_slots: dict[int, ir.Value] = {}
 
-    def lower(self) -> ir.Value | None:
+    def translate(self) -> ir.Value | None:
         """Returns the value that replaces the call's."""
         if any(isinstance(s, ptx.Label) or getattr(s, "predicate", None) for s in self._statements):
             for index, type in enumerate(self._result_types):
@@ -97,7 +101,7 @@ class Program:
             if isinstance(statement, ptx.Label):
                 self.code.builder = next(segments)
             elif isinstance(statement, ptx.Operation):
-                self._lower_operation(statement)
+                self._translate_operation(statement)
             else:
                 self._declare(statement, self._statements[position + 1 :])
         return self._collect_results()
@@ -129,15 +133,15 @@ class Program:
         elif statement.modifiers[:1] != ("pragma",):
             raise Unsupported(f"the PTX declaration .{' .'.join(statement.modifiers)}")
 
-    def _lower_operation(self, operation: ptx.Operation) -> None:
+    def _translate_operation(self, operation: ptx.Operation) -> None:
         condition = self.read(operation.predicate, PRED) if operation.predicate else None
         if operation.opcode == "bra":
             self._branch(operation, condition or self.code.integer(1, 1))
         elif condition:
             with self.code.when(condition):
-                Step(self, operation).lower()
+                PtxInstruction(self, operation).translate()
         else:
-            Step(self, operation).lower()
+            PtxInstruction(self, operation).translate()
 
     def _branch(self, operation: ptx.Operation, condition: Word) -> None:
         match operation.operands:
@@ -151,7 +155,7 @@ class Program:
         values = []
         for index, type in enumerate(self._result_types):
             word = self._result(index)
-            is_offset = type == abi.SHARED_POINTER
+            is_offset = type == _SHARED
             values.append((self.code.shared_pointer(word) if is_offset else word).reinterpret(type))
         if self._result_types == (self._call.type,):
             return values[0].value
@@ -169,7 +173,7 @@ class Program:
 
     def _argument(self, index: int) -> Word:
         word = self.code.word(self._call.arguments[index])
-        is_offset = word.type in (abi.SHARED_POINTER, abi.CLUSTER_POINTER)
+        is_offset = word.type in (_SHARED, _IN_CLUSTER)
         return self.code.shared_offset(word) if is_offset else word.as_integer()
 
     def _binding(self, placeholder: ptx.Placeholder) -> ptx.Binding:
@@ -213,7 +217,7 @@ class Program:
             case ptx.Name(name) if variable := self.code.module.variable(name):
                 return self.code.word(variable.value).as_integer().resize(type.bits)
             case ptx.Name(name):
-                return read_special_register(self.code, name).resize(type.bits)
+                return self.code.special_register(name).resize(type.bits)
             case ptx.Negated(inner):
                 return ~self.read(inner, PRED)
             case ptx.Group(_, items):
@@ -244,22 +248,21 @@ class Program:
                 raise Unsupported("a PTX instruction that writes to an input of its asm statement")
 
 
-class Step:
-    """One instruction. Each modifier must be asked about, or it counts as unsupported."""
+class PtxInstruction(Generic[_Code]):
+    """One instruction being translated. A modifier that nothing asks about is unsupported."""
 
-    def __init__(self, program: Program, operation: ptx.Operation) -> None:
-        self.program = program
-        self.code = program.code
+    def __init__(self, translator: Translator[_Code], operation: ptx.Operation) -> None:
+        self.translator, self.code, self.operation = translator, translator.code, operation
         self.opcode = operation.opcode
         self.operands = operation.operands
-        self.types = [TYPES[name] for name in operation.modifiers if name in TYPES]
+        self.types = instructions.types(operation)
         self._modifiers = operation.modifiers
         self._unread = {name for name in operation.modifiers if name not in TYPES}
         self.unsupported = Unsupported(f"the PTX instruction {operation.mnemonic}")
 
-    def lower(self) -> None:
+    def translate(self) -> None:
         is_real = bool(self.types) and self.type.is_real
-        semantics = _SEMANTICS.get((self.opcode, is_real)) or _SEMANTICS.get((self.opcode, False))
+        semantics = self.translator.semantics.find(self.opcode, is_real)
         if not semantics:
             raise self.unsupported
         try:
@@ -297,7 +300,7 @@ class Step:
         return self.operands[index]
 
     def read(self, index: int, type: PtxType | None = None) -> Word:
-        return self.program.read(self.operand(index), type or self.type)
+        return self.translator.read(self.operand(index), type or self.type)
 
     def sources(self, count: int) -> list[Word]:
         if len(self.operands) != count + 1:
@@ -309,24 +312,24 @@ class Step:
         destination = self.operand(0)
         if predicate and isinstance(destination, ptx.Group) and destination.bracket == "|":
             destination, second = destination.items
-            self.program.write(second, predicate)
-        self.program.write(destination, word, signed)
+            self.translator.write(second, predicate)
+        self.translator.write(destination, word, signed)
 
     def address(self, index: int, *, shared: bool) -> Word:
         """The generic pointer that `[...]` stands for."""
         memory = self.operand(index)
         if not isinstance(memory, ptx.Memory) or len(memory.items) != 1:
             raise self.unsupported
-        pointer = self.program.pointer_argument(memory.items[0])
-        if not pointer or (shared and pointer.type != abi.SHARED_POINTER):
-            number = self.program.read(memory.items[0], U64)
+        pointer = self.translator.pointer_argument(memory.items[0])
+        if not pointer or (shared and pointer.type != _SHARED):
+            number = self.translator.read(memory.items[0], U64)
             pointer = self.code.shared_pointer(number) if shared else number
         return pointer.reinterpret(ir.PTR)
 
     @property
     def carry(self) -> Word:
-        return self.program.read(ptx.Name(_CARRY), PRED)
+        return self.translator.read(ptx.Name(_CARRY), PRED)
 
     @carry.setter
     def carry(self, word: Word) -> None:
-        self.program.write(ptx.Name(_CARRY), word)
+        self.translator.write(ptx.Name(_CARRY), word)
