@@ -41,12 +41,14 @@ ACCESS_KINDS = frozenset[Kind](["read", "write", "atomic"])
 RUNTIME_KINDS = frozenset[Kind](["launch", "allocate", "free", "copy"])
 
 Operand = Callable[[ir.Builder], ir.Value]
-"""Builds a value, with a builder that is placed at the site."""
+"""An operand builds a value, with a builder that is placed at the site."""
 Verdicts = Mapping["Site", ir.Value]
-"""For each guarded access of one instruction, an i1 that says whether it may go ahead."""
+"""Verdicts give each guarded access of one instruction an i1: whether it may go ahead."""
 
 
 class _Registry(Protocol):
+    """A registry numbers the sites of one module, and knows which kernels reach them."""
+
     def number(self, site: Site) -> int: ...
     def kernels_reaching(self, function: ir.Function) -> tuple[str, ...]: ...
     def is_users(self, file: str) -> bool: ...
@@ -66,7 +68,7 @@ class Shuffle:
 
 @dataclass(eq=False)
 class Site:
-    """One thing that an instruction does. A `memcpy` has two sites: a read and a write."""
+    """A site is one thing that an instruction does. A `memcpy` has two: a read and a write."""
 
     kind: Kind
     instruction: ir.Instruction
@@ -74,12 +76,12 @@ class Site:
     """Its name in reports: `load`, `ld.global.nc.u32`, a callee... Tools test the other fields."""
     side: Side = "device"
     space: Space = "generic"
-    """`generic` if it is not known until the program runs. `shared` is the block's own."""
+    """The space is `generic` if it is not known until run time. `shared` is the block's own."""
     size: int | None = 0
     """The bytes that one thread accesses; None if that is not constant."""
     alignment: int = 1
     ordering: Ordering = "plain"
-    """Of an access, a fence or a barrier. A `relaxed` barrier orders no other access."""
+    """The memory order of an access, a fence or a barrier. A `relaxed` barrier orders nothing."""
     scope: Scope = "none"
     """The threads that the ordering holds among. A signal fence has the scope `thread`."""
     is_non_coherent: bool = False
@@ -101,7 +103,7 @@ class Site:
     update: Update | None = None
     """What an atomic does, as LLVM names it."""
     issuer: Issuer = "thread"
-    """`warp` if all lanes must run this very instruction together, as PTX's `.aligned` demands."""
+    """It is `warp` if all lanes must run this very instruction, as PTX's `.aligned` demands."""
     barrier: Barrier | None = None
     """What a barrier operates on. A fence has `mbarrier` if it orders only their initialisation."""
     role: Role | None = None
@@ -116,7 +118,7 @@ class Site:
     address: Operand | None = None
     """A generic pointer."""
     own_address: Operand | None = None
-    """For an access that is `in_cluster`, the same place in this block's own shared memory."""
+    """The same place in this block's own shared memory, if the access is `in_cluster`."""
     mbarrier: Operand | None = None
     """A generic pointer to the `mbarrier` that it operates or completes on. If that may be another
     block's, this is the same place in this block's own shared memory."""
@@ -133,9 +135,9 @@ class Site:
     predicate: Operand | None = None
     """Whether the thread makes the access, if the instruction is predicated."""
     fallback: Callable[[Verdicts, ir.Builder], ir.Value | None] | None = None
-    """Builds what stands in for the instruction when it is skipped, where zero will not do."""
+    """This builds what stands in for the instruction when it is skipped, where zero will not do."""
     agreement: Callable[[ir.Builder, ir.Value], ir.Value] | None = None
-    """For an access that a warp makes together, turns a lane's verdict into the warp's."""
+    """This turns a lane's verdict into the warp's, for an access that a warp makes together."""
     _registry: _Registry = field(init=False, repr=False)
     _starts: ir.Block | None = field(default=None, init=False, repr=False)
 
@@ -145,24 +147,24 @@ class Site:
 
     @property
     def ends_thread(self) -> bool:
-        """Whether it is an exit of the whole thread, and no mere return to a caller."""
+        """Returns whether it is an exit of the whole thread, and no mere return to a caller."""
         is_return = self.instruction.opcode == "ret"
         return self.kind == "exit" and (self.function.is_kernel or not is_return)
 
     @property
     def is_block_barrier(self) -> bool:
-        """Whether every thread of the block must come here, and waits, as at `__syncthreads`."""
+        """Returns whether the whole block must come here and wait, as at `__syncthreads`."""
         return self.barrier == "block" and self.role == "sync" and not self.value
 
     def before(self) -> ir.Builder:
-        """A builder whose code runs just before the site."""
+        """Returns a builder whose code runs just before the site."""
         if self._starts:
             return ir.Builder.at_start(self._starts)
         return ir.Builder.before(self.instruction)
 
     @contextmanager
     def when_active(self) -> Iterator[ir.Builder]:
-        """As `before`, but only in the threads for which the predicate holds."""
+        """Gives a builder as `before` does, for only the threads whose predicate holds."""
         builder = self.before()
         with (
             builder.when(self.predicate(builder)) if self.predicate else nullcontext(builder) as at
@@ -173,34 +175,34 @@ class Site:
         return self.before() if self._starts else ir.Builder.after(self.instruction)
 
     def build_size(self, builder: ir.Builder) -> ir.Value:
-        """The size as an i64, constant or not."""
+        """Returns the size as an i64, constant or not."""
         return self.length(builder) if self.length else ir.Value.integer(ir.I64, self.size or 0)
 
     @cached_property
     def index(self) -> int:
-        """Its number in this module's site table, which lists only the sites that were asked."""
+        """Returns its number in the module's site table, which lists only those that are asked."""
         return self._registry.number(self)
 
     @cached_property
     def stack(self) -> tuple[ir.Frame, ...]:
-        """The inlined call stack, innermost first."""
+        """Returns the inlined call stack, innermost first."""
         own = self.function.location
         return (self.kind != "entry" and self.instruction.stack) or ((own,) if own else ())
 
     @cached_property
     def location(self) -> ir.Frame | None:
-        """The innermost frame in the user's own code, if any is; otherwise the innermost."""
+        """Returns the innermost frame in the user's own code, or else the innermost of all."""
         users = (frame for frame in self.stack if self._registry.is_users(frame.file))
         return next(users, self.stack[0] if self.stack else None)
 
     @property
     def kernels(self) -> tuple[str, ...]:
-        """The signatures of the kernels that can reach it."""
+        """Returns the signatures of the kernels that can reach it."""
         return self._registry.kernels_reaching(self.function)
 
 
 def skip_unless(verdicts: Sequence[tuple[Site, ir.Value]]) -> None:
-    """Let each access go ahead only if its i1 is true, as it must be where the site is inactive.
+    """Lets each access go ahead only if its i1 is true, as it must be where the site is inactive.
 
     A skipped read gives zero, into the destination of a copy too, and a skipped asynchronous
     write still completes on its `mbarrier`.
@@ -218,7 +220,7 @@ def skip_unless(verdicts: Sequence[tuple[Site, ir.Value]]) -> None:
 
 
 def all_hold(builder: ir.Builder, conditions: Iterable[ir.Value]) -> ir.Value:
-    """The conjunction of one or more i1s."""
+    """Returns the conjunction of one or more i1s."""
     return reduce(partial(builder.binary, "and"), conditions)
 
 
@@ -231,7 +233,7 @@ class _Choice:
 
 @dataclass(frozen=True)
 class Selector:
-    """Chooses sites. Combine two with `|`, and narrow one with `where`."""
+    """A selector chooses sites. Combine two with `|`, and narrow one with `where`."""
 
     side: Side
     _choices: tuple[_Choice, ...]
@@ -241,7 +243,7 @@ class Selector:
         return frozenset(kind for choice in self._choices for kind in choice.kinds)
 
     def spaces_at(self, site: Site) -> frozenset[Space]:
-        """Empty if the site is not chosen. A generic site is chosen for some spaces or for all."""
+        """Returns the spaces for which a site is chosen; a generic one may have several."""
         wanted: set[Space] = set()
         for choice in self._choices:
             if (
@@ -269,7 +271,7 @@ class Selector:
         file: str = "*",
         function: str = "*",
     ) -> Selector:
-        """Keep the sites that pass `test` and match the shell-style patterns."""
+        """Keeps the sites that pass `test` and match the shell-style patterns."""
 
         def passes(site: Site) -> bool:
             return matches(site, kernel, file, function) and (not test or test(site))
@@ -279,7 +281,7 @@ class Selector:
 
 
 def matches(site: Site, kernel: str, file: str, function: str) -> bool:
-    """Each pattern may have alternatives, joined by `|`. Any frame of the stack may match."""
+    """Returns whether a site fits the patterns, in any frame. `|` joins alternatives."""
     return (
         (kernel == "*" or site.side == "host" or _fits(kernel, map(_spellings, site.kernels)))
         and (file == "*" or _fits(file, (_endings(frame.file) for frame in site.stack)))
@@ -321,7 +323,7 @@ def _in_space(space: Space | None, *kinds: Kind) -> Selector:
 
 
 def reads(space: Space | None = None) -> Selector:
-    """Device reads; with `space="host"`, the host's."""
+    """Selects the device's reads; with `space="host"`, the host's."""
     return _in_space(space, "read")
 
 
@@ -330,12 +332,12 @@ def writes(space: Space | None = None) -> Selector:
 
 
 def atomics(space: Space | None = None) -> Selector:
-    """Read-modify-write operations. Atomic loads and stores are reads and writes."""
+    """Selects read-modify-write operations. Atomic loads and stores are reads and writes."""
     return _in_space(space, "atomic")
 
 
 def accesses(space: Space | None = None) -> Selector:
-    """Reads, writes and atomics."""
+    """Selects reads, writes and atomics."""
     return _in_space(space, "read", "write", "atomic")
 
 
@@ -348,17 +350,17 @@ def fences() -> Selector:
 
 
 def warp_operations() -> Selector:
-    """Shuffles, votes, matches, reductions and `__syncwarp`."""
+    """Selects shuffles, votes, matches, reductions and `__syncwarp`."""
     return _of_kind("device", "warp")
 
 
 def calls() -> Selector:
-    """Calls that remain after inlining, such as those of `__noinline__` functions."""
+    """Selects the calls that remain after inlining, as of `__noinline__` functions."""
     return _of_kind("device", "call")
 
 
 def entries() -> Selector:
-    """The start of each kernel, and of each function that is not inlined."""
+    """Selects the start of each kernel, and of each function that is not inlined."""
     return _of_kind("device", "entry")
 
 
@@ -367,17 +369,17 @@ def exits() -> Selector:
 
 
 def blocks() -> Selector:
-    """The start of each basic block."""
+    """Selects the start of each basic block."""
     return _of_kind("device", "block")
 
 
 def branches() -> Selector:
-    """Conditional branches and switches. The value is the number of the way that a thread takes."""
+    """Selects conditional branches and switches. The value numbers the way that is taken."""
     return _of_kind("device", "branch")
 
 
 def launches() -> Selector:
-    """Host lines that launch kernels, directly or through a header library such as Thrust."""
+    """Selects host lines that launch kernels, directly or through a library such as Thrust."""
     return _of_kind("host", "launch")
 
 
@@ -390,5 +392,5 @@ def frees() -> Selector:
 
 
 def copies() -> Selector:
-    """Host lines that make a CUDA copy or memset."""
+    """Selects host lines that make a CUDA copy or memset."""
     return _of_kind("host", "copy")

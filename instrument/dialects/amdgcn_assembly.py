@@ -37,13 +37,15 @@ _SCALAR_BUT_NOT_ARITHMETIC = (
 
 @dataclass(frozen=True)
 class Statement:
+    """A statement is one line of AMDGPU assembly, in lower case."""
+
     mnemonic: str
     operands: tuple[str, ...]
     modifiers: tuple[str, ...]
 
 
 def parse(template: str) -> list[Statement]:
-    """A label or a directive is a statement too."""
+    """Returns a template's statements, among which are its labels and directives."""
     statements = []
     for line in _COMMENT.sub(" ", template).lower().splitlines():
         if words := re.sub(r"\s*([,:])\s*", r"\1", line).split():
@@ -109,7 +111,7 @@ def _size(form: re.Match[str]) -> int:
 
 
 def _input(call: ir.Instruction, operand: str, statement: Statement) -> int:
-    """The position of the argument that `$N` stands for."""
+    """Returns the position of the argument that `$N` stands for."""
     assert call.assembly
     found, bound = _PLACEHOLDER.fullmatch(operand), bindings(call.assembly)
     number = int(found[1] or found[2]) if found else len(bound)

@@ -62,7 +62,7 @@ def intrinsic(call: ir.Instruction, callee: str) -> core.Sites:
 
 
 def library_call(call: ir.Instruction, callee: str) -> core.Sites:
-    """The libraries are linked after the sites are found, so their own accesses are not seen."""
+    """Yields the sites of a call into ROCm's libraries, which are linked too late to be seen."""
     pointers = [n for n, each in enumerate(call.arguments) if isinstance(each.type, ir.PointerType)]
     function = callee.split("_")[3]
     if callee.startswith(_LIBRARY_WARP_OPERATIONS):
@@ -81,7 +81,7 @@ def library_call(call: ir.Instruction, callee: str) -> core.Sites:
 
 
 def _is_pure(call: ir.Instruction) -> bool:
-    """LLVM's own word, so that an intrinsic which is new to us cannot pass unseen."""
+    """Returns whether LLVM says that it accesses nothing, so a new intrinsic cannot pass unseen."""
     declared = call.function.module.function(call.callee)
     return declared is not None and any(
         word == "memory(none)" or word.startswith("memory(inaccessiblemem")
@@ -116,7 +116,7 @@ def _buffer_access(call: ir.Instruction, name: str) -> core.Sites:
 
 
 def _locate(site: Site, resource: int, checked: tuple[int, ...], unchecked: int) -> None:
-    """The numbers are those of arguments: the descriptor, and offsets from its base.
+    """Sets a buffer access's address, from the positions of its descriptor and offsets.
 
     A descriptor holds a 48-bit base, a 16-bit stride and a 32-bit extent. The hardware drops an
     access whose checked offset is past the extent, which kernels use as a mask.
@@ -147,7 +147,7 @@ def _locate(site: Site, resource: int, checked: tuple[int, ...], unchecked: int)
 
 
 def _write_to_shared(call: ir.Instruction, name: str, offset: ir.Value) -> Site:
-    """A load straight into shared memory: lanes fill consecutive words from the one address."""
+    """Makes the site of a load into shared memory, where lanes fill consecutive words."""
     size = call.arguments[2].as_int or 0
     if size not in (1, 2, 4):
         raise core.Undecodable(name)

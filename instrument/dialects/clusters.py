@@ -10,12 +10,12 @@ _SHARED = ir.PointerType(3)
 _CASTS = ("addrspacecast", "bitcast", "inttoptr", "ptrtoint", "trunc", "zext", "sext")
 _LARGEST_ALIGNMENT = 1 << 16
 
-_Step = tuple[ir.Instruction, int]
+_Derivation = tuple[ir.Instruction, int]
 """An instruction, and which of its operands holds the address that it moves or converts."""
 
 
 def mark(site: Site) -> None:
-    """Record that the site may touch another block's shared memory."""
+    """Records that the site may touch another block's shared memory."""
     site.in_cluster = True
     if address := site.address:
         site.space = "generic"
@@ -23,12 +23,12 @@ def mark(site: Site) -> None:
 
 
 def to_generic(builder: ir.Builder, address: ir.Value) -> ir.Value:
-    """A generic pointer for an address in the `.shared::cluster` window."""
+    """Returns a generic pointer for an address in the `.shared::cluster` window."""
     return _pure(builder, "cvta.shared::cluster.u64 $0, $1;", builder.convert(address, ir.I64))
 
 
 def map_to_rank(builder: ir.Builder, address: ir.Value, rank: ir.Value, space: str) -> ir.Value:
-    """PTX's `mapa`, on a generic address or with `space` as `.shared::cluster`."""
+    """Builds PTX's `mapa`, on a generic address or with `space` as `.shared::cluster`."""
     return _pure(builder, f"mapa{space}.u64 $0, $1, $2;", builder.convert(address, ir.I64), rank)
 
 
@@ -40,12 +40,12 @@ def _pure(builder: ir.Builder, template: str, *arguments: ir.Value) -> ir.Value:
 
 
 def is_mapped(function: ir.Function, address: ir.Value) -> bool:
-    """Whether the address is an offset from the result of `mapa`."""
+    """Returns whether the address is an offset from the result of `mapa`."""
     return _path_to_mapping(function, address) is not None
 
 
 def is_own(function: ir.Function, address: ir.Value) -> bool:
-    """Whether the address is an offset from one of this block's shared variables."""
+    """Returns whether the address is an offset from one of this block's shared variables."""
     known: dict[ir.Value, bool] = {}
 
     def holds(value: ir.Value) -> bool:
@@ -67,7 +67,7 @@ def is_own(function: ir.Function, address: ir.Value) -> bool:
 
 
 def _opcode(instruction: ir.Instruction) -> str:
-    """As in LLVM, except that `mapa` and `cvta` are known in intrinsics and in assembly."""
+    """Returns LLVM's opcode, or `mapa` or `cvta` for an intrinsic or assembly that is one."""
     if not instruction.is_call:
         return instruction.opcode
     if not instruction.assembly:
@@ -84,7 +84,7 @@ def _opcode(instruction: ir.Instruction) -> str:
 
 
 def _addresses(instruction: ir.Instruction) -> tuple[int, ...]:
-    """The operands that may be the address which the instruction moves or converts."""
+    """Returns the operands that may be the address which the instruction moves or converts."""
     opcode = _opcode(instruction)
     if opcode == "and":  # rounding down to an alignment
         mask = instruction.operands[1].as_int
@@ -94,9 +94,9 @@ def _addresses(instruction: ir.Instruction) -> tuple[int, ...]:
     return (0,) if opcode in ("getelementptr", "sub", "cvta", *_CASTS) else ()
 
 
-def _path_to_mapping(function: ir.Function, address: ir.Value) -> list[_Step] | None:
-    """The steps from a `mapa`, which is the first, to the address."""
-    reached: dict[ir.Value, tuple[_Step, ir.Value] | None] = {address: None}
+def _path_to_mapping(function: ir.Function, address: ir.Value) -> list[_Derivation] | None:
+    """Returns the steps from a `mapa`, which is the first, to the address."""
+    reached: dict[ir.Value, tuple[_Derivation, ir.Value] | None] = {address: None}
     pending = [address]
     while pending:
         value = pending.pop()
@@ -116,12 +116,12 @@ def _path_to_mapping(function: ir.Function, address: ir.Value) -> list[_Step] | 
 
 
 def in_own_block(address: Operand) -> Operand:
-    """The same place in this block's shared memory, for a generic pointer into any block's."""
+    """Returns the same place in this block's shared memory, for a pointer into any block's."""
     return lambda builder: _without_mapping(builder, address(builder))
 
 
 def _without_mapping(builder: ir.Builder, address: ir.Value) -> ir.Value:
-    """Where it can, it repeats the arithmetic without the `mapa`, so the variable stays in view."""
+    """Builds the address again without its `mapa` if it can, so the variable stays in view."""
     if not (path := _path_to_mapping(builder.function, address)):
         rank = builder.call("llvm.nvvm.read.ptx.sreg.cluster.ctarank", result=ir.I32)
         return map_to_rank(builder, address, rank, "")

@@ -51,7 +51,7 @@ def pointer(instruction: ir.Instruction, index: int) -> Operand:
 def access(
     kind: Kind, instruction: ir.Instruction, index: int, size: int | None, operation: str
 ) -> tuple[Site, ir.Value]:
-    """A site whose address is an operand, and that operand."""
+    """Returns a site whose address is an operand, and that operand."""
     site = Site(kind, instruction, operation, size=size, address=pointer(instruction, index))
     return site, instruction.operands[index]
 
@@ -64,7 +64,7 @@ def barrier(call: ir.Instruction, operation: str, scope: Scope = "block") -> Sit
 
 
 def memory_instruction(instruction: ir.Instruction) -> tuple[Site, ir.Value | None]:
-    """The site of one of MEMORY_OPCODES."""
+    """Returns the site of one of MEMORY_OPCODES."""
     opcode = instruction.opcode
     address: ir.Value | None = None
     if opcode == "fence":
@@ -101,7 +101,7 @@ def memory_instruction(instruction: ir.Instruction) -> tuple[Site, ir.Value | No
 
 
 def _exchange_with_zero(exchange: ir.Instruction, _: Verdicts, builder: ir.Builder) -> ir.Value:
-    """It succeeds if zero was expected, or else a loop that retries it would never end."""
+    """Stands in for `cmpxchg`. It succeeds if zero was expected, so that a retry loop ends."""
     expected = exchange.operands[1]
     succeeds = builder.compare("eq", expected, ir.Value(expected.type, "zeroinitializer"))
     return builder.emit(
@@ -110,19 +110,19 @@ def _exchange_with_zero(exchange: ir.Instruction, _: Verdicts, builder: ir.Build
 
 
 def _is_from_ldg(load: ir.Instruction) -> bool:
-    """clang spells `__ldg` as an invariant load from global memory."""
+    """Returns whether it is `__ldg`, which clang spells as an invariant load from global memory."""
     is_nvvm = address_spaces.of(load.function.module).family == "nvvm"
     is_global = load.operands[0].type == ir.PointerType(1)
     return is_nvvm and is_global and "invariant.load" in load.metadata
 
 
 def _is_from_cuda_function(atomic: ir.Instruction) -> bool:
-    """clang makes `atomicAdd` and its kin sequentially consistent, which CUDA does not promise."""
+    """Returns whether it is `atomicAdd` or its kin, which clang orders more strongly than CUDA."""
     return any(frame.file.endswith("__clang_cuda_device_functions.h") for frame in atomic.stack[:1])
 
 
 def memory_intrinsic(call: ir.Instruction, callee: str) -> Iterator[tuple[Site, ir.Value]]:
-    """The sites of `memcpy`, `memmove` and `memset`; nothing for other intrinsics."""
+    """Yields the sites of `memcpy`, `memmove` and `memset`, and nothing for other intrinsics."""
     operation = callee.split(".")[1]
     takes_pointer = operation == "x86" and any(each.type == ir.PTR for each in call.arguments)
     if operation in ("masked", "vp") or (takes_pointer and "flush" not in callee):
@@ -174,7 +174,7 @@ def _fill(builder: ir.Builder, destination: ir.Value, size: ir.Value, alignment:
 
 
 def branch(jump: ir.Instruction) -> Site:
-    """Its ways are its distinct successors, in order: for `br`, 0 if the condition holds."""
+    """Makes a branch's site. Its ways are its distinct successors: for `br`, 0 if true."""
 
     def way(builder: ir.Builder) -> ir.Value:
         condition, *others = jump.operands
@@ -195,7 +195,7 @@ def branch(jump: ir.Instruction) -> Site:
 
 
 def by_value_arguments(call: ir.Instruction) -> Iterator[tuple[Site, ir.Value]]:
-    """A struct that is passed by value is read by the call."""
+    """Yields a read for each struct that a call passes by value."""
     structs: dict[Site, int] = {}
 
     def call_with_zeros(verdicts: Verdicts, builder: ir.Builder) -> ir.Value | None:
@@ -250,7 +250,7 @@ def _leading_bytes(copy: ir.Instruction, index: int, size: int) -> Operand:
 
 
 def _lacks_odd_integers(instruction: ir.Instruction) -> bool:
-    """SPIR-V has only integers of 8, 16, 32 and 64 bits."""
+    """Returns whether the target is SPIR-V, which has only integers of 8, 16, 32 and 64 bits."""
     return address_spaces.of(instruction.function.module) is address_spaces.SPIR
 
 

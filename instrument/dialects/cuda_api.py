@@ -41,13 +41,13 @@ _COPIES: _Wrappers = {
 
 
 def _with_stream(call: str) -> str:
-    """The name of a copy's or a memset's twin that takes a stream."""
+    """Returns the name of a copy's or a memset's twin that takes a stream."""
     keeps_version = call.startswith("cuMemcpy") and call.endswith("_v2")
-    return call.removesuffix("_v2") + "Async" + "_v2" * keeps_version
+    return call.removesuffix("_v2") + ("Async_v2" if keeps_version else "Async")
 
 
 def _node_edits(name: str, *patterns: tuple[str, str, str]) -> _Wrappers:
-    """The calls that add a node, set it, and set it in an executable graph.
+    """Returns the calls that add a node, set it, and set it in an executable graph.
 
     Each pattern is an API's prefix, the node's type, and the ending of the calls' names.
     """
@@ -163,7 +163,7 @@ def uses_per_thread_stream(name: str) -> bool:
 
 
 def forwarding_flags(name: str) -> int:
-    """What `__instrument_forward_to` is told of a call; without bit 1, it is the driver's."""
+    """Returns what `__instrument_forward_to` is told of a call. Bit 1 is clear for the driver's."""
     return uses_per_thread_stream(name) | is_wrapped_by_runtime(name) << 1
 
 
@@ -177,17 +177,17 @@ def wrapper_of(name: str) -> str | None:
 
 
 def is_wrapped_by_runtime(name: str) -> bool:
-    """Our runtime defines the runtime API's names. Driver calls are wrapped one by one."""
+    """Returns whether our runtime defines this name. Driver calls are wrapped one by one."""
     return name.startswith(("cuda", "__cuda")) and bool(_entry(name))
 
 
 def loads_kernels(name: str) -> bool:
-    """From PTX or a binary, as after NVRTC, so they have not been through our passes."""
+    """Returns whether the call loads PTX or a binary, which our passes have not seen."""
     return name.startswith(("cuModuleLoad", "cuLibraryLoad", "cudaLibraryLoad"))
 
 
 def is_cuda_call(name: str) -> bool:
-    """Or a call into a tool's host code, which may want to know the calling line too."""
+    """Returns whether it calls CUDA or a tool's host code, which may ask for the calling line."""
     return name.startswith(("cuda", "instrument_")) or (
         name.startswith("cu") and name[2:3].isupper()
     )
@@ -196,7 +196,7 @@ def is_cuda_call(name: str) -> bool:
 def runtime_calls(
     module: ir.Module, is_users: Callable[[str], bool]
 ) -> Iterator[tuple[ir.Instruction, list[Site]]]:
-    """Each call in the user's code that leads to CUDA, with a site for each kind of event."""
+    """Yields each of the user's calls that leads to CUDA, with a site for each kind of event."""
     mentions = {function: function.mentioned_symbols() for function in module.definitions}
     users = {
         function
@@ -221,7 +221,7 @@ def runtime_calls(
 
 
 def _effects(module: ir.Module, library: dict[ir.Function, set[str]]) -> dict[str, set[str]]:
-    """For each function that reaches CUDA without passing through user code, the events."""
+    """Returns the events of each function that reaches CUDA without passing through user code."""
     effects: dict[str, set[str]] = {}
     for function in module.functions:
         # NVTX is all in its headers, and calls its tool through a pointer.

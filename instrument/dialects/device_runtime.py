@@ -16,7 +16,7 @@ _OUT_OF_MEMORY = 2
 
 
 def gives_parameter_buffer(instruction: ir.Instruction) -> bool:
-    """Stores into such a buffer are how a launch passes its arguments, and not the program's."""
+    """Returns whether it gives the buffer for a launch's arguments, whose stores are no sites."""
     return (instruction.callee or "").startswith(_BUFFERS)
 
 
@@ -25,7 +25,7 @@ def makes_unseen_accesses(callee: str) -> bool:
 
 
 def define_allocation(module: ir.Module) -> None:
-    """On the device `cudaMalloc` is `malloc`. Saying so lets tools see it."""
+    """Defines the device's `cudaMalloc` and `cudaFree` by `malloc` and `free`, which tools see."""
     if module.function(f"{PREFIX}Malloc"):
         module.declare("malloc", ir.FunctionType(ir.PTR, (ir.I64,)))
         module.add_function(
@@ -46,8 +46,10 @@ def define_allocation(module: ir.Module) -> None:
 
 
 def stage_launches(module: ir.Module) -> None:
-    """clang launches through calls that refuse the tail stream. Those that nvcc uses need the
-    grid before they give a buffer, so the arguments wait on the stack; see `define_launches`.
+    """Keeps the arguments of each device launch on the stack, for `define_launches` to pass on.
+
+    clang launches through calls that refuse the tail stream. Those that nvcc uses need the grid
+    before they give a buffer.
     """
     for function in module.definitions:
         if not any(name.startswith(_LAUNCH) for name in function.mentioned_symbols()):
@@ -70,13 +72,13 @@ def _stage(getter: ir.Instruction, launch: ir.Instruction) -> None:
     )
     wrapper = function.module.function(launch.callee)
     is_per_thread = wrapper and any(_PER_THREAD in name for name in wrapper.mentioned_symbols())
-    name = _LAUNCH_STAGED + _PER_THREAD * bool(is_per_thread)
+    name = _LAUNCH_STAGED + _PER_THREAD if is_per_thread else _LAUNCH_STAGED
     launch.replace_with(ir.Builder.before(launch).call(name, [*launch.arguments, size], ir.I32))
     getter.replace_with(ir.Builder.before(getter).call(_STAGE, [slot.value], ir.PTR))
 
 
 def define_launches(module: ir.Module) -> None:
-    """Only once tools have run, so that they see none of this."""
+    """Defines the staged launches. Call it once tools have run, so that they see none of this."""
     if module.function(_STAGE):
         module.add_function(
             f"define internal ptr @{_STAGE}(ptr %slot) alwaysinline {{\n  ret ptr %slot\n}}"

@@ -27,7 +27,7 @@ _ALLOCATORS = ("malloc", "__nv_aligned_device_malloc")
 
 
 class Dialect:
-    """Of one module. On its own it knows LLVM's intrinsics, and refuses what it does not know."""
+    """A dialect turns one module's calls into sites. This base knows only LLVM's intrinsics."""
 
     def __init__(self, module: ir.Module) -> None:
         self.module = module
@@ -36,11 +36,11 @@ class Dialect:
         return Spaces(function)
 
     def is_hidden(self, function: ir.Function, pointer: ir.Value) -> bool:
-        """Whether it leads to the runtime's own data, such as thread ids, and not the program's."""
+        """Returns whether it leads to the runtime's own data, such as thread ids."""
         return False
 
     def place(self, site: Site, pointer: ir.Value, spaces: Spaces) -> None:
-        """Fill in the space of a site whose instruction names none."""
+        """Fills in the space of a site whose instruction names none."""
         site.space = spaces.of(pointer)
 
     def intrinsic(self, call: ir.Instruction, callee: str) -> Sites:
@@ -52,13 +52,15 @@ class Dialect:
         yield from ()
 
     def call(self, call: ir.Instruction, callee: str) -> Sites:
-        """Of anything but an intrinsic. `callee` is empty if the call is indirect."""
+        """Yields the sites of any call but an intrinsic's. An indirect one has no `callee`."""
         yield from core.by_value_arguments(call)
         name = demangle(callee) or "indirect"
         yield Site("call", call, name, is_allocation=callee in _ALLOCATORS), None
 
 
 class NvvmDialect(Dialect):
+    """NVIDIA's dialect has NVVM's intrinsics and inline PTX."""
+
     @cached_property
     def _mapping_functions(self) -> set[ir.Function]:
         functions = self.module.definitions
@@ -86,7 +88,7 @@ class NvvmDialect(Dialect):
 
 
 class OpenClDialect(Dialect):
-    """A function that is only declared is a builtin, of OpenCL C or of SPIR-V."""
+    """OpenCL's dialect takes each function that is only declared for a builtin."""
 
     def is_hidden(self, function: ir.Function, pointer: ir.Value) -> bool:
         return spirv.is_builtin_variable(ir.decompose(function, pointer).base.name)
@@ -101,7 +103,7 @@ class OpenClDialect(Dialect):
 
 
 class SpirDialect(OpenClDialect):
-    """A CPU cannot tell a generic pointer's space at run time, so it is followed further."""
+    """SPIR's dialect follows generic pointers across calls, as a CPU cannot tell their space."""
 
     def __init__(self, module: ir.Module) -> None:
         super().__init__(module)
@@ -125,6 +127,8 @@ class _WholeProgramSpaces(Spaces):
 
 
 class AmdgcnDialect(OpenClDialect):
+    """AMD's dialect adds AMDGPU's intrinsics, assembly and libraries to OpenCL's builtins."""
+
     def is_hidden(self, function: ir.Function, pointer: ir.Value) -> bool:
         space = pointer.type.address_space if isinstance(pointer.type, ir.PointerType) else 0
         if space and space not in address_spaces.AMDGCN.names:  # it has no generic address

@@ -17,6 +17,8 @@ _CUDA_GLUE = ("__cuda_register_globals", "__cuda_module_ctor", "__cuda_module_dt
 
 @dataclass
 class Discovery:
+    """The sites of a module, and the instructions that could not be decoded."""
+
     sites: list[Site] = field(default_factory=list)
     undecoded: list[Site] = field(default_factory=list)
     """Instructions that touch memory in ways we cannot describe; `operation` says what."""
@@ -25,7 +27,7 @@ class Discovery:
 def discover(
     module: ir.Module, side: Side, ignored: set[str], dialect: Dialect | None = None
 ) -> Discovery:
-    """`ignored` names functions that belong to hooks."""
+    """Finds the sites of every function but the `ignored`, which belong to hooks."""
     found, dialect = Discovery(), dialect or dialect_of(module)
     for function in module.definitions:
         if not function.name.startswith((*OURS, *_CUDA_GLUE)) and function.name not in ignored:
@@ -34,6 +36,8 @@ def discover(
 
 
 class _FunctionSites:
+    """A collector of one function's sites."""
+
     def __init__(
         self,
         function: ir.Function,
@@ -86,7 +90,7 @@ class _FunctionSites:
         self._found.sites.append(site)
 
     def _is_in_plain_variable(self, pointer: ir.Value) -> bool:
-        """Such a variable ends up in registers, unless a hook is given its address."""
+        """Returns whether it leads to a variable that ends up in registers if no hook sees it."""
         known, chain = self._in_plain_variable, []
         while pointer not in known:  # every step is remembered, as `*p++` makes long chains
             source = self._function.definition(pointer)
@@ -128,7 +132,7 @@ class _FunctionSites:
 
 
 def _refuse_host_assembly(assembly: ir.InlineAssembly) -> None:
-    """We decode none. An empty statement, the usual barrier to the optimiser, does nothing."""
+    """Raises Undecodable for host assembly that may touch memory. An empty statement does not."""
     has_memory_operand = any("*" in each or each == "~{memory}" for each in assembly.constraints)
     if "(" in assembly.template or ("$" in assembly.template and has_memory_operand):
         raise core.Undecodable(" ".join(assembly.template.split())[:80])

@@ -16,7 +16,7 @@ _LOCAL_AND_GLOBAL_FENCE = 3
 
 
 def define(module: ir.Module) -> None:
-    """The bodies have no debug information, so they take their callers' lines."""
+    """Gives the copies and waits bodies, which take their callers' lines."""
     builtins = [(f, *mangling.split(f.name)) for f in module.functions if f.is_declaration]
     copies = {f: mangling.first_pointee(rest) for f, name, rest in builtins if name in _COPIES}
     if not all(copies.values()):
@@ -61,11 +61,12 @@ def _define_copy(function: ir.Function, element: ir.Type) -> None:
         br label %test
         done:
         ret {event} %event""".splitlines()
-    _define(function, ["to", "source", "count", *["stride"] * is_strided, "event"], body)
+    stride = ["stride"] if is_strided else []
+    _define(function, ["to", "source", "count", *stride, "event"], body)
 
 
 def _convention(module: ir.Module) -> str:
-    return "spir_func " * (address_spaces.of(module).family == "spir")
+    return "spir_func " if address_spaces.of(module).family == "spir" else ""
 
 
 def _call(module: ir.Module, result: ir.Type, name: str, argument: int) -> str:

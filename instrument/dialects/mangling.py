@@ -17,13 +17,13 @@ _VECTOR_LENGTHS = (2, 3, 4, 8, 16)
 
 
 def split(symbol: str) -> tuple[str, str]:
-    """`_Z6vload4mPKf` gives `vload4` and `mPKf`. Any other kind of name is left whole."""
+    """Splits `_Z6vload4mPKf` into `vload4` and `mPKf`. Any other kind of name is left whole."""
     parts = _counted(symbol[2:]) if symbol.startswith("_Z") else None
     return parts or (symbol, "")
 
 
 def first_pointee(parameters: str) -> ir.Type | None:
-    """What the first parameter points to, if that is a number or a vector of numbers."""
+    """Returns what the first parameter points to, if that is a number or a vector of numbers."""
     if not parameters.startswith("P"):
         return None
     rest = parameters[1:]
@@ -38,13 +38,13 @@ def first_pointee(parameters: str) -> ir.Type | None:
 
 
 def is_unsigned(parameters: str) -> bool:
-    """Of the first parameter, a number or a vector of numbers."""
+    """Returns whether the first parameter, a number or a vector of numbers, is unsigned."""
     rest = parameters.partition("_")[2] if parameters.startswith("Dv") else parameters
     return rest.startswith(tuple("htjmy"))
 
 
 def code_of(type: ir.Type) -> str:
-    """Integers are taken to be signed, and pointers to lead to characters."""
+    """Returns a type's code. Integers are taken to be signed, and pointers to lead to `char`."""
     if isinstance(type, ir.PointerType):
         return f"PU3AS{type.address_space}c" if type.address_space else "Pc"
     if isinstance(type, ir.VectorType):
@@ -57,7 +57,7 @@ def _scalar(text: str) -> ir.Type | None:
 
 
 def _counted(text: str) -> tuple[str, str] | None:
-    """A name that follows its length, and what is left."""
+    """Returns a name that follows its length, and what is left."""
     rest = text.lstrip("0123456789")
     digits = text[: len(text) - len(rest)]
     if not 0 < len(digits) < 6 or not 0 < int(digits) <= len(rest):

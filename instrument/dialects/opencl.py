@@ -27,7 +27,7 @@ _OPAQUE = ("read_image", "write_image", "__read_pipe", "__write_pipe", "__enqueu
 
 
 def builtin(call: ir.Instruction, callee: str) -> core.Sites:
-    """For a call of a function that the module only declares."""
+    """Yields the sites of a call of a function that the module only declares."""
     name, _ = mangling.split(callee)
     if name in ("barrier", "work_group_barrier"):
         yield core.barrier(call, name), None
@@ -102,7 +102,7 @@ def _atomic(call: ir.Instruction, name: str) -> core.Sites:
 
 
 def vector_access(call: ir.Instruction, name: str) -> tuple[Site, ir.Value]:
-    """`vload4(offset, p)`, `vstore_half2(data, offset, p)` and their kin."""
+    """Makes the site of `vload4(offset, p)`, `vstore_half2(data, offset, p)` or their kin."""
     is_store = name.startswith("vstore")
     data = call.arguments[0].type if is_store else call.type
     count, element = (data.count, data.element) if isinstance(data, ir.VectorType) else (1, data)
@@ -124,7 +124,7 @@ def vector_access(call: ir.Instruction, name: str) -> tuple[Site, ir.Value]:
 
 
 def second_result(call: ir.Instruction, name: str) -> tuple[Site, ir.Value]:
-    """Of a function such as `sincos(x, &cosine)`."""
+    """Makes the site of the write that a function such as `sincos(x, &cosine)` makes."""
     type = call.type
     if name in _SECOND_RESULT_INTEGER:
         type = ir.VectorType(type.count, ir.I32) if isinstance(type, ir.VectorType) else ir.I32

@@ -23,7 +23,7 @@ _GOES, _IS_REFUSED = "instrument_goes", "instrument_is_refused"
 
 
 @dataclass(frozen=True)
-class Completion:
+class TransactionCount:
     """The bytes that an asynchronous write reports to an `mbarrier`."""
 
     barrier: Operand
@@ -39,7 +39,7 @@ class GuardedAccess:
     operation: ptx.Operation
     sites: Sequence[Site]
     predicate: Operand | None
-    completion: Completion | None
+    completion: TransactionCount | None
 
 
 class Fallback:
@@ -57,7 +57,7 @@ class Fallback:
         for access in self.accesses:
             if len(access.sites) == 2 and access.sites[1].kind == "write":
                 core.fill_destination(access.sites[0], access.sites[1], verdicts, builder)
-        braces = sum(1 if s.opens else -1 for s in self._statements if isinstance(s, ptx.Scope))
+        braces = sum(1 if s.opens else -1 for s in self._statements if isinstance(s, ptx.Brace))
         if braces or self._only_gives_what_it_reads():
             return None
         template, added = self._assembly.template, list[ir.Value]()
@@ -74,7 +74,7 @@ class Fallback:
         return builder.emit(f"{call} convergent nounwind", self._call.type)
 
     def _only_gives_what_it_reads(self) -> bool:
-        """Then skipping the whole statement, which gives zeros, comes to the same."""
+        """Returns whether skipping the whole statement, which gives zeros, comes to the same."""
         access, *others = self.accesses
         outputs = {ptx.Placeholder(n) for n, b in enumerate(self._bindings) if b.result is not None}
         does_more = others or self.synchronises or access.completion
@@ -118,7 +118,7 @@ class Fallback:
             yield f"@{_GOES} {complete} [instrument_word], {bytes};"
 
     def _register(self, operand: ptx.Operand) -> tuple[str, int]:
-        """Its spelling and its width, which is zero if this statement does not show it."""
+        """Returns its spelling and its width, which is zero if this statement does not show it."""
         if isinstance(operand, ptx.Placeholder):
             constraint = self._bindings[operand.index].constraint
             return f"${operand.index}", _CONSTRAINT_BITS.get(constraint, 0)

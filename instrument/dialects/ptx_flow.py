@@ -1,4 +1,4 @@
-"""Which threads reach each instruction of an asm statement that branches."""
+"""Works out which threads reach each instruction of an asm statement that branches."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from instrument.sites import Operand, all_hold
 
 
 class Flow:
-    """Follows forward branches whose predicates are known before the statement runs."""
+    """A flow follows the forward branches whose predicates are known before the statement runs."""
 
     def __init__(self, statements: Sequence[ptx.Statement], registers: Registers) -> None:
         self._registers = registers
@@ -27,10 +27,10 @@ class Flow:
         }
         self._is_indirect = any(getattr(each, "opcode", "") == "brx" for each in statements)
         self._taken: dict[int, Operand | None] = {}
-        """For each jump so far, which threads take it; None if that is not known."""
+        """The threads that take each jump so far; None where that is not known."""
 
     def conditions(self) -> list[Operand]:
-        """What must hold for a thread to run the current instruction, which it then runs once."""
+        """Returns what must hold for a thread to run the current instruction, exactly once."""
         found = []
         for source, target in self._jumps.items():
             if self._is_indirect or target <= self._position <= source:
@@ -42,7 +42,7 @@ class Flow:
         return found
 
     def advance(self, statement: ptx.Statement) -> None:
-        """Move past a statement, before the registers do."""
+        """Moves past a statement, before the registers do."""
         if self._position in self._jumps and isinstance(statement, ptx.Operation):
             try:
                 parts = self.conditions()

@@ -29,6 +29,8 @@ _IN_CLUSTER = ir.PointerType(7)
 
 @dataclass(frozen=True)
 class _Content:
+    """What is known of one register."""
+
     build: Operand
     origin: ir.Value | None = None
     """The argument that it is an offset from."""
@@ -45,7 +47,7 @@ class Registers:
         self._contents: dict[ptx.Operand, _Content] = {}
         self._written: set[ptx.Operand] = set()
         self._written_since: dict[ptx.Operand, set[ptx.Operand]] = {}
-        """For each label that is ahead, what was written since the first branch to it."""
+        """The registers written since the first branch to each label that is still ahead."""
         self._labels: set[ptx.Operand] = set()
         for index, binding in enumerate(self._bindings):
             if binding.argument is not None:
@@ -77,7 +79,7 @@ class Registers:
         return self.constant(operand) is None and self._content(operand).is_predicate
 
     def read(self, operand: ptx.Operand, type: ir.IntType) -> Operand:
-        """Raises Undecodable if the operand's value is not known before the statement runs."""
+        """Returns an operand's value, or raises Undecodable if that is not known beforehand."""
         if isinstance(operand, ptx.Number):
             bits = operand.value
             if isinstance(bits, float):
@@ -105,7 +107,7 @@ class Registers:
             return None
 
     def address(self, operand: ptx.Operand, space: Space) -> tuple[Operand, ir.Value | None]:
-        """A generic pointer for an address in `space`, and the argument that it comes from."""
+        """Returns a generic pointer for an address in `space`, and the argument it comes from."""
         offset = 0
         while (
             isinstance(operand, ptx.Arithmetic)
@@ -127,7 +129,7 @@ class Registers:
         return build, content.origin
 
     def address_in_cluster(self, operand: ptx.Operand) -> Operand:
-        """A generic pointer for an address that may be in any block's shared memory."""
+        """Returns a generic pointer for an address that may be in any block's shared memory."""
         given = self._contents.get(operand) if isinstance(operand, ptx.Placeholder) else None
         if given and given.origin and given.origin.type == _IN_CLUSTER:
             return lambda builder: builder.convert(given.build(builder), ir.PTR)
@@ -135,7 +137,7 @@ class Registers:
         return lambda builder: clusters.to_generic(builder, bits(builder))
 
     def result(self, at: ptx.Operation, operand: ptx.Operand, type: ir.IntType) -> Operand | None:
-        """What `at` left in `operand`, if the statement hands that out unchanged."""
+        """Returns what `at` left in `operand`, if the statement hands that out unchanged."""
         items = operand.items if isinstance(operand, ptx.Group) else (operand,)
         position = next(index for index, each in enumerate(self._statements) if each is at)
         later = [
@@ -160,7 +162,7 @@ class Registers:
         return build
 
     def execute(self, statement: ptx.Statement) -> None:
-        """Account for a statement: its destinations become known or unknown."""
+        """Accounts for a statement: its destinations become known or unknown."""
         if isinstance(statement, ptx.Label):
             self._labels.add(label := ptx.Name(statement.name))
             self._forget(self._written_since.pop(label, ()))  # what wrote them may be skipped
@@ -234,7 +236,7 @@ class Registers:
     def _product(
         self, sources: tuple[ptx.Operand, ...], type: ir.IntType, signed: bool, *, is_wide: bool
     ) -> _Content:
-        """Of the first two sources, plus any third."""
+        """Returns the product of the first two sources, plus any third."""
         whole = ir.IntType(type.bits << is_wide)
         factors = [self.read(each, type) for each in sources[:2]]
         addend = self.read(sources[2], whole) if sources[2:] else None
@@ -280,7 +282,7 @@ class Registers:
         return self._from_outside(operand.text)
 
     def _from_outside(self, name: str) -> _Content:
-        """A variable's address, a special register, or a register of another statement's."""
+        """Returns a variable's address, a special register, or another statement's register."""
         function = self._call.function
         if variable := function.module.variable(name):
             return _Content(lambda _: variable.value, variable.value)
@@ -300,7 +302,7 @@ class Registers:
 
 
 def declared_bits(statements: Iterable[ptx.Statement], name: str) -> int | None:
-    """The width of a scalar register that one of the statements declares."""
+    """Returns the width of a scalar register that one of the statements declares."""
     for each in statements:
         if isinstance(each, ptx.Declaration) and name in each.names and len(each.modifiers) == 2:
             type = TYPES.get(each.modifiers[1])

@@ -7,7 +7,7 @@ from typing import cast
 from instrument import ir
 from instrument.dialects import clusters
 from instrument.dialects.core import Sites, Undecodable
-from instrument.dialects.ptx_fallback import Completion, Fallback, GuardedAccess
+from instrument.dialects.ptx_fallback import Fallback, GuardedAccess, TransactionCount
 from instrument.dialects.ptx_flow import Flow, conjunction
 from instrument.dialects.ptx_registers import Registers
 from instrument.ptx import instructions, intrinsics, syntax
@@ -320,7 +320,7 @@ class _Decoder:
         for site in sites:
             site.fallback = fallback
 
-    def _completion(self, write: Site) -> Completion:
+    def _completion(self, write: Site) -> TransactionCount:
         registers, mask = self._registers, None
         memory = instructions.addresses(self._operation)[len(self._entry.accesses)]
         barrier = memory.items[0]
@@ -328,9 +328,9 @@ class _Decoder:
             position = next(n for n, each in enumerate(self._operands) if each is memory)
             mask = registers.read(self._operands[position + 1], ir.I32)
         if any(each.startswith("shared") for each in self._spaces):
-            return Completion(registers.read(barrier, ir.I32), write.build_size, mask)
+            return TransactionCount(registers.read(barrier, ir.I32), write.build_size, mask)
         generic = registers.address(barrier, "generic")[0]
-        return Completion(lambda at: at.convert(generic(at), _SHARED), write.build_size, mask)
+        return TransactionCount(lambda at: at.convert(generic(at), _SHARED), write.build_size, mask)
 
 
 def _alignment(size: int) -> int:

@@ -16,7 +16,7 @@ _OPAQUE = ("ImageRead", "ImageWrite", "ImageSample", "ReadPipe", "WritePipe")
 
 
 def is_builtin_variable(name: str | None) -> bool:
-    """Reading one, such as a work-item's id, is no access to memory."""
+    """Returns whether it is a builtin such as a work-item's id, whose reads are no accesses."""
     return (name or "").startswith(f"{PREFIX}BuiltIn")
 
 
@@ -53,7 +53,7 @@ def _ordering(semantics: ir.Value) -> Ordering:
 
 
 def _atomic(call: ir.Instruction, name: str) -> tuple[Site, ir.Value]:
-    """The operands are a pointer, a scope and semantics; then any second semantics, and values."""
+    """Makes the site of an atomic, from its pointer, scope, one or two semantics, and values."""
     kinds: dict[str, Kind] = {"AtomicLoad": "read", "AtomicStore": "write"}
     kind = kinds.get(name, "write" if name == "AtomicFlagClear" else "atomic")
     position = 4 if name.startswith("AtomicCompareExchange") else 3

@@ -21,7 +21,7 @@ _AS_IN_SPIRV = {
 
 
 def define(module: ir.Module) -> None:
-    """Changes nothing unless all can be spelled out: a copy that stays needs the real wait."""
+    """Spells out all the copies and waits, or none: a copy that stays needs the real wait."""
     calls = [
         (call, *mangling.split(call.callee or ""))
         for function in module.definitions

@@ -21,7 +21,7 @@ _MATHS = "llvm.fpbuiltin."
 
 
 def mark_captures(module: ir.Module) -> None:
-    """A kernel begins by making its function object, from its arguments, in a stack slot.
+    """Marks the stack slot in which a kernel makes its function object from its arguments.
 
     That stands for a CUDA kernel's parameters. Call this before the slot can be optimised away.
     """
@@ -35,6 +35,8 @@ def mark_captures(module: ir.Module) -> None:
 
 
 class SyclDialect(SpirDialect):
+    """SYCL's dialect hides the variables and helpers that DPC++'s headers add to a kernel."""
+
     def __init__(self, module: ir.Module) -> None:
         super().__init__(module)
         self._is_variable = functools.cache(_only_headers_index)
@@ -66,7 +68,7 @@ class SyclDialect(SpirDialect):
 
 
 def _only_headers_index(slot: ir.Instruction) -> bool:
-    """An `id` or a `vec` is a plain variable, though its operators loop over its elements."""
+    """Returns whether only SYCL's headers index a slot, as they do an `id` or a `vec`."""
     uses = slot_uses(slot)
     stacks = (each.instruction.stack for each in uses.accesses if not uses.is_fixed(each))
     return not uses.escapes and all(stack and _HEADERS in stack[0].file for stack in stacks)

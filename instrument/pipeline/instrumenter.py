@@ -105,7 +105,8 @@ class Instrumenter:
 
     def _hook_assertions(self) -> None:
         for site in self.discovery.sites:
-            if site.kind == "call" and site.operation == self.job.platform.assertion_function:
+            callee = site.instruction.callee if site.kind == "call" else None
+            if callee and callee == self.job.platform.assertion_function:
                 start = ir.decompose(site.function, site.instruction.arguments[0]).base
                 variable = self.module.variable(start.name)
                 condition = os.fsdecode((variable and variable.data) or b"").rstrip("\0")

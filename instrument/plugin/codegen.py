@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import math
 import threading
 from collections.abc import Iterator
 from functools import lru_cache
@@ -26,6 +25,7 @@ _ACCESS = (
 )
 _UNUSED = "[[maybe_unused]]"
 _STATE = "instrument_state"
+_NOT_FINITE = {"nan": '__builtin_nan("")', "inf": "__builtin_inf()", "-inf": "-__builtin_inf()"}
 _NOT_OPTIONS_IN_CPP = ("kernel", "file", "function")
 # Python 3.11 keeps one recursion count for all threads in ast.parse, and fails if they overlap.
 _ONE_PARSE_AT_A_TIME = threading.Lock()
@@ -44,7 +44,7 @@ def count_symbol(plugin: Pass) -> str:
 
 
 def counter_names(plugin: Pass) -> list[str]:
-    """In the order of the numbers that its device code passes to `count_symbol`."""
+    """Returns its counters' names, in the order of the numbers that `count_symbol` is given."""
     return [
         f"{plugin.name}.{counters.name}.{field}"
         for counters in members(plugin, Counters)
@@ -89,10 +89,7 @@ def _options(plugin: Pass) -> Iterator[str]:
             kind = "int64_t" if value < 1 << 63 else "uint64_t"
             yield f"{_UNUSED} constexpr {kind} {name} = {kind}({value % (1 << 64)}ull);"
         elif isinstance(value, float):
-            infinite = (
-                '__builtin_nan("")' if math.isnan(value) else "-" * (value < 0) + "__builtin_inf()"
-            )
-            literal = value.hex() if math.isfinite(value) else infinite
+            literal = _NOT_FINITE.get(value.hex(), value.hex())
             yield f"{_UNUSED} constexpr double {name} = {literal};"
         elif isinstance(value, str | Path):
             yield f"{_UNUSED} constexpr const char* {name} = {string_literal(str(value))};"

@@ -11,51 +11,53 @@ from instrument.sites import Side, Site
 
 
 class Context(Protocol):
+    """A context gives a pass the sites of its module, and its ways to act on the build."""
+
     @property
     def side(self) -> Side: ...
 
     @property
     def device(self) -> str:
-        """`gpu` or `cpu` for CUDA; or `opencl`, `amd` or `sycl`."""
+        """Returns `gpu` or `cpu` for CUDA; or `opencl`, `amd` or `sycl`."""
 
     @property
     def arch(self) -> str: ...
 
     @property
     def sites(self) -> Sequence[Site]:
-        """All the module's sites in program order, found before any tool inserted anything."""
+        """Returns all the module's sites in program order, as they were before any tool ran."""
 
     @property
     def undecoded(self) -> Sequence[Site]:
-        """Instructions that touch memory in ways that no site describes."""
+        """Returns the instructions that touch memory in ways that no site describes."""
 
     @property
     def data(self) -> dict[str, Any]:
-        """JSON data that is embedded in the program, for this pass's host code to read."""
+        """Returns JSON data that is embedded in the program, for this pass's host code to read."""
 
     def site_number(self, site: Site, builder: ir.Builder) -> ir.Value:
-        """The i32 from which hook code makes an `instrument::Site`."""
+        """Returns the i32 from which hook code makes an `instrument::Site`."""
 
     def adopt(self, site: Site) -> Site:
-        """Give a site that the pass made its number, location and kernels. It gets no hooks."""
+        """Gives a site that the pass made its number, location and kernels. It gets no hooks."""
 
     def inside_guards(self, work: Callable[[], None]) -> None:
-        """Do something once every tool has run, and before any deferred work.
+        """Runs `work` once every tool has run, and before any deferred work.
 
         Code that it puts beside an access is skipped whenever a guard skips the access.
         """
 
     def after_optimisation(self, work: Callable[[ir.Module], None]) -> None:
-        """Edit the final device module, say to expand markers once loops are unrolled.
+        """Edits the final device module, say to expand markers once loops are unrolled.
 
         Only inlining follows. List the tool's functions that it will call with `module.keep`.
         """
 
     def defer(self, work: Callable[[], None]) -> None:
-        """Do something once every tool has run and every hook is in place."""
+        """Runs `work` once every tool has run and every hook is in place."""
 
     def reconverge(self, around: Iterable[Site]) -> None:
-        """Make warps meet again after the branches around these sites, as they would unhooked.
+        """Makes warps meet again after the branches around these sites, as they would unhooked.
 
         A GPU lets lanes drift apart at hooks that might wait, which changes `active_lanes()`.
         """
@@ -63,12 +65,12 @@ class Context(Protocol):
     def warn(self, message: str) -> None: ...
 
     def mark_incomplete(self, reason: str, at: Site | ir.Function | None = None) -> None:
-        """Make reports say that they are incomplete, and why.
+        """Makes reports say that they are incomplete, and why.
 
         With `at`, that holds only for a run that launches a kernel which can reach that code.
         """
 
     def require_all_accesses(self) -> None:
-        """Make reports incomplete when a kernel runs that has an undecoded access."""
+        """Makes reports incomplete when a kernel runs that has an undecoded access."""
 
     def _insert(self, hook: Hook, site: Site) -> None: ...

@@ -18,6 +18,8 @@ When = Literal["before", "after"]
 
 @dataclass(eq=False)
 class Hook:
+    """A hook is a body of C++ that runs at the sites which its selector chooses."""
+
     selector: Selector
     body: str
     when: When
@@ -37,14 +39,14 @@ class Hook:
 def hook(
     selector: Selector, *, cuda: str | None = None, cpp: str | None = None, when: When = "before"
 ) -> Hook:
-    """Run `cuda` at the chosen device sites, or `cpp` at the chosen host sites."""
+    """Declares a hook that runs `cuda` at the chosen device sites, or `cpp` at host sites."""
     if when not in get_args(When):
         raise InstrumentError(f"a hook cannot run {when!r}", "choose 'before' or 'after'")
     return _declare(selector, cuda, cpp, when, is_guard=False)
 
 
 def guard(selector: Selector, *, cuda: str | None = None, cpp: str | None = None) -> Hook:
-    """A hook that returns whether the access may go ahead. A skipped read gives zero."""
+    """Declares a hook that returns whether the access may go ahead. A skipped read gives zero."""
     return _declare(selector, cuda, cpp, "before", is_guard=True)
 
 
@@ -82,7 +84,7 @@ def reads_value(compiled: ir.Function | None) -> bool:
 def insert_call(
     hook: Hook, symbol: str, site: Site, number: ir.Value, builder: ir.Builder, uses_value: bool
 ) -> ir.Value:
-    """Call a hook; a guard returns an i32."""
+    """Calls a hook; a guard returns an i32."""
     source = site.result if hook.when == "after" and site.result else site.value
     low = high = ir.Value.integer(ir.I64, 0)
     numbering = address_spaces.of(builder.module)
@@ -104,7 +106,7 @@ def insert_call(
 
 
 def _pieces(builder: ir.Builder, value: ir.Value, start: int) -> Iterator[tuple[int, ir.Value]]:
-    """The numbers and pointers in a value's first 16 bytes, each with its offset."""
+    """Yields the numbers and pointers in a value's first 16 bytes, each with its offset."""
     layout = builder.module.layout
     body = layout.resolve(value.type)
     if isinstance(body, ir.StructType | ir.ArrayType | ir.VectorType):
@@ -117,7 +119,7 @@ def _pieces(builder: ir.Builder, value: ir.Value, start: int) -> Iterator[tuple[
 
 
 def _bits(builder: ir.Builder, value: ir.Value) -> ir.Value:
-    """An integer that holds the value's first 16 bytes, as they lie in memory."""
+    """Returns an integer that holds the value's first 16 bytes, as they lie in memory."""
     layout = builder.module.layout
     body = layout.resolve(value.type)
     if isinstance(body, ir.VectorType) and isinstance(body.element, ir.PointerType):

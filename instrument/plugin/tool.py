@@ -35,7 +35,7 @@ DEVICE_NAMES = {
 
 @dataclass_transform(kw_only_default=True)
 class Pass:
-    """Any rewrite of device or host IR. Its annotated fields are its options."""
+    """A pass is any rewrite of device or host IR. Its annotated fields are its options."""
 
     name: ClassVar[str]
     placement: ClassVar[Placement] = "source"
@@ -70,18 +70,18 @@ class Pass:
         dataclasses.dataclass(cls, kw_only=True, eq=False)
 
     def run(self, module: ir.Module, context: Context) -> None:
-        """Edit the module. It is verified afterwards."""
+        """Edits the module. It is verified afterwards."""
         raise InstrumentError(f"the pass {self.name} has no run(self, module, context) method")
 
     def keeps_in_memory(self, function: ir.Function) -> Iterable[ir.Instruction]:
-        """The `alloca`s whose accesses it must see, although they could live in registers.
+        """Returns the `alloca`s whose accesses it must see, although they could live in registers.
 
         It is asked several times on the way to the `source` placement, and must edit nothing.
         """
         return ()
 
     def for_device(self, device: str) -> Pass:
-        """The pass that does this one's work on a device; one with the same name, or itself."""
+        """Returns the pass that does this one's work on a device: itself, or one of its name."""
         if device not in self.devices:
             known = ", ".join(DEVICE_NAMES.get(each, each) for each in self.devices)
             raise InstrumentError(
@@ -91,22 +91,22 @@ class Pass:
         return self
 
     def report(self, results: Results) -> Iterable[Finding | Measurement | Table | Picture]:
-        """Turn what the program recorded into findings, rows, tables and pictures."""
+        """Turns what the program recorded into findings, rows, tables and pictures."""
         return ()
 
     def write_parquet(self, results: Results, folder: Path) -> None:
-        """Export bulk data, for `instrument report --parquet`."""
+        """Exports bulk data, for `instrument report --parquet`."""
 
 
 class Tool(Pass):
-    """A pass that is declared as hooks and the state that they fill."""
+    """A tool is a pass that is declared as hooks and the state that they fill."""
 
     kernel: str = "*"
     file: str = "*"
     function: str = "*"
 
     def selects(self, site: Site) -> bool:
-        """Whether a site passes this tool's `kernel`, `file` and `function` options."""
+        """Returns whether a site passes this tool's `kernel`, `file` and `function` options."""
         return sites.matches(site, self.kernel, self.file, self.function)
 
     def run(self, module: ir.Module, context: Context) -> None:
@@ -120,7 +120,7 @@ class Tool(Pass):
 
 
 def members(plugin: Pass, kind: type[_Member]) -> list[_Member]:
-    """A plugin's hooks or state, in the order of declaration."""
+    """Returns a plugin's hooks or state, in the order of declaration."""
     everything: dict[str, object] = {}
     for base in reversed(type(plugin).__mro__):
         everything.update(vars(base))

@@ -36,7 +36,7 @@ class Word:
         return isinstance(self.type, ir.FloatType)
 
     def like(self, other: Word | float) -> Word:
-        """`other`, which becomes a constant of this type if it is a number."""
+        """Returns `other`, which becomes a constant of this type if it is a number."""
         if isinstance(other, Word):
             return other
         if not self._is_real:
@@ -107,19 +107,19 @@ class Word:
         return self.reinterpret(ir.IntType(self.bits))
 
     def intrinsic(self, name: str, *others: Word | float) -> Word:
-        """Call `llvm.NAME`, overloaded on this value's type."""
+        """Calls `llvm.NAME`, overloaded on this value's type."""
         arguments = [self.value, *(self.like(other).value for other in others)]
         suffix = type_suffix(self.type)
         return self.code.word(self.code.builder.call(f"llvm.{name}.{suffix}", arguments, self.type))
 
     def pieces(self, count: int) -> list[Word]:
-        """Its equal parts, lowest first."""
+        """Returns its equal parts, lowest first."""
         width = self.bits // count
         return [(self >> width * i if i else self).resize(width) for i in range(count)]
 
 
 def join(pieces: list[Word]) -> Word:
-    """The opposite of `Word.pieces`."""
+    """Returns the word that has these pieces, lowest first."""
     width = pieces[0].bits
     whole = pieces[0].resize(width * len(pieces))
     for index, piece in enumerate(pieces[1:], 1):
@@ -128,7 +128,7 @@ def join(pieces: list[Word]) -> Word:
 
 
 def type_suffix(type: ir.Type) -> str:
-    """A type as it is spelled in an overloaded intrinsic's name."""
+    """Returns a type as it is spelled in an overloaded intrinsic's name."""
     if isinstance(type, ir.VectorType):
         return f"v{type.count}{type_suffix(type.element)}"
     if isinstance(type, ir.FloatType):
@@ -155,7 +155,7 @@ class Emitter(ABC):
 
     @contextmanager
     def when(self, condition: Word, *, likely: bool | None = None) -> Iterator[None]:
-        """What is emitted inside the `with` runs only if `condition` holds."""
+        """Makes what is emitted inside the `with` run only if `condition` holds."""
         outer = self.builder
         with outer.when(condition.value, likely=likely) as self.builder:
             try:

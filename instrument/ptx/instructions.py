@@ -70,11 +70,11 @@ class Access:
     value: int | None = None
     result: int | None = None
     size: int | None = None
-    """Without this, the size follows from the type and vector modifiers."""
+    """The operand that counts the bytes. Without one, the type and vector modifiers do."""
     space: int = 0
-    """Which of the state spaces that the mnemonic names is this operand's."""
+    """The index of this operand's state space, among those that the mnemonic names."""
     alignment: int | None = None
-    """Without this, it is the size; or for a copy, the size of its destination."""
+    """The alignment defaults to the size; or for a copy, to the size of its destination."""
 
 
 Category = Literal[

@@ -23,13 +23,13 @@ _SIMD_OPERATIONS = ("vadd", "vsub", "vavrg", "vabsdiff", "vmin", "vmax", "vset")
 
 
 def clamp(word: Word, bits: int, signed: bool) -> Word:
-    """Limit a wider signed number to the range of a type."""
+    """Limits a wider signed number to the range of a type."""
     highest = (1 << bits - signed) - 1
     return word.intrinsic("smax", -highest - 1 if signed else 0).intrinsic("smin", highest)
 
 
 def divide(opcode: str, left: Word, right: Word) -> Word:
-    """Division that, as on a GPU, never traps."""
+    """Divides as a GPU does, which never traps."""
     by_zero = right.compare("eq", 0)
     would_trap = by_zero
     if opcode[0] == "s":
@@ -38,7 +38,7 @@ def divide(opcode: str, left: Word, right: Word) -> Word:
 
 
 def shift(opcode: str, word: Word, amount: Word) -> Word:
-    """A shift that, as on a GPU, goes on past the word's width."""
+    """Shifts as a GPU does, which goes on past the word's width."""
     if opcode == "ashr":
         return word.apply(opcode, amount.intrinsic("umin", word.bits - 1).resize(word.bits))
     too_far = amount.compare("uge", word.bits)
@@ -281,7 +281,7 @@ def _select(op: _Instruction) -> None:
 
 
 def write_comparison(op: _Instruction, outcomes: list[Word]) -> None:
-    """Finish `set` or `setp`, given the outcome for each element."""
+    """Finishes `set` or `setp`, given the outcome for each element."""
     if op.opcode == "setp" and len(outcomes) == 1:
         outcomes = [outcomes[0], ~outcomes[0]]
     if combination := op.has("and", "or", "xor"):

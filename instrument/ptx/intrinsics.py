@@ -146,10 +146,12 @@ def _arithmetic(name: str) -> str | None:
     source, _, result = name.partition(".to.") if ".to." in name else head.partition("2")
     if ".to." in name:
         result, *words = result.split(".")
-        words += ["satfinite"] * result.startswith("e")
+        if result.startswith("e"):
+            words.append("satfinite")
     if source in _SUFFIX_TYPES and result in _SUFFIX_TYPES:
         to = _SUFFIX_TYPES[result]
-        words = [word + "i" * (to[0] in "su" and word[0] == "r") for word in words]
+        if to[0] in "su":  # a rounding to an integer is `rni`, not `rn`
+            words = [f"{word}i" if word[0] == "r" else word for word in words]
         return ".".join(["cvt", *words, to, _SUFFIX_TYPES[source]])
     if head in ("prmt", "fns", "bmsk"):
         return ".".join([head, *words, "b32"])

@@ -1,4 +1,4 @@
-"""The one parser of inline PTX. Finding sites and running on the CPU both start from it."""
+"""The one parser of inline PTX. Finding sites and translating to IR both start from it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class PTXSyntaxError(InstrumentError):
 
 @dataclass(frozen=True)
 class Placeholder:
-    """`%0` in the source: an operand of the asm statement, outputs first."""
+    """A placeholder, `%0` in the source, is an operand of the asm statement, outputs first."""
 
     index: int
 
@@ -45,19 +45,21 @@ class Name:
 
 @dataclass(frozen=True)
 class Number:
+    """A number is an integer or floating-point literal."""
+
     value: int | float
 
 
 @dataclass(frozen=True)
 class Negated:
-    """`!p`."""
+    """A negated predicate, `!p`."""
 
     operand: Operand
 
 
 @dataclass(frozen=True)
 class Group:
-    """`{a, b}`, `(a, b)` or `a|b`, as `bracket` says."""
+    """A group is `{a, b}`, `(a, b)` or `a|b`, as `bracket` says."""
 
     bracket: str
     items: tuple[Operand, ...]
@@ -74,7 +76,7 @@ class Arithmetic:
 
 @dataclass(frozen=True)
 class Memory:
-    """`[address]`; textures and tensors have more items after the first."""
+    """A memory operand is `[address]`; textures and tensors have more items after the first."""
 
     items: tuple[Operand, ...]
 
@@ -91,7 +93,7 @@ class Operation:
     operands: tuple[Operand, ...]
     predicate: Operand | None = None
     span: tuple[int, int, int] = field(default=(0, 0, 0), compare=False)
-    """Where in the template it starts, where its opcode does, and where it ends."""
+    """The offsets in the template of its start, its opcode and its end."""
 
     @property
     def mnemonic(self) -> str:
@@ -108,17 +110,19 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Label:
+    """A label is the target of a branch."""
+
     name: str
 
 
 @dataclass(frozen=True)
-class Scope:
-    """A brace. One asm statement may open a scope that a later one closes."""
+class Brace:
+    """A brace opens or closes a scope. One asm statement may open what a later one closes."""
 
     opens: bool
 
 
-Statement = Operation | Declaration | Label | Scope
+Statement = Operation | Declaration | Label | Brace
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,7 @@ class Binding:
 
 
 def bindings(assembly: ir.InlineAssembly) -> list[Binding]:
-    """The meaning of each placeholder."""
+    """Returns the meaning of each placeholder."""
     found: list[Binding] = []
     arguments = 0
     for constraint in assembly.constraints:
@@ -151,7 +155,7 @@ def bindings(assembly: ir.InlineAssembly) -> list[Binding]:
 
 @functools.lru_cache(maxsize=4096)
 def parse(template: str) -> tuple[Statement, ...]:
-    """Parse an asm template in LLVM's spelling, where `$0` is the first placeholder."""
+    """Parses an asm template in LLVM's spelling, where `$0` is the first placeholder."""
     return _Parser(template).statements()
 
 
@@ -169,7 +173,7 @@ def _number(text: str) -> int | float:
 
 
 def fold(operator: str, left: int, right: int) -> int:
-    """PTX's constant arithmetic."""
+    """Computes one step of PTX's constant arithmetic."""
     if operator == "/" and right == 0:
         raise PTXSyntaxError("division by zero")
     match operator:
@@ -193,6 +197,8 @@ def fold(operator: str, left: int, right: int) -> int:
 
 
 class _Parser:
+    """A recursive-descent parser for one template."""
+
     def __init__(self, template: str) -> None:
         found = [each for each in _TOKEN.finditer(template) if each.lastgroup != "skip"][::-1]
         self.tokens = [(each.lastgroup or "", each[0]) for each in found]
@@ -226,7 +232,7 @@ class _Parser:
         found: list[Statement] = []
         while self.tokens:
             if self.peek() in ("{", "}"):
-                found.append(Scope(self.take()[1] == "{"))
+                found.append(Brace(self.take()[1] == "{"))
             elif self.peek()[0] == ".":
                 found.append(self.declaration())
             elif not self.accept(";"):

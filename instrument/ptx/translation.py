@@ -25,7 +25,7 @@ _Define = Callable[["PtxInstruction[_Code]"], None]
 
 
 class Semantics(Generic[_Code]):
-    """For each opcode that a target knows, this holds the function that emits its IR."""
+    """A target's semantics hold, for each opcode, the function that emits its IR."""
 
     def __init__(self, base: Semantics[Emitter] | None = None) -> None:
         self._functions: dict[tuple[str, bool], _Define[_Code]] = {}
@@ -119,10 +119,10 @@ class Translator(Generic[_Code]):
         return [ir.Builder.before(end) for end in (*ends, self._call)]
 
     def _declare(
-        self, statement: ptx.Scope | ptx.Declaration, following: Sequence[ptx.Statement]
+        self, statement: ptx.Brace | ptx.Declaration, following: Sequence[ptx.Statement]
     ) -> None:
-        if isinstance(statement, ptx.Scope):
-            braces = [1 if s.opens else -1 for s in following if isinstance(s, ptx.Scope)]
+        if isinstance(statement, ptx.Brace):
+            braces = [1 if s.opens else -1 for s in following if isinstance(s, ptx.Brace)]
             if statement.opens and sum(braces) < 0:  # one left open reaches into later statements
                 self._scopes.append(set())
             elif not statement.opens and self._scopes:
@@ -189,7 +189,7 @@ class Translator(Generic[_Code]):
         return isinstance(operand, ptx.Name) and operand.text in self._registers.predicates
 
     def pointer_argument(self, operand: ptx.Operand) -> Word | None:
-        """The operand as the pointer that was passed, if it is one."""
+        """Returns the operand as the pointer that was passed, if it is one."""
         if isinstance(operand, ptx.Placeholder) and self._binding(operand).result is None:
             value = self._call.arguments[self._binding(operand).argument or 0]
             if isinstance(value.type, ir.PointerType):
@@ -197,7 +197,7 @@ class Translator(Generic[_Code]):
         return None
 
     def read(self, operand: ptx.Operand, type: PtxType) -> Word:
-        """An operand's bits, as an integer as wide as `type`."""
+        """Returns an operand's bits, as an integer as wide as `type`."""
         match operand:
             case ptx.Placeholder():
                 binding = self._binding(operand)
@@ -275,13 +275,13 @@ class PtxInstruction(Generic[_Code]):
 
     @property
     def type(self) -> PtxType:
-        """The last type named, which is that of the sources."""
+        """Returns the last type named, which is that of the sources."""
         if not self.types:
             raise self.unsupported
         return self.types[-1]
 
     def has(self, *names: str) -> str | None:
-        """The first of its modifiers that is among `names`."""
+        """Returns the first of its modifiers that is among `names`."""
         self._unread.difference_update(names)
         return next((name for name in self._modifiers if name in names), None)
 
@@ -291,7 +291,7 @@ class PtxInstruction(Generic[_Code]):
         raise self.unsupported
 
     def ignore(self, *prefixes: str) -> None:
-        """Accept modifiers that make no difference here, such as hints to caches."""
+        """Accepts modifiers that make no difference here, such as hints to caches."""
         self._unread = {name for name in self._unread if not name.startswith(prefixes)}
 
     def operand(self, index: int) -> ptx.Operand:
@@ -308,7 +308,7 @@ class PtxInstruction(Generic[_Code]):
         return [self.read(index + 1) for index in range(count)]
 
     def write(self, word: Word, signed: bool = False, *, predicate: Word | None = None) -> None:
-        """Set the destination, and with `predicate` the optional second half of `d|p`."""
+        """Sets the destination, and with `predicate` the optional second half of `d|p`."""
         destination = self.operand(0)
         if predicate and isinstance(destination, ptx.Group) and destination.bracket == "|":
             destination, second = destination.items
@@ -316,7 +316,7 @@ class PtxInstruction(Generic[_Code]):
         self.translator.write(destination, word, signed)
 
     def address(self, index: int, *, shared: bool) -> Word:
-        """The generic pointer that `[...]` stands for."""
+        """Returns the generic pointer that `[...]` stands for."""
         memory = self.operand(index)
         if not isinstance(memory, ptx.Memory) or len(memory.items) != 1:
             raise self.unsupported

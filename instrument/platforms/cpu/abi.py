@@ -28,7 +28,7 @@ THREAD_OFFSET = "cpu.thread"
 
 
 def thread_offset(module: ir.Module) -> ir.Value:
-    """A variable that leads, through x86's thread segment, to the running `ThreadContext`."""
+    """Returns a variable that leads, through x86's thread segment, to the `ThreadContext`."""
     variable = module.variable(THREAD_OFFSET) or module.add_variable(
         f"@{THREAD_OFFSET} = internal externally_initialized global {THREAD_RELATIVE} null, align 8"
     )
@@ -66,6 +66,8 @@ POLLS_LEFT = Field(148, ir.I32)
 
 
 class KernelFlags(enum.IntFlag):
+    """The flags tell the runtime how to run a kernel."""
+
     RUNS_ROWS = 1
     GROWS_STACK = 2
     FLUSHES_DENORMALS = 4

@@ -24,7 +24,7 @@ RUNTIME_CALLS = {
 
 
 def pass_structs_by_address(module: ir.Module) -> None:
-    """C++ on x86-64 would look for a `dim3` in registers, where `byval` does not put it."""
+    """Drops `byval` from calls of the runtime, which on x86-64 would look for it in registers."""
     for function in module.definitions:
         if not function.mentioned_symbols().isdisjoint(RUNTIME_CALLS):
             for call in function.instructions:
@@ -35,7 +35,7 @@ def pass_structs_by_address(module: ir.Module) -> None:
 
 
 def make_handles(module: ir.Module) -> dict[ir.Function, ir.Value]:
-    """Device code names a kernel only to launch it, which must not look like a call."""
+    """Gives each child kernel a handle, so that naming it for a launch looks like no call."""
     handles = {
         kernel: module.add_variable(
             f"@{module.unused_name('cpu.handle')} = private global i8 0"

@@ -23,7 +23,7 @@ _WORD_BYTES = 4
 
 
 def keep_volatile_shared_accesses_in_step(function: ir.Function) -> None:
-    """Much older code relies on a warp's lanes making such accesses at the same moment."""
+    """Makes a warp's lanes meet at such accesses, as much older code relies on."""
     for access in reversed(list(function.instructions)):
         if access.opcode in ("load", "store") and "volatile" in access.flags:
             pointer = access.operands[-1]

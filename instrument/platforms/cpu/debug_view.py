@@ -12,7 +12,7 @@ _BUILT_IN = {"threadIdx": "tid", "blockIdx": "ctaid", "blockDim": "ntid", "gridD
 
 
 def describe_thread(module: ir.Module, shared_offsets: Mapping[str, int]) -> None:
-    """All are described from one variable, which follows the running thread.
+    """Describes them all from one variable, which follows the running thread.
 
     `shared_offsets` gives the place in the block's window for each variable's debug information.
     """

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from instrument import ir
 from instrument.platforms.cpu import abi
-from instrument.platforms.cpu.entry import Slot
+from instrument.platforms.cpu.entry import ParameterSlot
 from instrument.support.errors import InstrumentError
 
 _NULL = ir.Value(ir.PTR, "null")
@@ -16,9 +16,11 @@ _NULL = ir.Value(ir.PTR, "null")
 
 @dataclass(frozen=True)
 class KernelRecord:
+    """A record holds what the runtime must know to launch one kernel."""
+
     name: str
     entry: ir.Function
-    parameters: Sequence[Slot]
+    parameters: Sequence[ParameterSlot]
     static_shared_bytes: int
     local_bytes: int
     max_threads: int
@@ -27,7 +29,7 @@ class KernelRecord:
 
 
 def make_variables_local(module: ir.Module) -> list[ir.Variable]:
-    """The host has symbols of the same names. Returns the variables that it may ask for."""
+    """Hides variables from the host's of the same names, and returns those that it may ask for."""
     named = []
     for variable in module.variables:
         if variable.address_space == abi.SHARED_SPACE:
@@ -44,12 +46,16 @@ def make_variables_local(module: ir.Module) -> list[ir.Variable]:
         parts = [
             f"{variable.value.text} = internal addrspace({variable.address_space}) "
             f"externally_initialized global {variable.initializer or f'{variable.type} undef'}",
-            *[f'section "{abi.CONSTANT_SECTION}"'] * is_constant_memory,
-            *[f"align {variable.alignment}"] * bool(variable.alignment),
-            *[f"!dbg {variable.debug_info}"] * bool(variable.debug_info),
         ]
+        if is_constant_memory:
+            parts.append(f'section "{abi.CONSTANT_SECTION}"')
+        if variable.alignment:
+            parts.append(f"align {variable.alignment}")
+        if variable.debug_info:
+            parts.append(f"!dbg {variable.debug_info}")
         local = module.add_variable(", ".join(parts))
-        named += [local] * is_named
+        if is_named:
+            named.append(local)
     return named
 
 

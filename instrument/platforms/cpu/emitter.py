@@ -50,7 +50,7 @@ class CpuEmitter(Emitter):
     """An emitter for the CPU device, where a thread's registers are in its `ThreadContext`."""
 
     def runtime(self, name: str, *arguments: Word | int, result: ir.Type = ir.VOID) -> Word:
-        """Call a function of the CPU runtime; numbers are passed as 32 bits."""
+        """Calls a function of the CPU runtime; numbers are passed as 32 bits."""
         name = abi.RUNTIME_PREFIX + name
         values = [(self.integer(a) if isinstance(a, int) else a).value for a in arguments]
         # Merged calls would lose the lines that a diagnosis reads from their return addresses.
@@ -71,7 +71,7 @@ class CpuEmitter(Emitter):
         return self.builder.emit(f"load {type}, {address}, !invariant.load {empty}", type)
 
     def thread(self) -> ir.Value:
-        """The address of the running `ThreadContext`."""
+        """Returns the address of the running `ThreadContext`."""
         empty, eight = map(self.module.metadata.add, ("!{}", "!{i64 8}"))
         pointer = self.builder.emit(
             f"load {abi.THREAD_RELATIVE}, {abi.thread_offset(self.module)}, "
@@ -84,7 +84,7 @@ class CpuEmitter(Emitter):
         return self.builder.offset(self.thread(), field.offset)
 
     def fixed(self, field: abi.Field) -> Word:
-        """A field that keeps its value for as long as the thread lives."""
+        """Returns a field that keeps its value for as long as the thread lives."""
         return self.word(self._invariant_load(field.type, self._field_address(field)))
 
     def get(self, field: abi.Field) -> Word:

@@ -16,19 +16,19 @@ _CONVENTION = ("byval(", "align ", "zeroext", "signext")
 
 
 @dataclass(frozen=True)
-class Slot:
-    """Where a parameter lies in a launch's buffer."""
+class ParameterSlot:
+    """A slot is where a parameter lies in a launch's buffer."""
 
     offset: int
     size: int
 
 
-def parameter_slots(kernel: ir.Function) -> list[Slot]:
+def parameter_slots(kernel: ir.Function) -> list[ParameterSlot]:
     layout, slots, end = kernel.module.layout, [], 0
     for parameter in kernel.parameters:
         type = parameter.by_value or parameter.type
         alignment = _declared_alignment(parameter) or layout.alignment(type)
-        slots.append(Slot(round_up(end, alignment), layout.size(type)))
+        slots.append(ParameterSlot(round_up(end, alignment), layout.size(type)))
         end = slots[-1].offset + slots[-1].size
     return slots
 
@@ -60,7 +60,7 @@ def refuse_clusters(kernel: ir.Function) -> None:
 
 
 def _share_if_read_only(parameter: ir.Parameter) -> ir.Parameter:
-    """Where no thread could tell, all read the launch's copy of a struct, and make none."""
+    """Drops `byval` where no thread could tell, so that all read the launch's copy of a struct."""
     if not parameter.by_value or not {"readonly", "captures(none)"} <= set(parameter.attributes):
         return parameter
     kept = (word for word in parameter.attributes if not word.startswith("byval("))
@@ -68,7 +68,7 @@ def _share_if_read_only(parameter: ir.Parameter) -> ir.Parameter:
 
 
 def can_run_rows(kernel: ir.Function, calls: CallGraph) -> bool:
-    """Whether its threads only compute, so that one loop can run many, and run them again."""
+    """Returns whether its threads only compute, so that one loop can run and rerun many."""
     for name in calls.symbols_reached(kernel):
         is_runtime = name.startswith(abi.RUNTIME_PREFIX) and name not in PURE_FUNCTIONS
         if is_runtime or name == abi.THREAD_OFFSET:  # a row has one context for all its threads
@@ -82,7 +82,7 @@ def can_run_rows(kernel: ir.Function, calls: CallGraph) -> bool:
 
 
 def sees_only_global_x(kernel: ir.Function) -> bool:
-    """Whether its only use of the x indices is `blockIdx.x * blockDim.x + threadIdx.x`."""
+    """Returns whether its only use of the x indices is `blockIdx.x * blockDim.x + threadIdx.x`."""
     meanings: dict[ir.Value, str | None] = {}
     steps: dict[tuple[str, ...], str | None] = {
         ("mul", "ctaid.x", "ntid.x"): "first of block",
@@ -109,7 +109,7 @@ def sees_only_global_x(kernel: ir.Function) -> bool:
 
 
 def lower_geometry(kernel: ir.Function, *, as_parameters: bool) -> None:
-    """Replace the reads of `threadIdx` and its kin. As parameters, they let a row vectorise."""
+    """Replaces the reads of `threadIdx` and its kin. As parameters, they let a row vectorise."""
     added = {name: ir.Parameter(ir.I32, f"%cpu.{name}") for name in abi.GEOMETRY}
     for call in kernel.instructions:
         if name := intrinsics.special_register(call.callee or ""):
@@ -122,7 +122,7 @@ def lower_geometry(kernel: ir.Function, *, as_parameters: bool) -> None:
         kernel.set_signature(replace(kernel.signature, parameters=parameters))
 
 
-def add_entry(kernel: ir.Function, slots: list[Slot], *, runs_rows: bool) -> ir.Function:
+def add_entry(kernel: ir.Function, slots: list[ParameterSlot], *, runs_rows: bool) -> ir.Function:
     module = kernel.module
     name = module.unused_name("cpu.entry")
     # Knowing that the buffer can be read lets LLVM hoist loads of a struct's fields from a row.
@@ -168,7 +168,7 @@ def add_entry(kernel: ir.Function, slots: list[Slot], *, runs_rows: bool) -> ir.
 
 
 def _mark_threads_independent(kernel: ir.Function, latch: ir.Instruction) -> None:
-    """Threads that never synchronise may run in any order, so a row needs no checks for overlap."""
+    """Tells LLVM that a row needs no checks for overlap, since its threads never synchronise."""
     if any(instruction.opcode == "alloca" for instruction in kernel.instructions):
         return  # the threads of a row use the same stack slots, one after another
     metadata = kernel.module.metadata
@@ -182,7 +182,7 @@ def _mark_threads_independent(kernel: ir.Function, latch: ir.Instruction) -> Non
 
 
 def _debug_attachment(kernel: ir.Function, name: str) -> str:
-    """Without debug information of its own, the entry would lose that of the inlined kernel."""
+    """Returns debug information for the entry, without which the inlined kernel's would be lost."""
     if not kernel.subprogram:
         return ""
     metadata = kernel.module.metadata

@@ -25,7 +25,7 @@ _LIBRARY = {
 
 
 def lower_library_calls(module: ir.Module) -> None:
-    """Send calls of undefined functions to the runtime, and never to the host's of that name."""
+    """Sends calls of undefined functions to the runtime, and never to the host's of that name."""
     children.pass_structs_by_address(module)
     provided = {name: abi.RUNTIME_PREFIX + ours for name, ours in _LIBRARY.items()}
     provided |= children.RUNTIME_CALLS
@@ -48,7 +48,7 @@ def lower_library_calls(module: ir.Module) -> None:
 
 
 def lower_function(function: ir.Function, *, keep_geometry: bool) -> None:
-    """With `keep_geometry`, the intrinsics for `threadIdx` and its kin stay as they are."""
+    """Lowers a function's body. With `keep_geometry`, `threadIdx` and its kin stay intrinsics."""
     instructions = list(function.instructions)
     statements = (each.assembly for each in instructions)
     registers = RegisterFile(_parse(each) for each in statements if each)
@@ -105,7 +105,7 @@ def _translate(call: ir.Instruction, registers: RegisterFile) -> ir.Value | None
 
 
 def _lower_ordinary(instruction: ir.Instruction) -> None:
-    """What LLVM leaves undefined, programs expect to go as it does on a GPU."""
+    """Makes what LLVM leaves undefined go as it does on a GPU, which programs expect."""
     opcode = instruction.opcode
     if opcode in ("udiv", "sdiv", "urem", "srem", "shl", "lshr", "ashr"):
         left, right = instruction.operands
@@ -133,7 +133,7 @@ def _lower_ordinary(instruction: ir.Instruction) -> None:
 
 
 def _fuse_with_product(addition: ir.Instruction) -> None:
-    """A GPU's compilers fuse wherever they may; x86's only if the product has no other use."""
+    """Fuses wherever a GPU's compilers may. x86's do so only if the product has no other use."""
 
     def may_fuse(instruction: ir.Instruction) -> bool:
         return "contract" in instruction.flags or "fast" in instruction.flags

@@ -18,7 +18,7 @@ _LEVEL_3_FEATURES = {"+avx2", "+bmi", "+bmi2", "+f16c", "+fma", "+lzcnt", "+movb
 
 
 class CpuPlatform(CudaPlatform):
-    """It stands in for a GPU and its driver. Its image is a native object."""
+    """The CPU device stands in for a GPU and its driver. Its image is a native object."""
 
     name = "cpu"
     is_emulated = True

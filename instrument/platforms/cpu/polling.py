@@ -24,7 +24,7 @@ _MOST_STEERING_INPUTS = 16  # a loop with more is doing work, which hashing woul
 
 
 def is_poll(instruction: ir.Instruction) -> bool:
-    """Whether it can show the thread something that another thread did."""
+    """Returns whether it can show the thread something that another thread did."""
     opcode = instruction.opcode
     if opcode == "load":
         return "volatile" in instruction.flags or instruction.ordering is not None
@@ -63,7 +63,7 @@ def _pause_in_loops(
             if inputs is not None and len(inputs) <= _MOST_STEERING_INPUTS:
                 _watch(flow, loop, inputs)
                 watched |= loop.blocks
-    for header in headers + [flow.entry] * recurses:
+    for header in [*headers, flow.entry] if recurses else headers:
         code = CpuEmitter(ir.Builder.at_start(header))
         with code.when(code.get(abi.POLLS_LEFT).compare("slt", 0), likely=False):
             code.runtime("pause", int(header in watched))
@@ -99,7 +99,7 @@ def _instructions_of(loop: ir.Loop) -> Iterator[ir.Instruction]:
 
 
 def _steering_inputs(loop: ir.Loop, wrappers: set[ir.Function]) -> list[ir.Instruction] | None:
-    """What, besides polls, decides a loop's branches and writes; None if a call may hide some."""
+    """Returns what steers a loop's branches and writes besides polls; None if calls hide it."""
     function, pending = loop.header.function, []
     for instruction in _instructions_of(loop):
         if instruction.is_call:

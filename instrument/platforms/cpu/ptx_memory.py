@@ -20,7 +20,7 @@ _HINTS = ("prefetch", "prefetchu", "applypriority", "discard", "griddepcontrol",
 
 
 def address(op: CpuInstruction, index: int) -> Word:
-    """An address operand, in the space that the instruction names."""
+    """Returns an address operand, in the space that the instruction names."""
     op.has(*_OTHER_SPACES, *_SCOPES, *_CACHE_OPERATORS)
     op.ignore("L1::", "L2::")
     return op.address(index, shared=bool(op.has(*SHARED)))
@@ -32,7 +32,7 @@ def _data_type(op: CpuInstruction) -> PtxType:
 
 
 def _access_words(op: CpuInstruction, bits: int, repeatable: bool) -> tuple[str, str]:
-    """What goes before and after the operands of a load or store."""
+    """Returns what goes before and after the operands of a load or store."""
     ordering = op.has(*_ORDERINGS)
     volatile = "volatile " if op.has("volatile", "mmio") else ""
     alignment = f", align {bits // 8}"
@@ -62,7 +62,7 @@ def _store(op: CpuInstruction) -> None:
 
 
 def _complete_if_asynchronous(op: CpuInstruction) -> None:
-    """`st.async` and `red.async` report their bytes to an `mbarrier`."""
+    """Reports the bytes of `st.async` or `red.async` to its `mbarrier`."""
     if op.has("async") and op.has("mbarrier::complete_tx::bytes"):
         _arrive(op, address(op, 2), bytes=-_data_type(op).bits // 8)
 
@@ -109,7 +109,7 @@ def _fence(op: CpuInstruction) -> None:
     "prefetch", "prefetchu", "applypriority", "discard", "griddepcontrol", "setmaxnreg"
 )
 def _hint(op: CpuInstruction) -> None:
-    """These only affect speed, given that a stream's kernels never overlap here."""
+    """Does nothing: these only affect speed, given that a stream's kernels never overlap here."""
     op.ignore("")
 
 
@@ -130,7 +130,7 @@ def _convert_address(op: CpuInstruction) -> None:
 
 @SEMANTICS.define("mapa", "getctarank")
 def _in_cluster(op: CpuInstruction) -> None:
-    """Every cluster is one block, whose rank is zero."""
+    """Answers as for a cluster of one block, whose rank is zero."""
     op.has(*SHARED)
     op.write(op.read(1) if op.opcode == "mapa" else op.code.integer(0))
 
@@ -140,7 +140,7 @@ def _lies_between(word: Word, start: Word, end: Word) -> Word:
 
 
 def _is_constant(code: CpuEmitter, word: Word) -> Word:
-    """The linker gathers all `__constant__` variables in one section, and names its ends."""
+    """Tests whether an address is in the one section that holds all `__constant__` variables."""
     section = abi.CONSTANT_SECTION
     if not code.module.variable(f"__start_{section}"):
         anchor = f'@cpu.constant = private addrspace(4) global i8 0, section "{section}"'
@@ -179,7 +179,7 @@ def _arrive(
 
 @SEMANTICS.define("cp")
 def _asynchronous_copy(op: CpuInstruction) -> None:
-    """Copies finish at once, so there is never anything to wait for."""
+    """Copies at once, so that there is never anything to wait for."""
     op.one_of("async")
     op.ignore("L2")
     if op.has("commit_group", "wait_group", "wait_all", "prefetch"):
@@ -204,7 +204,7 @@ def _bulk_copy(op: CpuInstruction) -> None:
 
 
 def _small_copy(op: CpuInstruction) -> None:
-    """An optional operand says how much of the source to use; zeros fill the rest."""
+    """Copies as much of the source as an optional operand says, and fills the rest with zeros."""
     code = op.code
     to, source, size = address(op, 0), op.address(1, shared=False), op.read(2, U32)
     if limit := instructions.source_limit(op.operation):

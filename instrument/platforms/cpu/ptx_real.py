@@ -34,7 +34,7 @@ _CLASSES = {  # as llvm.is.fpclass numbers them
 
 
 def _widen(code: CpuEmitter, bits: Word, format: str) -> Word:
-    """The float or double that some bits stand for."""
+    """Returns the float or double that some bits stand for."""
     if format in _NATIVE:
         return bits.reinterpret(_NATIVE[format])
     if format == "f16":
@@ -49,7 +49,7 @@ def _widen(code: CpuEmitter, bits: Word, format: str) -> Word:
 def _narrow(
     code: CpuEmitter, real: Word, type: PtxType, rounding: str = "rn", saturates: bool = False
 ) -> Word:
-    """The bits of a float or double in another format."""
+    """Returns the bits of a float or double in another format."""
     format = type.element
     if format == "f64":
         return real.cast("fpext", ir.DOUBLE).as_integer()
@@ -101,7 +101,7 @@ def _for_each_element(op: CpuInstruction, source_count: int, compute: Callable[.
 
 
 def _multiply_add_for_narrowing(a: Word, b: Word, c: Word) -> Word:
-    """`a * b + c` as a float rounded to odd, so that rounding it again gives the right answer."""
+    """Returns `a * b + c` as a float rounded to odd, so that a second rounding is right."""
     a, b, c = (word.cast("fpext", ir.DOUBLE) for word in (a, b, c))
     product = a * b
     total = product + c
@@ -216,7 +216,7 @@ def _select_by_sign(op: CpuInstruction) -> None:
 
 
 def to_integer(real: Word, type: ir.Type, signed: bool) -> Word:
-    """Truncation that, as on a GPU, stops at the ends of the range."""
+    """Truncates as a GPU does, which stops at the ends of the range."""
     suffixes = f"{type_suffix(type)}.{type_suffix(real.type)}"
     name = f"llvm.fpto{'s' if signed else 'u'}i.sat.{suffixes}"
     return real.code.word(real.code.builder.call(name, [real.value], type))

@@ -15,14 +15,14 @@ from instrument.ptx.instructions import PRED, U32
 
 
 def active_lanes(code: CpuEmitter) -> Word:
-    """Wait for the lanes that are on their way here, and return their mask."""
+    """Waits for the lanes that are on their way here, and return their mask."""
     return code.runtime("converge", result=ir.I32)
 
 
 def _exchange(
     code: CpuEmitter, operation: WarpOperation, mask: Word, operand: Word, source: Word | int = 0
 ) -> tuple[Word, Word]:
-    """This lane's result, and the lanes that took part."""
+    """Returns this lane's result, and the lanes that took part."""
     both = code.runtime("exchange", operation, mask, operand.resize(64), source, result=ir.I64)
     result, members = both.pieces(2)
     return result, members
@@ -124,7 +124,7 @@ def _barrier(op: CpuInstruction) -> None:
 
 @SEMANTICS.define("ldmatrix", "stmatrix")
 def _move_matrices(op: CpuInstruction) -> None:
-    """Eight lanes give the rows' addresses of each 8x8 matrix; each lane holds two elements."""
+    """Moves 8x8 matrices. Eight lanes address the rows of one, and each lane has two elements."""
     op.has("sync", "aligned")
     op.one_of("m8n8")
     code, loads, transposes = op.code, op.opcode == "ldmatrix", op.has("trans")
@@ -157,7 +157,7 @@ def _move_matrices(op: CpuInstruction) -> None:
 
 @SEMANTICS.define("mma")
 def _multiply_matrices(op: CpuInstruction) -> None:
-    """A's registers alternate between a lane's upper and lower row."""
+    """Multiplies row by row. A's registers alternate between a lane's upper and lower row."""
     op.has("sync", "aligned", "row", "col")
     op.one_of("m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32")
     has_wide_sums = op.type.element in ("f32", "s32")
@@ -182,7 +182,7 @@ def _find_nth_set(op: CpuInstruction) -> None:
 
 @SEMANTICS.define("nanosleep")
 def _sleep(op: CpuInstruction) -> None:
-    """PTX allows a sleep of no length, so this only ends the thread's turn."""
+    """Ends the thread's turn and no more, since PTX allows a sleep of no length."""
     op.code.runtime("pause", 0)
 
 

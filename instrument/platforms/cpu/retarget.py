@@ -46,7 +46,7 @@ def make_native(
     needs_avx2: bool,
     is_users: Callable[[str], bool],
 ) -> None:
-    """Afterwards `symbol`, the module's descriptor, is the only one that is not local."""
+    """Retargets a module. Only `symbol`, its descriptor, is then seen from outside."""
     directives.refuse_block_sizes(module, "on the CPU device")
     used_lists.erase(module)
     lowering.lower_library_calls(module)
@@ -106,12 +106,13 @@ def _prepare_kernel(
             "use `extern __shared__` with cudaFuncAttributeMaxDynamicSharedMemorySize",
         )
     denormals = entry.attribute_value(kernel, "denormal-fp-math-f32") or ""
-    flags = abi.KernelFlags(
-        abi.KernelFlags.RUNS_ROWS * runs_rows
-        | abi.KernelFlags.ROWS_SPAN_BLOCKS * (runs_rows and entry.sees_only_global_x(kernel))
-        | abi.KernelFlags.GROWS_STACK * (kernel in stacks.growing)
-        | abi.KernelFlags.FLUSHES_DENORMALS * denormals.startswith("preserve-sign")
-    )
+    holds = {
+        abi.KernelFlags.RUNS_ROWS: runs_rows,
+        abi.KernelFlags.ROWS_SPAN_BLOCKS: runs_rows and entry.sees_only_global_x(kernel),
+        abi.KernelFlags.GROWS_STACK: kernel in stacks.growing,
+        abi.KernelFlags.FLUSHES_DENORMALS: denormals.startswith("preserve-sign"),
+    }
+    flags = abi.KernelFlags(sum(flag for flag in holds if holds[flag]))
     slots = entry.parameter_slots(kernel)
     entry.lower_geometry(kernel, as_parameters=runs_rows)
     return KernelRecord(
@@ -140,7 +141,7 @@ def _make_function_native(function: ir.Function, optimise: bool) -> None:
 
 
 def _adapt_debug_information(module: ir.Module, is_users: Callable[[str], bool]) -> list[str]:
-    """Ask for the DWARF that gdb and the runtime read. Returns the user's files."""
+    """Asks for the DWARF that gdb and the runtime read. Returns the user's files."""
     metadata = module.metadata
     for reference in (
         metadata["!llvm.module.flags"].items if "!llvm.module.flags" in metadata else ()
@@ -154,7 +155,7 @@ def _adapt_debug_information(module: ir.Module, is_users: Callable[[str], bool])
     credited: dict[str, str] = {}
 
     def users_location(location: str) -> str:
-        """A line table has no inlining, so a library's code takes the line of the user's call."""
+        """Returns the line of the user's call for a library's code: line tables lack inlining."""
         frames = metadata.stack(location)
         for frame in frames:
             if frame.file not in files:

@@ -17,7 +17,7 @@ def round_up(size: int, alignment: int) -> int:
 
 
 class SharedMemory:
-    """A variable has the same offset in all kernels, since a function may serve several."""
+    """The layout of shared memory, which all kernels share, as a function may serve several."""
 
     def __init__(self, module: ir.Module, calls: CallGraph) -> None:
         self._module = module
@@ -26,7 +26,7 @@ class SharedMemory:
         }
         self._offsets: dict[str, int] = {}
         self.static_bytes = dict.fromkeys(module.kernels, 0)
-        """Where each kernel's dynamic shared memory starts."""
+        """The offset at which each kernel's dynamic shared memory starts."""
         reached = {kernel: calls.symbols_reached(kernel) for kernel in module.kernels}
         users = {name: [k for k in reached if name in reached[k]] for name in self._variables}
         # The most widely used come first, and `extern` arrays last.
@@ -48,7 +48,7 @@ class SharedMemory:
             self.static_bytes[kernel] = offset + self._module.layout.size(variable.type)
 
     def expand_constants(self, function: ir.Function) -> None:
-        """Compute each constant that names a shared variable at the function's start instead."""
+        """Computes each constant that names a shared variable at the function's start instead."""
         code = CpuEmitter(ir.Builder.at_start(function.blocks[0]))
         expanded: dict[ir.Value, ir.Value] = {}
 
@@ -95,7 +95,7 @@ class SharedMemory:
         return code.builder.offset(code.fixed(abi.SHARED_WINDOW).value, offset)
 
     def described_offsets(self) -> dict[str, int]:
-        """Each variable's place in the window, by its debug information."""
+        """Returns each variable's place in the window, by its debug information."""
         return {
             description: abi.RESERVED_SHARED_BYTES + offset
             for name, offset in self._offsets.items()
@@ -116,7 +116,7 @@ class SharedMemory:
 
 
 def unlock_atomics(function: ir.Function) -> None:
-    """One OS thread runs all of a block, so its shared memory needs no locked instructions."""
+    """Makes atomics on shared memory plain accesses, since one OS thread runs all of a block."""
     for atomic in function.instructions:
         if atomic.opcode != "atomicrmw":
             continue

@@ -10,7 +10,7 @@ from instrument.ptx.emitter import Word
 
 
 class Stacks:
-    """Made before lowering, whose own stack slots are not the program's."""
+    """The stack that each function needs, measured before lowering adds slots of its own."""
 
     def __init__(self, calls: CallGraph) -> None:
         self._calls = calls
@@ -33,7 +33,7 @@ class Stacks:
         self.growing = calls.reaching(lambda f: f in self._recursive or bool(self._dynamic[f]))
 
     def local_bytes(self, function: ir.Function) -> int:
-        """The variables of its deepest chain of calls, going round each recursion once."""
+        """Returns the bytes of its deepest chain of calls, going round each recursion once."""
         if function not in self._deepest:
             cycle = {function}
             if function in self._recursive:
@@ -59,7 +59,7 @@ class Stacks:
 
 
 def _at_declaration(function: ir.Function) -> ir.Builder:
-    """At the function's start, and with the line of its name."""
+    """Returns a builder at the function's start, with the line of its name."""
     entry, location = function.blocks[0], None
     first = next(i for i in entry.instructions if i.opcode != "alloca" or i.operands)
     if frame := function.location:
@@ -69,7 +69,7 @@ def _at_declaration(function: ir.Function) -> ir.Builder:
 
 
 def _check(code: CpuEmitter, needed: Word) -> None:
-    """The stack grows down towards the thread's position, which grows up."""
+    """Checks that the stack, which grows down, stays clear of the position, which grows up."""
     top = code.word(code.builder.call("llvm.stacksave.p0", [], ir.PTR)).as_integer()
     floor = code.get(abi.POSITION_END).as_integer() + abi.STACK_SLACK_BYTES
     with code.when(top.compare("ult", floor.intrinsic("uadd.sat", needed)), likely=False):
