@@ -9,9 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from instrument import ir
+from instrument.analysis import SHARED_SPACE
 
 from .expansion import MOST_WORDS, Expander
-from .markers import SHARED_SPACE, Detail, Marker, Piece, is_marker_name
+from .markers import Detail, Marker, Piece, is_marker_name
 
 _IMMOVABLE = ("phi", "alloca", "atomicrmw", "cmpxchg", "fence", "va_arg")
 
@@ -52,9 +53,8 @@ def _next_batch(start: ir.Instruction) -> _Batch | None:
         if is_marker_name(instruction.callee):
             marker = Marker.of(instruction)
             spaces = _spaces_of_marker(marker)
-            words += sum(-(-_size(instruction, piece) // 4) for piece in marker.pieces) * (
-                not waits
-            )
+            if not waits:
+                words += sum(-(-_size(instruction, piece) // 4) for piece in marker.pieces)
             is_full = words > MOST_WORDS and bool(batch.markers)
             if marker.is_read and (waits or is_full or spaces & stored):
                 break

@@ -12,11 +12,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from instrument import Context, Site, ir
+from instrument.analysis import is_bulk
 from instrument.sites import Kind
 
 from . import libraries, values
 from .markers import NULL, POISON, i32
-from .slots import BULK, Slots
+from .slots import Slots
 from .taint import CLEAN, COPIED, UNKNOWN_ORIGIN, Source, Taints, beginnings, is_aggregate
 
 _SHUFFLE = "llvm.nvvm.shfl.sync."
@@ -93,7 +94,7 @@ class _Function:
         for each in instructions:
             if each.opcode == "store":
                 self._store(each, has_poison)
-            elif (each.callee or "").startswith(BULK):
+            elif is_bulk(each):
                 self._bulk(each, has_poison)
             self._find_uses(each)
         self._report_uses()
@@ -264,7 +265,7 @@ class _Function:
             return
         elif "branch" in kinds or "exit" in kinds:
             used, use = operands[:1], _Use.BRANCH if "branch" in kinds else _Use.RETURN
-        elif kinds & {"write", "atomic"} or (each.callee or "").startswith(BULK):
+        elif kinds & {"write", "atomic"} or is_bulk(each):
             used, use = operands, _Use.STORE
         elif "call" in kinds and not each.assembly:
             used, use = operands, _Use.CALL

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from instrument import ir
+from instrument.analysis import SHARED_SPACE
 
 _READ, _WRITE = "initcheck.read.", "initcheck.write."
 _FIXED_ARGUMENTS = 4
 _PIECE_ARGUMENTS = 3
-SHARED_SPACE = 3
 POISON = 0xF9B7D3A9  # as in protocol.h
 NULL = ir.Value(ir.PTR, "null")
 
@@ -78,14 +78,17 @@ class Marker:
         name = f"{_READ if self.is_read else _WRITE}{zlib.crc32(repr((types, looks)).encode()):x}"
         if not builder.module.function(name):
             parameters = ["ptr captures(none)"] * 2 + [str(each.type) for each in arguments[2:]]
+            reads = "argmem: read, " if looks else ""
             builder.module.add_function(
                 f"declare {result} @{name}({', '.join(parameters)})"
             ).attributes = [
                 *("nounwind", "nomerge", "nocallback", "nofree", "nosync", "willreturn"),
-                f"memory({'argmem: read, ' * looks}inaccessiblemem: readwrite)",
+                f"memory({reads}inaccessiblemem: readwrite)",
             ]
         checked = builder.call(name, arguments, result)
-        return [builder.extract(checked, index) for index in range(len(types) * self.is_read)]
+        return (
+            [builder.extract(checked, index) for index in range(len(types))] if self.is_read else []
+        )
 
     @staticmethod
     def of(call: ir.Instruction) -> Marker:

@@ -5,23 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from instrument import Context, Site, demangle, ir
+from instrument.analysis import SHARED_SPACE, CallGraph, roots
 
-from .markers import SHARED_SPACE, Detail, i32
+from .markers import Detail, i32
 
 
 class SharedMemory:
     def __init__(self, module: ir.Module, context: Context, partial_writes: Iterable[Site]) -> None:
         """`partial_writes` need marks for single bytes, or have no value to test."""
         self._module, self._context = module, context
-        reached = _reached_symbols(module, context)
+        calls = CallGraph(module)
         self._variables = {
             kernel: found
-            for kernel, names in reached.items()
-            if (found := _shared_variables(module, names))
+            for kernel in module.kernels
+            if (found := _shared_variables(module, calls.symbols_reached(kernel, launches=False)))
         }
         self._kernels: dict[ir.Function, list[ir.Function]] = {}
         for kernel in self._variables:
-            for function in filter(None, map(module.function, reached[kernel])):
+            for function in calls.reached_from(kernel, launches=False):
                 self._kernels.setdefault(function, []).append(kernel)
 
         # A copy to many blocks at once marks only one of them.
@@ -57,14 +58,8 @@ class SharedMemory:
 
     def object_at(self, function: ir.Function, pointer: ir.Value) -> ir.Variable | None:
         """The variable that a pointer leads into, if only one is possible."""
-        bases, pending = set(), [pointer]
-        while pending:
-            base = ir.decompose(function, pending.pop()).base
-            source = function.definition(base)
-            if base not in bases and source and source.opcode in ("phi", "select"):
-                pending += source.operands[source.opcode == "select" :]
-            bases.add(base)
-        found = _shared_variables(self._module, {b.name or "" for b in bases if b.is_global})
+        names = {root.name or "" for root in roots(function, pointer) if root.is_global}
+        found = _shared_variables(self._module, names)
         if not found:
             kernels = self._kernels.get(function, ())
             found = list({each: None for kernel in kernels for each in self._variables[kernel]})
@@ -128,29 +123,3 @@ def _shared_variables(module: ir.Module, names: Iterable[str]) -> list[ir.Variab
     shared = [each for each in variables if each.address_space == SHARED_SPACE]
     dynamic = sorted((e for e in shared if e.is_declaration), key=lambda e: e.alignment or 1)
     return [each for each in shared if not each.is_declaration] + dynamic[-1:]
-
-
-def _reached_symbols(module: ir.Module, context: Context) -> dict[ir.Function, set[str]]:
-    symbols: list[ir.Function | ir.Variable] = [*module.definitions, *module.variables]
-    mentions = {symbol.name: symbol.mentioned_symbols() for symbol in symbols}
-    calls = [site.instruction for site in context.sites if site.kind == "call"]
-    if indirect := {call.function for call in calls if not call.callee}:
-        called = {(call.function.name, call.callee) for call in calls}
-        taken = {
-            name
-            for user, names in mentions.items()
-            for name in names
-            if (user, name) not in called and module.function(name) and user[:5] != "llvm."
-        }
-        for function in indirect:
-            mentions[function.name] |= taken
-    kernels = {kernel.name for kernel in module.kernels}
-    reached = {}
-    for kernel in module.kernels:
-        pending, seen = [kernel.name], {kernel.name}
-        for name in pending:
-            fresh = mentions.get(name, set()) - seen - kernels
-            seen |= fresh
-            pending += fresh
-        reached[kernel] = seen
-    return reached

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from instrument import ir
+from instrument.analysis import Access, alloca_size, closure, flow_forward, sources, uses_of
 
 from . import libraries, padding
 from .loops import Loops, Sweep
 
-BULK = ("llvm.memcpy.", "llvm.memmove.", "llvm.memset.")
 _NO_ACCESS = ("llvm.invariant.", "llvm.assume", "llvm.objectsize.", "llvm.nvvm.isspacep.")
 _KEEPS_ADDRESS = ("add", "sub", "and", "or", "xor", "phi", "select", "freeze", "bitcast")
 _LARGEST_SHADOW = 1 << 16
@@ -19,23 +19,14 @@ _LARGEST_IN_REGISTERS = 1024
 _Place = ir.Instruction | ir.Block
 
 
-@dataclass(frozen=True)
-class Access:
-    instruction: ir.Instruction
-    operand: int
-    is_write: bool
-    offset: int | None
-    size: int | None
-
-
 @dataclass(eq=False)
 class Slot:
     alloca: ir.Instruction
     size: int
-    lifetime: list[ir.Instruction] = field(default_factory=list)
-    accesses: list[Access] = field(default_factory=list)
-    derived: list[ir.Instruction] = field(default_factory=list)
+    accesses: list[Access]
+    derived: list[ir.Instruction]
     """The instructions that make pointers into it."""
+    lifetime: list[ir.Instruction] = field(default_factory=list)
     escapes: list[ir.Instruction] = field(default_factory=list)
     """Those that take its address where it cannot be followed."""
     is_foreign: bool = False
@@ -56,7 +47,7 @@ class Slot:
     @property
     def is_plain(self) -> bool:
         """Whether it is only accessed at fixed places, so that it could live in registers now."""
-        return not self.escapes and all(each.offset is not None for each in self.accesses)
+        return not self.escapes and not any(each.is_indexed for each in self.accesses)
 
 
 class Slots:
@@ -78,64 +69,33 @@ class Slots:
         return self.of_pointer.get(pointer.text, [])
 
     def _follow(self, alloca: ir.Instruction) -> Slot:
-        assert alloca.element_type
-        layout = self._function.module.layout
-        count = (alloca.operands[0].as_int or 0) if alloca.operands else 1
-        slot = Slot(alloca, count * layout.size(alloca.element_type))
-        offsets: dict[str, int | None] = {alloca.value.text: 0}
-        pointers = [alloca.value]
-        for pointer in pointers:
-            self.of_pointer[pointer.text].append(slot)
-            offset = offsets[pointer.text]
-            for user in self._function.users(pointer):
-                if user.opcode not in ("getelementptr", "phi", "select"):
-                    self._note_use(slot, user, pointer, offset)
-                elif user.value.text not in offsets:
-                    offsets[user.value.text] = None
-                    if user.opcode == "getelementptr" and offset is not None:
-                        step = ir.step_of(user)
-                        offsets[user.value.text] = None if step.terms else offset + step.constant
-                    pointers.append(user.value)
-                    slot.derived.append(user)
+        uses = uses_of(self._function, alloca.value, through=("getelementptr", "phi", "select"))
+        slot = Slot(alloca, alloca_size(alloca) or 0, uses.accesses, uses.derived)
+        for pointer in (alloca, *uses.derived):
+            self.of_pointer[pointer.value.text].append(slot)
+        for user in uses.others:
+            if (user.callee or "").startswith("llvm.lifetime."):
+                slot.lifetime.append(user)
+            elif self.is_hook(user):
+                slot.is_foreign = True
+            elif self._is_escape(user):
+                slot.escapes.append(user)
         slot.is_foreign &= not slot.lifetime
         return slot
 
-    def _note_use(
-        self, slot: Slot, user: ir.Instruction, pointer: ir.Value, at: int | None
-    ) -> None:
-        callee = user.callee or ""
-        if user.opcode == "load" or (user.opcode == "store" and user.operands[0] != pointer):
-            assert user.element_type
-            size = self._function.module.layout.store_size(user.element_type)
-            is_write = user.opcode == "store"
-            slot.accesses.append(Access(user, int(is_write), is_write, at, size))
-        elif callee.startswith(BULK):
-            slot.accesses += (
-                Access(user, index, not index, at, user.arguments[2].as_int)
-                for index in (1, 0)
-                if user.arguments[index] == pointer
-            )
-        elif callee.startswith("llvm.lifetime."):
-            slot.lifetime.append(user)
-        elif self.is_hook(user):
-            slot.is_foreign = True
-        elif user.opcode == "ptrtoint":
-            slot.escapes += [user] * self._leaves_as_integer(user)
-        elif user.opcode != "icmp" and not callee.startswith(_NO_ACCESS):
-            slot.escapes.append(user)
+    def _is_escape(self, user: ir.Instruction) -> bool:
+        if user.opcode != "ptrtoint":
+            return user.opcode != "icmp" and not (user.callee or "").startswith(_NO_ACCESS)
 
-    def _leaves_as_integer(self, conversion: ir.Instruction) -> bool:
-        pending, seen = [conversion], {conversion}
-        for source in pending:
-            for user in set(self._function.users(source.value)) - seen:
-                seen.add(user)
-                if user.opcode in _KEEPS_ADDRESS:
-                    pending.append(user)
-                elif user.opcode in ("inttoptr", "store", "ret", "insertvalue") or (
-                    user.is_call and not self.is_hook(user)
-                ):
-                    return True
-        return False
+        def onward(each: ir.Instruction) -> list[ir.Instruction]:
+            keeps_address = each is user or each.opcode in _KEEPS_ADDRESS
+            return self._function.users(each.value) if keeps_address else []
+
+        return any(
+            each.opcode in ("inttoptr", "store", "ret", "insertvalue")
+            or (each.is_call and not self.is_hook(each))
+            for each in closure([user], onward)
+        )
 
     def aliases(self, slot: Slot) -> Iterator[Slot]:
         """The slots that share a pointer with one."""
@@ -145,36 +105,27 @@ class Slots:
 
     def exposed(self) -> set[Slot]:
         """The slots that cannot have a shadow, and those that share a pointer or copy with one."""
-        pending = [
+
+        def linked(slot: Slot) -> Iterator[Slot]:
+            yield from self.aliases(slot)
+            for copy in (each.instruction for each in slot.accesses if each.instruction.is_call):
+                yield from (other for end in copy.arguments[:2] for other in self.at(end))
+
+        seeds = (
             slot
             for slot in self.all
             if slot.escapes or slot.is_foreign or slot.size > _LARGEST_SHADOW or self._mixes(slot)
-        ]
-        found = set(pending)
-        for slot in pending:
-            copies = (each.instruction for each in slot.accesses if each.instruction.is_call)
-            copied = (
-                other for call in copies for end in call.arguments[:2] for other in self.at(end)
-            )
-            fresh = {*self.aliases(slot), *copied} - found
-            found |= fresh
-            pending += fresh
-        return found
+        )
+        return set(closure(seeds, linked))
 
     def _mixes(self, slot: Slot) -> bool:
         """Whether some pointer leads either into it or into other memory."""
-        return any(
-            not self.at(source)
-            for each in slot.derived
-            if each.opcode != "getelementptr"
-            for source in each.operands[each.opcode == "select" :]
-        )
+        return any(not self.at(source) for each in slot.derived for source in sources(each))
 
     def _sweep(self, access: Access) -> Sweep | None:
         if access not in self._sweeps:
-            pointer = access.instruction.operands[access.operand]
-            is_indexed = access.offset is None and access.size and len(self.at(pointer)) == 1
-            found = self._loops.sweep(access.instruction, pointer) if is_indexed else None
+            can_sweep = access.is_indexed and access.size and len(self.at(access.pointer)) == 1
+            found = self._loops.sweep(access.instruction, access.pointer) if can_sweep else None
             self._sweeps[access] = found
         return self._sweeps[access]
 
@@ -184,7 +135,7 @@ class Slots:
         for slot in self.all:
             if slot.escapes or slot.size > _LARGEST_IN_REGISTERS or not slot.is_users:
                 continue
-            sweeps = [self._sweep(each) for each in slot.accesses if each.offset is None]
+            sweeps = [self._sweep(each) for each in slot.accesses if each.is_indexed]
             if all(each and self._loops.is_short(each) for each in sweeps):
                 loops |= {loop for each in sweeps if each for loop in each.loops}
         for block in self._function.blocks:  # in an order that is the same in every build
@@ -221,7 +172,7 @@ class Slots:
         fields = whole if slot.alloca.operands else fields or whole
         yield from ((each, False, fields) for each in slot.escapes)
         for access in slot.accesses:
-            offset, size = access.offset, access.size
+            offset, size = access.offset, access.size or 0
             if access.is_write and size and (sweep := self._sweep(access)):
                 after = self._loops.completion(access.instruction, sweep)
                 is_inside = any(each.block in sweep.loops[-1].blocks for each in slot.starts)
@@ -230,7 +181,7 @@ class Slots:
                         each for each in set(sweep.offsets) if 0 <= each <= slot.size - size
                     ):
                         yield after, True, (1 << size) - 1 << at
-            elif offset is None or size is None or not 0 <= offset <= slot.size - size:
+            elif not access.is_within(slot.size):
                 yield access.instruction, access.is_write, 0 if access.is_write else fields
             else:
                 bits = (1 << size) - 1 << offset
@@ -247,22 +198,18 @@ class _Effect:
 
 def _flow(function: ir.Function, effects: dict[_Place, _Effect], at_entry: int) -> int:
     """The bits that are set at some read of them."""
-    blocks = function.blocks
     steps = {
         block: [effects[i] for i in (block, *block.instructions) if i in effects]
-        for block in blocks
+        for block in function.blocks
     }
-    successors = {block: block.successors for block in blocks}
-    entering, stale, met = {blocks[0]: at_entry}, {blocks[0]}, 0
-    while stale:
-        for block in (each for each in blocks if each in stale):
-            stale.remove(block)
-            state = entering[block]
-            for effect in steps[block]:
-                met |= state & effect.reads
-                state = state & ~effect.writes | effect.declares
-            for successor in successors[block]:
-                if successor not in entering or state & ~entering[successor]:
-                    entering[successor] = entering.get(successor, 0) | state
-                    stale.add(successor)
+    met = 0
+
+    def run(block: ir.Block, state: int) -> int:
+        nonlocal met
+        for effect in steps[block]:
+            met |= state & effect.reads
+            state = state & ~effect.writes | effect.declares
+        return state
+
+    flow_forward(function, at_entry, run)
     return met

@@ -12,10 +12,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from instrument import ir
+from instrument.analysis import is_bulk
 
 from . import libraries
 from .markers import i32
-from .slots import BULK, Slot, Slots
+from .slots import Slot, Slots
 from .values import argument_alignment
 
 COPIED = 0x80
@@ -195,7 +196,7 @@ class Taints:
             bytes = self._as_bytes(builder, value, _bytes_type(write, value.type))
             builder.emit(f"store {bytes}, {self.shadow(pointer)}, align {write.alignment or 1}")
             return
-        assert (write.callee or "").startswith(BULK) and write.block
+        assert is_bulk(write) and write.block
         to, source, size = write.arguments[:3]
         if shadow := self.shadow(source):
             copy = write.block.insert(write.text, write)
@@ -314,5 +315,6 @@ def _clears_bit_field(user: ir.Instruction) -> bool:
         for each in user.function.users(value.value):
             if each.opcode == "store" and each.operands[1] in places:
                 return value is not user or user.operands[1].as_int is not None
-            pending += [each] * (each.opcode == "or" and value is user)
+            if each.opcode == "or" and value is user:
+                pending.append(each)
     return False

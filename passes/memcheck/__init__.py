@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Literal
 
 from instrument import Context, Pass, Site, Tool, ir
+from instrument.analysis import SHARED_SPACE, CallGraph
 from instrument.sites import skip_unless
 
 from ..undefined import drop_promises, make_arithmetic_wrap
 from .buffers import BufferMemcheck
 from .checks import FunctionChecks
 from .indices import Indices
-from .objects import SHARED, Objects
+from .objects import Objects
 from .origins import Origins
 from .overflow import Overflows
-from .passing import Calls, add_bounds_parameters, pass_bounds_on, rewrite_call
+from .passing import add_bounds_parameters, direct_calls, pass_bounds_on, rewrite_call
 from .scopes import late_uses, watch_scopes
 from .slots import list_slots
 from .strings import strings_printed
@@ -53,8 +54,8 @@ class Memcheck(Tool):
 
     def run(self, module: ir.Module, context: Context) -> None:
         context.require_all_accesses()
-        objects = Objects(module, context.data.setdefault("objects", []))
-        objects.prepare()
+        calls = CallGraph(module)
+        objects = Objects(module, calls, context.data.setdefault("objects", []))
         context.defer(objects.erase_markers)
         accesses: dict[ir.Function, list[Site]] = {each: [] for each in module.definitions}
         for site in context.sites:
@@ -65,11 +66,11 @@ class Memcheck(Tool):
         self._replace_heap_calls(module, context)
 
         late = {each: watch_scopes(each, objects) for each in accesses}
-        calls = Calls(module)
-        passed = add_bounds_parameters(calls)
+        direct = direct_calls(calls)
+        passed = add_bounds_parameters(direct)
         origins = {each: Origins(each, objects, passed.get(each, {})) for each in accesses}
         checks = {each: FunctionChecks(each, origins[each], context) for each in accesses}
-        indices = Indices(calls.direct, lambda function: checks[function].ranges)
+        indices = Indices(direct, lambda function: checks[function].conditions)
         for site in context.sites:
             printed = map(context.adopt, strings_printed(site, origins[site.function]))
             accesses[site.function] += filter(self.selects, printed)
@@ -97,9 +98,7 @@ class Memcheck(Tool):
             arguments = origins[function].arguments
             context.defer(partial(make_variants, function, arguments, variants, own.proofs))
 
-        overflows = Overflows(
-            context, objects, calls.direct, lambda t: checks[t.function].proof_of(t)
-        )
+        overflows = Overflows(context, objects, direct, lambda t: checks[t.function].proof_of(t))
         overflows.build(term for own in checks.values() for term in own.addresses)
         verdicts = [verdict for own in checks.values() for verdict in own.verdicts(overflows)]
         list_slots(calls, objects, origins)
@@ -147,7 +146,7 @@ def _define_variable_test(module: ir.Module) -> None:
     address, length = (parameter.value for parameter in test.parameters)
     found = ir.Value.integer(ir.I1, 0)
     for variable in module.variables:
-        if variable.is_declaration or variable.address_space == SHARED or variable.section:
+        if variable.is_declaration or variable.address_space == SHARED_SPACE or variable.section:
             continue
         start = builder.convert(builder.convert(variable.value, ir.PTR), ir.I64)
         offset = builder.binary("sub", builder.convert(address, ir.I64), start)

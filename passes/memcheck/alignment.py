@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from instrument import Site, ir
 
 _LARGEST = 16  # the hardware asks for no more
 
 
-def required_alignment(site: Site, roots: set[ir.Value]) -> int:
+def required_alignment(site: Site, roots: Iterable[ir.Value]) -> int:
     """What the accessed type asks for, which is what nvcc assumes.
 
     When an array of one type is accessed as another, as in `*(float4*)&tile[i]`, clang claims only

@@ -6,16 +6,17 @@ from functools import cache, partial
 from pathlib import Path
 
 from instrument import Context, Site, Tool, ir
+from instrument.analysis import Argument, CallGraph, roots
 from instrument.sites import skip_unless
 
 from ..undefined import drop_assumptions
 from .alignment import required_alignment
+from .conditions import Conditions
 from .indices import Indices, Term
-from .objects import Objects, roots
-from .origins import Argument, Bounds, Origins
+from .objects import Objects
+from .origins import Bounds, Origins
 from .overflow import NO_OVERFLOW, Overflows
-from .passing import Calls, add_bounds_parameters, pass_bounds_on
-from .ranges import Ranges
+from .passing import add_bounds_parameters, direct_calls, pass_bounds_on
 
 _KINDS = ("read", "write", "atomic")
 _SPACES = {0: "private", 1: "global", 2: "constant", 3: "local"}
@@ -32,16 +33,16 @@ class BufferMemcheck(Tool):
 
     def run(self, module: ir.Module, context: Context) -> None:
         context.require_all_accesses()
-        objects = _Objects(module, context.data.setdefault("objects", []))
-        objects.prepare()
+        calls = CallGraph(module)
+        objects = _Objects(module, calls, context.data.setdefault("objects", []))
         context.defer(objects.erase_markers)
         accesses: dict[ir.Function, list[Site]] = {each: [] for each in module.definitions}
         for site in context.sites:
             if site.address and self.selects(site):
                 accesses[site.function].append(site)
-        calls = Calls(module)
-        passed = add_bounds_parameters(calls)
-        indices = Indices(calls.direct, cache(lambda function: Ranges(function, {})))
+        direct = direct_calls(calls)
+        passed = add_bounds_parameters(direct)
+        indices = Indices(direct, cache(lambda function: Conditions(function, {})))
         checked = []
         for function, sites in accesses.items():
             origins = _Origins(function, objects, passed.get(function, {}))
@@ -49,7 +50,7 @@ class BufferMemcheck(Tool):
             pass_bounds_on(function, origins, passed)
             origins.simplify()
         indices.analyse()
-        overflows = Overflows(context, objects, calls.direct, lambda _: None)
+        overflows = Overflows(context, objects, direct, lambda _: None)
         overflows.build(term for _, term in checked)
         for call, term in checked:
             _, *overflow = overflows.of(ir.Builder.before(call), [term])

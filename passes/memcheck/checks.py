@@ -8,14 +8,15 @@ from functools import cached_property
 from typing import Any
 
 from instrument import Context, Site, ir
+from instrument.analysis import roots
 
 from .alignment import required_alignment
+from .conditions import Conditions
 from .index_proofs import Proof, prove
 from .indices import Indices, Term
-from .objects import roots
 from .origins import RESOLVED, Bounds, Origins
 from .overflow import Overflows
-from .ranges import Ranges, only_needed
+from .ranges import Ranges
 
 PROVED, DECLARED_PROVED = "__memcheck_proved", "__memcheck_declared_proved"
 """Placeholders: whether the launch proved all claims, or those about variables and overflow."""
@@ -60,8 +61,8 @@ class FunctionChecks:
         """The index arithmetic that a launch can show not to overflow."""
 
     @cached_property
-    def ranges(self) -> Ranges:
-        return Ranges(self._function, self._origins.leaves)
+    def conditions(self) -> Conditions:
+        return Conditions(self._function, self._origins.leaves)
 
     @property
     def addresses(self) -> list[Term]:
@@ -73,7 +74,8 @@ class FunctionChecks:
             builder = site.before()
             # All blocks of a cluster lay their shared memory out alike.
             address = (site.own_address or site.address)(builder)
-            bounds, found = self._origins.bounds(address), roots(self._function, address)
+            bounds = self._origins.bounds(address)
+            found = set(roots(self._function, address, through_mapa=True))
             alignment = required_alignment(site, found)
             is_declared = all(map(self._origins.extent, found))
             length = site.build_size(builder)
@@ -114,7 +116,7 @@ class FunctionChecks:
 
     def plan(self) -> dict[str, Any]:
         """What the host must work out at each launch; it decides which checks are provable."""
-        ranges = self.ranges
+        ranges = Ranges(self.conditions)
         alignments = [1] * len(self._origins.arguments)
         claims: dict[tuple[int, ...], int] = {}
         # The optimiser does better with local arrays, by unrolling the loops over them.
@@ -141,7 +143,7 @@ class FunctionChecks:
             for triple in proof.claims:
                 claim = *(each.index for each in triple), 1, proof.is_expected_to_hold
                 claims.setdefault(claim, proof.site.index)
-        nodes, numbers = only_needed(ranges.nodes, [n for claim in claims for n in claim[:3]])
+        nodes, numbers = ranges.graph.needed_by([n for claim in claims for n in claim[:3]])
         return {
             "parameters": len(self._function.parameters),
             "pointers": [

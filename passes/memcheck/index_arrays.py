@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from instrument import ir
+from instrument.analysis import uses_of
 
 _MOST_ELEMENTS = 32
 
@@ -36,18 +37,18 @@ def index_array(slot: ir.Instruction, element: ir.Type) -> IndexArray | None:
     if slot.opcode != "alloca" or slot.operands or not slot.element_type:
         return None
     size, each = layout.size(slot.element_type), layout.size(element)
-    found, pointers = IndexArray(slot, each, size // each, [], []), [slot.value]
-    for pointer in pointers if found.count <= _MOST_ELEMENTS else ():
-        for user in function.users(pointer):
-            callee = user.callee or ""
-            if user.opcode == "getelementptr":
-                pointers.append(user.value)
-            elif user.opcode == "store" and user.element_type == element:
-                found.stores.append(user)
-            elif callee.startswith("llvm.memset.") and _clears(user, slot, size):
-                found.clears.append(user)
-            elif user.opcode != "load" and not callee.startswith("llvm.lifetime."):
-                return None
+    if size // each > _MOST_ELEMENTS:
+        return None
+    found = IndexArray(slot, each, size // each, [], [])
+    uses = uses_of(function, slot.value, through=("getelementptr",))
+    for user in (*(access.instruction for access in uses.accesses), *uses.others):
+        callee = user.callee or ""
+        if user.opcode == "store" and user.element_type == element:
+            found.stores.append(user)
+        elif callee.startswith("llvm.memset.") and _clears(user, slot, size):
+            found.clears.append(user)
+        elif user.opcode != "load" and not callee.startswith("llvm.lifetime."):
+            return None
     return found if found.stores else None
 
 

@@ -11,9 +11,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from instrument import Site
+from instrument.analysis import closure
 
-from .indices import WRAPPING, Role, Term, closure
-from .ranges import Range, Ranges
+from .expressions import Range
+from .indices import WRAPPING, Role, Term
+from .ranges import Ranges
 from .signs import LEAST_STEP, Sign
 
 _LOWEST, _END = -(1 << 31), 1 << 31
@@ -39,15 +41,16 @@ def prove(accesses: Iterable[tuple[Term, Site, bool]], ranges: Ranges) -> dict[T
         return [each for each in inputs if each not in reached]
 
     for address, site, is_expected in sorted(accesses, key=lambda access: not access[2]):
-        for term in closure([address] * address.is_tainted, further):
+        for term in closure([address] if address.is_tainted else [], further):
             reached.setdefault(term, (site, is_expected))
     proofs, unprovable = {}, []
     for term in (each for each in reached if each.is_inexact or each.role == Role.READING):
         needs = list(_needs(term, ranges))
-        claims = [ranges.as_access(found, low, _END) for found, low in needs if found]
+        claims = [ranges.graph.as_access(found, low, _END) for found, low in needs if found]
         site, is_expected = reached[term]
         proofs[term] = Proof(claims, site, is_expected or term.is_inexact or term.is_signed)
-        unprovable += [term] * (len(claims) < len(needs))
+        if len(claims) < len(needs):
+            unprovable.append(term)
     for term in closure(unprovable, lambda term: term.users if term.is_inexact else ()):
         proofs.pop(term, None)
     return proofs

@@ -11,14 +11,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TypeVar
 
 from instrument import ir
+from instrument.analysis import SHARED_SPACE, closure
 
+from .conditions import Conditions
 from .index_arrays import IndexArray, index_array
-from .objects import SHARED
 from .passing import DirectCalls
-from .ranges import Ranges
 from .signs import Sign, sign_of
 
 WRAPPING = ("add", "sub", "mul", "shl")
@@ -28,7 +27,6 @@ _CARRYING = (*WRAPPING, *_DIVISIONS, "or", "freeze", "ptrtoint", "inttoptr", "ad
 _LEAST_HASH_MULTIPLIER = 1 << 16
 _LEAST_LITERAL_STEP = -(1 << 16)  # as in `i + -1u`, and in what `--i` becomes
 _MOST_STEPS_TO_PRODUCT = 4
-_Node = TypeVar("_Node")
 
 
 class Role(Enum):
@@ -102,18 +100,6 @@ class Term:
         return [each for each in self.inputs if each.is_tainted or (wants and each.is_inexact)]
 
 
-def closure(seeds: Iterable[_Node], step: Callable[[_Node], Iterable[_Node]]) -> dict[_Node, None]:
-    """The seeds and all that `step` leads to, nearest first."""
-    found = dict.fromkeys(seeds)
-    pending = list(found)
-    for term in pending:
-        for each in step(term):
-            if each not in found:
-                found[each] = None
-                pending.append(each)
-    return found
-
-
 def exact_users(term: Term) -> Iterator[Term]:
     """The 32-bit terms whose wanted value is worked out from this one's."""
     return (each for each in term.users if each.role in (Role.ARITHMETIC, *_MERGING))
@@ -122,8 +108,8 @@ def exact_users(term: Term) -> Iterator[Term]:
 class Indices:
     """The terms of a module's addresses, followed through the functions that are not inlined."""
 
-    def __init__(self, calls: DirectCalls, ranges: Callable[[ir.Function], Ranges]) -> None:
-        self._calls, self._ranges = calls, ranges
+    def __init__(self, calls: DirectCalls, conditions: Callable[[ir.Function], Conditions]) -> None:
+        self._calls, self._conditions = calls, conditions
         self._known: dict[tuple[ir.Function, ir.Value], Term] = {}
         self._terms: list[Term] = []
         self._pending: list[Term] = []
@@ -134,7 +120,8 @@ class Indices:
         """Arrays cost registers to follow, so that is done only towards a large object."""
         found = self._term(function, address)
         self._describe_pending()
-        closure([found] * may_be_large, self._follow_arrays)
+        if may_be_large:
+            closure([found], self._follow_arrays)
         return found
 
     def _describe_pending(self) -> None:
@@ -170,8 +157,8 @@ class Indices:
         for term in self._terms:
             if term.role == Role.ARITHMETIC and term.instruction:
                 term.is_signed = "nsw" in term.instruction.flags
-                ranges = self._ranges(term.function)
-                term.can_wrap = term.opcode in WRAPPING and not ranges.is_counting(term.instruction)
+                known = self._conditions(term.function)
+                term.can_wrap = term.opcode in WRAPPING and not known.is_counting(term.instruction)
             term.can_wrap |= term.role == Role.NARROWING
         signed = (term for term in self._terms if term.is_signed)
         for term in closure(signed, lambda term: (i for i in term.inputs if i.role in _MERGING)):
@@ -233,7 +220,7 @@ class Indices:
         if opcode == "getelementptr" or opcode in (*_DIVISIONS, "sext", "zext"):
             is_signed = opcode not in ("udiv", "zext") or "nneg" in source.flags
             return Role.CARRIER, [self._reading(source, v, is_signed=is_signed) for v in operands]
-        if opcode == "inttoptr" and type == ir.PointerType(SHARED):
+        if opcode == "inttoptr" and type == ir.PointerType(SHARED_SPACE):
             return Role.LEAF, []  # these addresses have 32 bits, so wrapping is how they subtract
         is_aligning = opcode == "and" and (operands[1].as_int or 0) < 0
         if type != ir.I32 and (opcode in _CARRYING or is_aligning):

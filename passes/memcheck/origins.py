@@ -6,9 +6,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from instrument import ir
+from instrument.analysis import (
+    GLOBAL_SPACE,
+    Argument,
+    alloca_size,
+    is_dynamic_shared,
+    is_null,
+    kernel_arguments,
+    sources,
+)
 
-from .objects import Objects, is_dynamic, sources
-from .ranges import Node
+from .expressions import Node
+from .objects import Objects
 
 START, SIZE, RESOLVED = "__memcheck_start", "__memcheck_size", "__memcheck_resolved"
 """Placeholders, which each variant of a kernel replaces in its own way."""
@@ -35,14 +44,6 @@ class Bounds:
     @property
     def values(self) -> tuple[ir.Value, ir.Value, ir.Value]:
         return self.offset, self.size, self.object
-
-
-@dataclass(frozen=True)
-class Argument:
-    """A pointer that the host hands to a kernel, alone or at `offset` within a struct."""
-
-    index: int
-    offset: int
 
 
 def find(builder: ir.Builder, pointer: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -79,37 +80,7 @@ class Origins:
         """The integers that the host knows at launch."""
 
     def _find_loaded_arguments(self) -> dict[ir.Value, Argument]:
-        """A kernel's scalar arguments, and what it loads from struct arguments it never changes."""
-        found: dict[ir.Value, Argument] = {}
-        for index, parameter in enumerate(self._function.parameters * self._function.is_kernel):
-            if parameter.by_value:
-                found |= self._fields_read(parameter, index)
-            else:
-                found[parameter.value] = Argument(index, 0)
-        return found
-
-    def _fields_read(self, parameter: ir.Parameter, index: int) -> dict[ir.Value, Argument]:
-        assert parameter.by_value
-        size, fields = self._layout.size(parameter.by_value), {}
-        pending: list[tuple[ir.Value, int | None]] = [(parameter.value, 0)]
-        while pending:
-            pointer, offset = pending.pop()
-            for user in self._function.users(pointer):
-                callee = user.callee or ""
-                if user.opcode == "getelementptr":
-                    step = ir.step_of(user)
-                    is_fixed = offset is not None and not step.terms
-                    pending.append(
-                        (user.value, (offset or 0) + step.constant if is_fixed else None)
-                    )
-                elif user.opcode == "load":
-                    if offset is not None and 0 <= offset <= size - self._layout.store_size(
-                        user.type
-                    ):
-                        fields[user.value] = Argument(index, offset)
-                elif not callee.startswith("llvm.memcpy") or user.arguments[0] == pointer:
-                    return {}
-        return fields
+        return kernel_arguments(self._function)
 
     def argument_of(self, pointer: ir.Value) -> int | None:
         """The position in `arguments` of a pointer that comes straight from the host."""
@@ -150,7 +121,7 @@ class Origins:
     def _needs(self, definition: ir.Instruction) -> list[ir.Value]:
         if definition.opcode == "inttoptr":
             return self._pointers_in(definition.operands[0])
-        earlier = [] if definition.opcode == "phi" else sources(definition)
+        earlier = [] if definition.opcode == "phi" else [*sources(definition, through_mapa=True)]
         return earlier if all(isinstance(each.type, ir.PointerType) for each in earlier) else []
 
     def _pointers_in(self, integer: ir.Value) -> list[ir.Value]:
@@ -205,19 +176,17 @@ class Origins:
         if root.is_global and (variable := self._function.module.variable(root.name)):
             alignment = variable.alignment or 1
             if variable.is_declaration:
-                return (None, alignment) if is_dynamic(variable) else None
+                return (None, alignment) if is_dynamic_shared(variable) else None
             return self._layout.size(variable.type), alignment
-        if definition and definition.opcode == "alloca" and definition.element_type:
-            count = definition.operands[0].as_int if definition.operands else 1
-            size = None if count is None else count * self._layout.size(definition.element_type)
-            return size, definition.alignment or 1
+        if definition and definition.opcode == "alloca":
+            return alloca_size(definition), definition.alignment or 1
         if root in self._parameters:
             passed = self._function.parameters[self._parameters[root]].by_value
             return (self._layout.size(passed), self._layout.alignment(passed)) if passed else None
         return None
 
     def _root(self, value: ir.Value, definition: ir.Instruction | None) -> Bounds:
-        if value.text in ("null", "undef", "poison", "zeroinitializer"):
+        if is_null(value):
             return Bounds(_ZERO, _ZERO, _ALLOCATION)
         if value in self._loaded_arguments:
             return self._from_host(self._loaded_arguments[value])
@@ -229,7 +198,7 @@ class Origins:
         """For a pointer whose origin the IR does not show."""
         self.uses_table = True
         builder = self._after(definition)
-        if value.type == ir.PointerType(1):
+        if value.type == ir.PointerType(GLOBAL_SPACE):
             return Bounds(*find(builder, value), _ALLOCATION)
         self.uses_slots = True
         value = builder.convert(value, ir.PTR)

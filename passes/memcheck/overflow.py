@@ -12,8 +12,9 @@ from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from instrument import Context, Site, ir, sites
+from instrument.analysis import closure
 
-from .indices import Role, Term, closure, returns
+from .indices import Role, Term, returns
 from .objects import Objects
 from .passing import DirectCalls, add_parameters, pass_slot
 from .signs import LEAST_STEP, Sign
@@ -143,7 +144,9 @@ class Overflows:
 
     def _merge(self, term: Term) -> list[ir.Value]:
         """Picks what belongs to the input that the term itself picks."""
-        types = [ir.I64] * _ways(term) + [each.type for each in NO_OVERFLOW] * term.is_tainted
+        types: list[ir.Type] = [ir.I64 for _ in range(_ways(term))]
+        if term.is_tainted:
+            types += (each.type for each in NO_OVERFLOW)
         if term.role == Role.PARAMETER:
             return self._receive(term, types)
         if term.role == Role.RESULT:

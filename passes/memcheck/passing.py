@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from instrument import ir
+from instrument.analysis import CallGraph
 
 from .origins import EXTRA_PARAMETERS, Bounds, Origins
 
@@ -25,28 +26,12 @@ def rewrite_call(call: ir.Instruction, callee: str, arguments: list[str]) -> Non
     call.metadata = metadata
 
 
-class Calls:
-    """The calls in a module, by what they call."""
-
-    def __init__(self, module: ir.Module) -> None:
-        self.named: dict[ir.Function, list[ir.Instruction]] = {f: [] for f in module.definitions}
-        self.indirect: list[ir.Instruction] = []
-        taken = {name for variable in module.variables for name in variable.mentioned_symbols()}
-        for function in module.definitions:
-            for instruction in function.instructions:
-                if "@" in instruction.text:
-                    operands = instruction.operands[: -1 if instruction.callee else None]
-                    taken.update(_names_in(function, operands))
-                if (callee := module.function(instruction.callee)) in self.named:
-                    self.named[callee].append(instruction)
-                elif instruction.is_call and not instruction.callee and not instruction.assembly:
-                    self.indirect.append(instruction)
-        self.address_taken = [f for f in module.functions if f.name in taken and not f.is_kernel]
-        self.direct: DirectCalls = {
-            function: calls
-            for function, calls in self.named.items()
-            if is_private(function) and function.name not in taken
-        }
+def direct_calls(calls: CallGraph) -> DirectCalls:
+    return {
+        function: own
+        for function, own in calls.calls_to.items()
+        if is_private(function) and function not in calls.address_taken
+    }
 
 
 def is_private(function: ir.Function) -> bool:
@@ -66,25 +51,15 @@ def pass_slot(call: ir.Instruction, slot: ir.Value) -> None:
     call.add_argument(slot)
 
 
-def add_bounds_parameters(calls: Calls) -> dict[ir.Function, dict[ir.Value, Bounds]]:
+def add_bounds_parameters(direct: DirectCalls) -> dict[ir.Function, dict[ir.Value, Bounds]]:
     """A function that is only ever called directly is told the bounds of its pointer parameters."""
     passed: dict[ir.Function, dict[ir.Value, Bounds]] = {}
-    for function in calls.direct:
+    for function in direct:
         for parameter in function.parameters:
             if isinstance(parameter.type, ir.PointerType) and not parameter.by_value:
                 added = add_parameters(function, EXTRA_PARAMETERS)
                 passed.setdefault(function, {})[parameter.value] = Bounds(*added)
     return passed
-
-
-def _names_in(function: ir.Function, values: Sequence[ir.Value]) -> set[str]:
-    names: set[str] = set()
-    for value in values:
-        if value.is_global:
-            names.add(value.name or "")
-        elif not value.is_local and (expression := function.definition(value)):
-            names |= _names_in(function, expression.operands)
-    return names
 
 
 def pass_bounds_on(

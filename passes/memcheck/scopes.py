@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from instrument import Site, ir
+from instrument.analysis import Access, flow_forward, uses_of
 
-from .indices import closure
-from .objects import Objects, sources
+from .objects import Objects
 
 _START, _END = "llvm.lifetime.start", "llvm.lifetime.end"
-_BULK = ("llvm.memcpy.", "llvm.memmove.", "llvm.memset.")
 
 
 class LateUse(NamedTuple):
+    """An access that may reach a stack slot whose lifetime has ended."""
+
     slot: ir.Instruction
-    access: ir.Instruction
-    pointer: ir.Value
+    access: Access
 
 
 def late_uses(function: ir.Function) -> list[LateUse]:
@@ -29,42 +28,23 @@ def late_uses(function: ir.Function) -> list[LateUse]:
             bit = bits.setdefault(slot, 1 << len(bits))
             markers[each] = bit, (each.callee or "").startswith(_END)
     uses: dict[ir.Instruction, list[LateUse]] = {}
-    for use in (use for slot in bits if slot.opcode == "alloca" for use in _uses(slot)):
-        uses.setdefault(use.access, []).append(use)
-
+    for slot in (each for each in bits if each.opcode == "alloca"):
+        for access in uses_of(function, slot.value).accesses:
+            uses.setdefault(access.instruction, []).append(LateUse(slot, access))
     found: dict[LateUse, None] = {}
-    ended_before = dict.fromkeys(function.blocks[: bool(uses)], 0)
-    pending = dict.fromkeys(ended_before)
-    while pending:
-        del pending[block := next(iter(pending))]
-        ended = ended_before[block]
+
+    def run(block: ir.Block, ended: int) -> int:
         for each in block.instructions:
             if each in markers:
                 bit, is_end = markers[each]
                 ended = ended | bit if is_end else ended & ~bit
             elif each in uses:
-                found |= {use: None for use in uses[each] if ended & bits[use.slot]}
-        for after in block.successors:
-            if after not in ended_before or ended & ~ended_before[after]:
-                ended_before[after] = ended_before.get(after, 0) | ended
-                pending[after] = None
+                found.update((use, None) for use in uses[each] if ended & bits[use.slot])
+        return ended
+
+    if uses:
+        flow_forward(function, 0, run)
     return list(found)
-
-
-def _uses(slot: ir.Instruction) -> Iterator[LateUse]:
-    function = slot.function
-
-    def derived(pointer: ir.Value) -> Iterator[ir.Value]:
-        return (user.value for user in function.users(pointer) if pointer in sources(user))
-
-    for pointer in closure([slot.value], derived):
-        for user in function.users(pointer):
-            if user.opcode == "store":
-                is_access = user.operands[1] == pointer
-            else:
-                is_access = user.opcode == "load" or (user.callee or "").startswith(_BULK)
-            if is_access:
-                yield LateUse(slot, user, pointer)
 
 
 def watch_scopes(function: ir.Function, objects: Objects) -> list[tuple[Site, ir.Value]]:
@@ -72,9 +52,9 @@ def watch_scopes(function: ir.Function, objects: Objects) -> list[tuple[Site, ir
     uses = late_uses(function)
     flags = {slot: _track(slot) for slot in dict.fromkeys(use.slot for use in uses)}
     watched = []
-    for slot, access, pointer in uses:
+    for slot, access in uses:
         objects.keep_apart(function, slot.value)
-        builder = ir.Builder.before(access)
+        builder, pointer = ir.Builder.before(access.instruction), access.pointer
         has_ended = builder.load(ir.I1, flags[slot])
         if slot.element_type and ir.decompose(function, pointer).base != slot.value:
             # It may be a pointer to something else this time.
@@ -84,7 +64,7 @@ def watch_scopes(function: ir.Function, objects: Objects) -> list[tuple[Site, ir
             size = function.module.layout.size(slot.element_type)
             is_inside = builder.compare("ult", builder.binary("sub", *ends), size)
             has_ended = builder.binary("and", has_ended, is_inside)
-        watched.append((_site(access, pointer), has_ended))
+        watched.append((_site(access), has_ended))
     return watched
 
 
@@ -100,11 +80,11 @@ def _track(slot: ir.Instruction) -> ir.Value:
     return flag
 
 
-def _site(access: ir.Instruction, pointer: ir.Value) -> Site:
-    is_written = access.opcode == "store" or (access.is_call and access.arguments[0] == pointer)
-    site = Site("write" if is_written else "read", access, access.opcode, space="local")
-    if access.is_call:
-        site.size, site.length = None, lambda builder: builder.convert(access.arguments[2], ir.I64)
-    elif access.element_type:
-        site.size = access.function.module.layout.store_size(access.element_type)
+def _site(access: Access) -> Site:
+    user = access.instruction
+    site = Site("write" if access.is_write else "read", user, user.opcode, space="local")
+    if user.is_call:
+        site.size, site.length = None, lambda builder: builder.convert(user.arguments[2], ir.I64)
+    else:
+        site.size = access.size
     return site

@@ -10,6 +10,7 @@ import functools
 from enum import Enum, auto
 
 from instrument import demangle, ir
+from instrument.analysis import thread_register
 
 _SIGNED_RESULTS = ("sext", "sdiv", "srem", "ashr", "fptosi")
 _UNSIGNED_RESULTS = ("zext", "udiv", "urem", "lshr", "fptoui")
@@ -41,8 +42,7 @@ def sign_of(function: ir.Function, value: ir.Value) -> Sign:
         if source.opcode in _SIGNED_RESULTS or "nsw" in source.flags:
             return Sign.SIGNED
         is_masked = source.opcode == "and" and any((v.as_int or 0) > 0 for v in source.operands)
-        is_register = (source.callee or "").startswith("llvm.nvvm.read.ptx.sreg.")
-        is_unsigned = source.opcode in _UNSIGNED_RESULTS or is_masked or is_register
+        is_unsigned = source.opcode in _UNSIGNED_RESULTS or is_masked or thread_register(source)
         return Sign.UNSIGNED if is_unsigned else Sign.UNKNOWN
     declared = _declared_types(function.name) if function.is_kernel else []
     if len(declared) == len(function.parameters):

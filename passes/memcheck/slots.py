@@ -7,28 +7,31 @@ own whose addresses escape to a list in its stack, and hands that on to what it 
 from __future__ import annotations
 
 from instrument import ir
+from instrument.analysis import CallGraph, closure
 
-from .indices import closure
 from .objects import Objects
 from .origins import DYNAMIC_SHARED_BYTES, SLOTS, Origins
-from .passing import Calls, add_parameters, is_private, pass_slot
+from .passing import add_parameters, is_private, pass_slot
 
 _SLOT = ir.ArrayType(4, ir.I64)  # `Slot`, in slots.cuh
 _NULL = ir.Value(ir.PTR, "null")
 _GAP = (_NULL, ir.Value.integer(ir.I64, 0), ir.Value.integer(ir.I32, -1))
 
 
-def list_slots(calls: Calls, objects: Objects, origins: dict[ir.Function, Origins]) -> None:
+def list_slots(calls: CallGraph, objects: Objects, origins: dict[ir.Function, Origins]) -> None:
     # A call through a pointer has one signature, so all that it may reach must take the list.
     can_all_take_it = all(map(is_private, calls.address_taken))
-    indirect = [call for call in calls.indirect if can_all_take_it and not _is_variadic(call)]
-    targets = calls.address_taken * can_all_take_it
+    indirect = [call for call in calls.indirect_calls if can_all_take_it and not _is_variadic(call)]
+    targets = [each for each in origins if can_all_take_it and each in calls.address_taken]
 
     def takes_list(function: ir.Function) -> bool:
-        return function in calls.direct or function in targets
+        return is_private(function) and (can_all_take_it or function not in calls.address_taken)
+
+    def calls_with_list(function: ir.Function) -> list[ir.Instruction]:
+        return calls.calls_to[function] if takes_list(function) else []
 
     def callers(function: ir.Function) -> list[ir.Function]:
-        return [call.function for call in calls.named[function]] * takes_list(function)
+        return [call.function for call in calls_with_list(function)]
 
     lookers = (function for function, own in origins.items() if own.uses_slots)
     needy = closure([*lookers, *targets, *(call.function for call in indirect)], callers)
@@ -36,7 +39,7 @@ def list_slots(calls: Calls, objects: Objects, origins: dict[ir.Function, Origin
     for function in needy:
         given = add_parameters(function, [ir.PTR])[0] if takes_list(function) else None
         heads[function] = _add_own(function, given, objects, origins[function])
-    for call in (*indirect, *(c for f in filter(takes_list, needy) for c in calls.named[f])):
+    for call in (*indirect, *(call for function in needy for call in calls_with_list(function))):
         pass_slot(call, heads[call.function])
     for function, head in heads.items():
         for call in function.blocks[0].instructions:
@@ -57,7 +60,8 @@ def _add_own(
             entries.append((builder.convert(variable, ir.PTR), size, number))
             objects.keep_apart(function, variable)
     has_unknown_callers = not given and not function.is_kernel
-    entries += [_GAP] * (has_unknown_callers or any(map(_is_dynamic_slot, function.instructions)))
+    if has_unknown_callers or any(map(_is_dynamic_slot, function.instructions)):
+        entries.append(_GAP)
     head = given or _NULL
     room = builder.alloca(ir.ArrayType(len(entries), _SLOT)) if entries else _NULL
     for index, entry in enumerate(entries):

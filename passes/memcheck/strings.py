@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from instrument import Site, ir
+from instrument.analysis import roots
 
-from .objects import roots
 from .origins import Origins
 
 _CONVERSION = re.compile(rb"%[-+ #0]*(\*|\d*)(?:\.(\*|\d*))?[hlLjzt]*(.)", re.DOTALL)

@@ -15,11 +15,12 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from instrument import ir
+from instrument.analysis import Argument
 
 from ..undefined import make_arithmetic_wrap
 from .checks import DECLARED_PROVED, PROVED
 from .indices import Term
-from .origins import RESOLVED, SIZE, SLOTS, START, Argument, find
+from .origins import RESOLVED, SIZE, SLOTS, START, find
 from .passing import add_parameters
 
 PLACEHOLDERS = (START, SIZE, SLOTS, RESOLVED, DECLARED_PROVED, PROVED)
@@ -27,8 +28,11 @@ _ANNOTATIONS = "!nvvm.annotations"
 
 
 def useful_variants(plan: dict[str, Any]) -> list[str]:
-    on_allocations = any(not is_declared for *_, is_declared, _ in plan["claims"])
-    return ["_resolved"] * bool(plan["pointers"] or plan["claims"]) + ["_proved"] * on_allocations
+    useful = {
+        "_resolved": plan["pointers"] or plan["claims"],
+        "_proved": any(not is_declared for *_, is_declared, _ in plan["claims"]),
+    }
+    return [suffix for suffix, is_useful in useful.items() if is_useful]
 
 
 def make_variants(

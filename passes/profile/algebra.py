@@ -11,12 +11,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from instrument import ir
+from instrument.analysis import SHARED_SPACE, is_block_uniform, thread_register
 
 _MOST_TERMS = 24
 _HIGHEST_DEGREE = 4
 _ANY_ALIGNMENT = 1 << 30
-_REGISTER = "llvm.nvvm.read.ptx.sreg."
-_UNIFORM_REGISTERS = ("ctaid.", "ntid.", "nctaid.", "warpsize")
 _PURE_INTRINSICS = ("llvm.smin", "llvm.smax", "llvm.umin", "llvm.umax", "llvm.abs", "llvm.usub")
 _CASTS = ("sext", "zext", "trunc", "ptrtoint", "inttoptr", "addrspacecast", "freeze")
 _PURE = (
@@ -156,21 +155,19 @@ class Algebra:
         if value.is_local:  # a float or a vector, which we do not follow
             return _unknown(value, False)
         if variable := self._function.module.variable(value.name or ""):
-            least = self._shared_alignment if variable.address_space == 3 else 1
+            least = self._shared_alignment if variable.address_space == SHARED_SPACE else 1
             return _unknown(value, True, alignment=max(variable.alignment or 1, least))
         expression = self._function.definition(value)
         return (expression and self._arithmetic(expression)) or _unknown(value, True)
 
     def _compute(self, instruction: ir.Instruction, block: ir.Block) -> Polynomial:
-        loop, value, callee = self._flow.loop_of(block), instruction.value, instruction.callee or ""
+        loop, value = self._flow.loop_of(block), instruction.value
         if instruction.opcode == "phi":
             stepping = self._induction(instruction, block)
             return stepping or _unknown(value, self._is_uniform_recurrence(instruction, loop), loop)
-        if callee.startswith(_REGISTER):
-            register = callee.removeprefix(_REGISTER)
-            if register.startswith((*_UNIFORM_REGISTERS, "tid.", "laneid")):
-                name = ir.Value(value.type, register)
-                return _unknown(name, register.startswith(_UNIFORM_REGISTERS))
+        register = thread_register(instruction) or ""
+        if is_block_uniform(register) or register.startswith(("tid.", "laneid")):
+            return _unknown(ir.Value(value.type, register), is_block_uniform(register))
         result = self._arithmetic(instruction)
         if (
             result
@@ -287,6 +284,8 @@ def _placed_alignment(function: ir.Function) -> int:
     """ptxas lays shared variables end to end, and uses the alignment that results."""
     module = function.module
     variables = filter(None, map(module.variable, function.mentioned_symbols()))
-    sizes = [module.layout.size(each.type) for each in variables if each.address_space == 3]
+    sizes = [
+        module.layout.size(each.type) for each in variables if each.address_space == SHARED_SPACE
+    ]
     common = math.gcd(16, *sizes) if len(sizes) > 1 else 16
     return common if function.is_kernel else 1

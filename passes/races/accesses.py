@@ -8,7 +8,7 @@ from enum import IntFlag
 from instrument import Site
 
 from .flags import Flags
-from .roots import Root, root_of
+from .roots import Root
 
 UNKNOWN_ROOT, SHARED_ROOT = 30, 31
 COARSEST_SHIFT = 3
@@ -80,7 +80,7 @@ class Access:
 
     @classmethod
     def of(cls, site: Site, flags: Flags) -> Access:
-        return cls(site, flags.is_flag(site), root_of(site))
+        return cls(site, flags.is_flag(site), flags.roots.of(site))
 
     @property
     def is_strong(self) -> bool:

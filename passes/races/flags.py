@@ -7,14 +7,15 @@ only where the code shows that it expects the word to change under it.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from instrument import Site, ir
+from instrument.analysis import closure
 
 from .polling import PollingLoop
 from .program import is_fence
-from .roots import may_share_root
+from .roots import Roots
 
 _KEEPS_FLAG = (
     *("and", "or", "xor", "shl", "lshr", "ashr", "trunc", "zext", "sext", "bitcast", "freeze"),
@@ -30,6 +31,7 @@ class Flags:
 
     def __init__(self, function: ir.Function, sites: Sequence[Site]) -> None:
         self._function, self._sites = function, sites
+        self.roots = Roots(function)
 
     def is_flag(self, site: Site) -> bool:
         """Whether it is a volatile write, or a strong read whose value the thread acts on."""
@@ -62,7 +64,7 @@ class Flags:
         return {
             read
             for loop in loops
-            for read in PollingLoop(self._flow, loop, self._sites_in).polls_among(reads)
+            for read in PollingLoop(self._flow, loop, self._sites_in, self.roots).polls_among(reads)
         }
 
     def _is_tested_once(self, read: Site) -> bool:
@@ -80,8 +82,8 @@ class Flags:
             for site in self._sites_in[block]
         )
         return bool(branches) and (
-            any(is_fence(site) or _updates(site, read) for site in guarded)
-            or any(may_share_root(read, write) for write in self._releasing_writes)
+            any(is_fence(site) or _updates(site, read, self.roots) for site in guarded)
+            or any(self.roots.may_alias(read, write) for write in self._releasing_writes)
         )
 
     def _guarded_by(self, branch: ir.Block) -> list[ir.Block]:
@@ -118,10 +120,10 @@ def _is_shared_write(site: Site) -> bool:
     return site.kind in ("write", "atomic") and site.space != "local"
 
 
-def _updates(site: Site, read: Site) -> bool:
+def _updates(site: Site, read: Site, roots: Roots) -> bool:
     """Whether it is an atomic on the memory that was read, or a volatile write of the very word."""
     if site.kind == "atomic":
-        return may_share_root(site, read)
+        return roots.may_alias(site, read)
     if (site.instruction.opcode, read.instruction.opcode) != ("store", "load"):
         return False
     addresses = site.instruction.operands[1], read.instruction.operands[0]
@@ -139,14 +141,15 @@ def _are_equal(function: ir.Function, first: ir.Value, second: ir.Value, depth: 
     return all(_are_equal(function, *pair, depth - 1) for pair in pairs)
 
 
-def _reached_by(site: Site) -> Iterator[ir.Instruction]:
-    """Where its value goes, by way of arithmetic and of exchanges between threads."""
-    pending, reached = [site.instruction], set()
-    while pending:
-        source = pending.pop()
-        for user in site.function.users(source.value) if source.reference else ():
-            passes_on = user.opcode in _KEEPS_FLAG or (user.callee or "").startswith(_PASSES_ON)
-            if passes_on and user not in reached:
-                reached.add(user)
-                pending.append(user)
-                yield user
+def _reached_by(site: Site) -> dict[ir.Instruction, None]:
+    """Returns where its value goes, by way of arithmetic and of exchanges between threads."""
+
+    def onward(source: ir.Instruction) -> list[ir.Instruction]:
+        users = site.function.users(source.value) if source.reference else []
+        return [
+            user
+            for user in users
+            if user.opcode in _KEEPS_FLAG or (user.callee or "").startswith(_PASSES_ON)
+        ]
+
+    return closure(onward(site.instruction), onward)

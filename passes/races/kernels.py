@@ -10,12 +10,12 @@ from operator import or_
 from typing import Any
 
 from instrument import Site, ir
+from instrument.analysis import GLOBAL_SPACE, SHARED_SPACE, Argument
 
 from .accesses import COARSEST_SHIFT, UNKNOWN_ROOT, Access, Detail, Uses, ordering_of
 from .barriers import signals, waits
 from .phases import Phases
 from .program import is_fence
-from .roots import SHARED_SPACE, Argument
 
 _VARIABLES = Argument(-1)
 _MOST_INLINED_WRITES = 6
@@ -75,9 +75,9 @@ def unsupported_in(codes: Sequence[Code]) -> str | None:
     return None
 
 
-def launches(functions: Sequence[ir.Function]) -> bool:
-    names = (name for function in functions for name in function.mentioned_symbols())
-    return any(name.startswith("__cudaCDP2Launch") for name in names)
+def launches(symbols: Iterable[str]) -> bool:
+    """Returns whether code that names these symbols launches kernels."""
+    return any(name.startswith("__cudaCDP2Launch") for name in symbols)
 
 
 def plan_kernel(kernel: Code, callees: Sequence[Code]) -> dict[str, Any]:
@@ -124,7 +124,7 @@ def plan_kernel(kernel: Code, callees: Sequence[Code]) -> dict[str, Any]:
         "variable_bytes": sum(
             module.layout.size(each.type)
             for each in module.variables
-            if each.address_space <= 1 and not each.is_constant and not each.section
+            if each.address_space <= GLOBAL_SPACE and not each.is_constant and not each.section
         ),
         "uses_heap": any(site.is_allocation for site in sites),
     }

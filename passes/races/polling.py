@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from instrument import Site, ir
+from instrument.analysis import closure
 
-from .roots import may_share_root
+from .roots import Roots
 
 _STEPS = ("add", "sub", "mul", "udiv", "sdiv", "shl", "lshr", "ashr", "getelementptr")
 _CASTS = ("trunc", "zext", "sext")
@@ -15,8 +16,13 @@ _CASTS = ("trunc", "zext", "sext")
 
 class PollingLoop:
     def __init__(
-        self, flow: ir.ControlFlow, loop: ir.Loop, sites: Mapping[ir.Block | None, list[Site]]
+        self,
+        flow: ir.ControlFlow,
+        loop: ir.Loop,
+        sites: Mapping[ir.Block | None, list[Site]],
+        roots: Roots,
     ) -> None:
+        self._roots = roots
         self._flow, self._loop, self._function = flow, loop, loop.header.function
         self._sites = [site for block in loop.blocks for site in sites.get(block, ())]
         self._is_counted = False
@@ -27,7 +33,9 @@ class PollingLoop:
         reads = [read for read in reads if read.instruction in steering]
         polls = [read for read in reads if self._holds(read.instruction) and self._repeats(read)]
         before = (read for read in reads if not self._holds(read.instruction))
-        return polls + [read for read in before if any(may_share_root(read, p) for p in polls)]
+        return polls + [
+            read for read in before if any(self._roots.may_alias(read, p) for p in polls)
+        ]
 
     def _holds(self, instruction: ir.Instruction) -> bool:
         return instruction.block in self._loop.blocks
@@ -43,18 +51,16 @@ class PollingLoop:
         return read.instruction not in self._advancing and not (is_nested and self._is_counted)
 
     @cached_property
-    def _advancing(self) -> set[ir.Instruction]:
+    def _advancing(self) -> dict[ir.Instruction, None]:
         """The variables that step in every round, and what is computed from them."""
-        pending = list(filter(self._steps, self._loop.header.phis))
-        found = set(pending)
-        while pending:
-            source = pending.pop()
+
+        def computed_from(source: ir.Instruction) -> Iterator[ir.Instruction]:
             for user in self._function.users(source.value) if source.reference else ():
                 carries_over = user.opcode == "phi" and user.block is self._loop.header
-                if user not in found and self._holds(user) and not carries_over:
-                    found.add(user)
-                    pending.append(user)
-        return found
+                if self._holds(user) and not carries_over:
+                    yield user
+
+        return closure(filter(self._steps, self._loop.header.phis), computed_from)
 
     def _steps(self, phi: ir.Instruction) -> bool:
         def uncast(value: ir.Value) -> ir.Instruction | None:
@@ -66,17 +72,12 @@ class PollingLoop:
             each and each.opcode in _STEPS and phi in map(uncast, each.operands) for each in updates
         )
 
-    def _steering(self) -> set[ir.Instruction]:
+    def _steering(self) -> dict[ir.Instruction, None]:
         """What decides whether it goes round again, apart from a bound on the rounds."""
         blocks = self._loop.blocks
         exits = (block for block in blocks if not blocks.issuperset(block.successors))
-        pending = [branch for block in exits for branch in self._leading_to(block, None)]
-        found = set(pending)
-        while pending:
-            fresh = set(self._inputs(pending.pop())) - found
-            found |= fresh
-            pending += fresh
-        return found
+        branches = (branch for block in exits for branch in self._leading_to(block, None))
+        return closure(branches, self._inputs)
 
     def _leading_to(self, block: ir.Block, top: ir.Block | None) -> Iterator[ir.Instruction]:
         """The branch that ends a block, and those from `top` on that may pass the block by."""

@@ -1,4 +1,4 @@
-"""What both tools need to know of a module: who calls whom, and what each barrier is."""
+"""What both tools need to know of a module and of its barriers."""
 
 from __future__ import annotations
 
@@ -16,19 +16,6 @@ def sites_by_function(module: ir.Module, sites: Sequence[Site]) -> dict[ir.Funct
     found: dict[ir.Function, list[Site]] = {function: [] for function in module.definitions}
     for site in sites:
         found[site.function].append(site)
-    return found
-
-
-def reached_from(kernel: ir.Function, sites: dict[ir.Function, list[Site]]) -> list[ir.Function]:
-    """The kernel, and the functions that it may call. A call through a pointer may reach any."""
-    found = [kernel]
-    for function in found:
-        for call in (site.instruction for site in sites[function] if site.kind == "call"):
-            if not call.callee:
-                return [kernel, *(each for each in sites if not each.is_kernel)]
-            callee = kernel.module.function(call.callee)
-            if callee and callee in sites and callee not in found:
-                found.append(callee)
     return found
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from instrument import Context, Site, Tool, demangle, ir
+from instrument.analysis import SHARED_SPACE, CallGraph
 
 from ..undefined import drop_assumptions
 from . import barriers, kernels
@@ -19,10 +20,8 @@ from .program import (
     i32,
     is_cluster_barrier,
     is_fence,
-    reached_from,
     sites_by_function,
 )
-from .roots import SHARED_SPACE
 
 # `Thread` in thread.h, whose last part only a kernel that uses clusters has.
 _THREAD, _THREAD_IN_CLUSTER = (ir.ArrayType(n, ir.VectorType(4, ir.I32)) for n in (25, 29))
@@ -60,16 +59,16 @@ class Racecheck(Tool):
         common = [access for code in functions for access in code.checked]
         plans: dict[str, Any] = {}
         context.data[context.arch] = {"common": list(map(_describe, common)), "kernels": plans}
-        instrumented, children = [], module.child_kernels
+        instrumented, children, calls = [], module.child_kernels, CallGraph(module)
         for kernel in (codes[function] for function in module.kernels):
-            reached = (codes[function] for function in reached_from(kernel.function, sites)[1:])
-            callees = [code for code in reached if code.matters]
+            reached = calls.reached_from(kernel.function, launches=False)
+            callees = [code for code in functions if code.function in reached]
             if not any(code.checked for code in (kernel, *callees)):
                 continue
             reason = kernels.unsupported_in([kernel, *callees])
             # A child reports itself as unchecked, unless it could be taken for the host's launch.
             if kernel.function in children:
-                if kernels.launches(reached_from(kernel.function, sites)):
+                if kernels.launches(calls.symbols_reached(kernel.function, launches=False)):
                     reason = "is launched from the device and launches kernels itself"
                 if reason:
                     name = demangle(kernel.function.name)

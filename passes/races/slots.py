@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from instrument import ir
+from instrument.analysis import Uses, alloca_size, closure, roots, uses_of
 
 _LARGEST_SLOT = 4096
-_BULK = ("llvm.memcpy", "llvm.memmove", "llvm.memset")
-_OFFSETS = ("getelementptr", "addrspacecast")
-_CHOICES = ("phi", "select")
 
 
 @dataclass(eq=False)
@@ -28,71 +26,43 @@ class Slots:
 
     def __init__(self, function: ir.Function, calls: Container[ir.Instruction]) -> None:
         self._function, self._calls = function, calls
+        self._uses: dict[ir.Instruction, Uses] = {}
         self._by_base: dict[ir.Value, Slot | None] = {}
 
     def at(self, pointer: ir.Value) -> Slot | None:
-        """None unless it may lead to a variable, all of whose accesses are in view."""
+        """Returns None unless it may lead to a variable, all of whose accesses are in view."""
         base = ir.decompose(self._function, pointer).base
         if base not in self._by_base:
-            pointers = self._connected(base)
-            self._by_base.update(dict.fromkeys([base, *pointers], self._study(pointers)))
+            allocas = closure(self._allocas_behind(base), self._chosen_with)
+            made = (each for alloca in allocas for each in (alloca, *self._uses[alloca].derived))
+            pointers = [base, *(each.value for each in made)]
+            self._by_base.update(dict.fromkeys(pointers, self._lay_out(list(allocas))))
         return self._by_base[base]
 
-    def _connected(self, start: ir.Value) -> list[ir.Value]:
-        """The variables that it may come from or be chosen with, and all that is made of those."""
-        found = dict.fromkeys(self._variables_behind(start))
-        pending = list(found)
-        for pointer in pending:
-            for user in self._function.users(pointer):
-                if user.opcode in (*_OFFSETS, *_CHOICES) and user.value not in found:
-                    others = self._variables_behind(user.value) if user.opcode in _CHOICES else []
-                    fresh = [each for each in (user.value, *others) if each not in found]
-                    found.update(dict.fromkeys(fresh))
-                    pending += fresh
-        return list(found)
+    def _allocas_behind(self, pointer: ir.Value) -> list[ir.Instruction]:
+        found = map(self._function.definition, roots(self._function, pointer))
+        return [each for each in found if each and each.opcode == "alloca"]
 
-    def _variables_behind(self, start: ir.Value) -> list[ir.Value]:
-        variables, pending, seen = [], [start], {start}
-        for pointer in pending:
-            source = self._function.definition(pointer)
-            if source and source.opcode == "alloca":
-                variables.append(pointer)
-            elif source and source.opcode in (*_OFFSETS, *_CHOICES):
-                inputs = (each for each in source.operands if isinstance(each.type, ir.PointerType))
-                pending += (fresh := [each for each in dict.fromkeys(inputs) if each not in seen])
-                seen.update(fresh)
-        return variables
+    def _chosen_with(self, alloca: ir.Instruction) -> Iterator[ir.Instruction]:
+        uses = self._uses[alloca] = uses_of(self._function, alloca.value)
+        for choice in (each for each in uses.derived if each.opcode in ("phi", "select")):
+            yield from self._allocas_behind(choice.value)
 
-    def _study(self, pointers: list[ir.Value]) -> Slot | None:
+    def _lay_out(self, allocas: list[ir.Instruction]) -> Slot | None:
         slot = Slot()
-        for pointer in pointers:
-            source = self._function.definition(pointer)
-            if source and source.opcode == "alloca":
-                if source.operands or not source.element_type:
+        for alloca in allocas:
+            uses, size = self._uses[alloca], alloca_size(alloca) or 0
+            if alloca.operands or any(map(self._is_escape, uses.others)):
+                return None
+            slot.extents[alloca.value] = range(slot.size, slot.size + size)
+            slot.size += size + -size % 4
+            for access in uses.accesses:
+                if not access.size:
                     return None
-                size = self._function.module.layout.size(source.element_type)
-                slot.extents[pointer] = range(slot.size, slot.size + size)
-                slot.size += size + -size % 4
-            for user in self._function.users(pointer):
-                if user.opcode in ("load", "store") or is_bulk(user):
-                    width = size_of(user)
-                    if not width or (user.opcode == "store" and user.operands[0] == pointer):
-                        return None
-                    slot.granule = min(slot.granule, width & -width)
-                    slot.accesses.append(user)
-                elif user.opcode == "insertvalue" or (
-                    user in self._calls and user.callee != "vprintf"
-                ):
-                    return None
+                slot.granule = min(slot.granule, access.size & -access.size)
+                slot.accesses.append(access.instruction)
         return slot if 0 < slot.size <= _LARGEST_SLOT else None
 
-
-def is_bulk(instruction: ir.Instruction) -> bool:
-    return (instruction.callee or "").startswith(_BULK)
-
-
-def size_of(access: ir.Instruction) -> int | None:
-    if access.is_call:
-        return access.arguments[2].as_int
-    assert access.element_type
-    return access.function.module.layout.store_size(access.element_type)
+    def _is_escape(self, user: ir.Instruction) -> bool:
+        is_call = user in self._calls and user.callee != "vprintf"
+        return is_call or user.opcode in ("store", "insertvalue")

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from instrument import Site, ir
+from instrument.analysis import closure, is_bulk
 
 from .shuffles import is_shuffle
-from .slots import Slot, Slots, is_bulk
+from .slots import Slot, Slots
 
 
 @dataclass(eq=False)
@@ -119,12 +120,7 @@ class Spread:
 
     def _region_of(self, branch: ir.Instruction) -> Region:
         join = self._joins.get(branch.block)
-        blocks: set[ir.Block] = set()
-        pending = branch.successors
-        while pending:
-            if (block := pending.pop()) is not join and block not in blocks:
-                blocks.add(block)
-                pending += block.successors
+        blocks = set(closure(branch.successors, lambda b: () if b is join else b.successors))
         certain = branch.successors
         for block in certain:
             # A guard that another tool put in decides nothing.
@@ -134,7 +130,7 @@ class Spread:
                 certain += [each for each in onward if each and each not in certain]
         certain = [block for block in certain if block is not join]
         effects = (self.effect_at(each) for block in certain for each in block.instructions)
-        return Region(blocks, join, next(filter(None, effects), None))
+        return Region(blocks - {join}, join, next(filter(None, effects), None))
 
     @cached_property
     def _joins(self) -> dict[ir.Block | None, ir.Block | None]:

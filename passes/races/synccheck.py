@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import get_args
 
 from instrument import Context, Site, Tool, ir
+from instrument.analysis import CallGraph
 from instrument.sites import Collective
 
 from .program import (
     around,
     i32,
     is_cluster_barrier,
-    reached_from,
     sites_by_function,
 )
 from .returns import early_returns
@@ -35,14 +35,14 @@ class Synccheck(Tool):
 
     def run(self, module: ir.Module, context: Context) -> None:
         sites = sites_by_function(module, context.sites)
-        meetings = _meetings(context.sites)
+        meetings, calls = _meetings(context.sites), CallGraph(module)
         # A kernel is checked whole or not at all, since its threads wait for each other's posts.
         kernels = {
             kernel: list(early_returns(kernel, sites[kernel]))
             for kernel in module.kernels
             if any(
                 (site in meetings or site.has_mask) and self.selects(site)
-                for function in reached_from(kernel, sites)
+                for function in calls.reached_from(kernel, launches=False)
                 for site in sites[function]
             )
         }

@@ -12,10 +12,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import reduce
 
 from instrument import Site, ir
+from instrument.analysis import access_size, is_bulk
 
 from .program import i32
 from .shuffles import ShuffleInputs
-from .slots import Slot, is_bulk, size_of
+from .slots import Slot
 from .spread import Spread
 
 _CLEAN = i32(0)
@@ -159,7 +160,7 @@ class Taints:
             self._taints[call.value] = self._take(ir.Builder.after(call), _RESULT)
 
     def _access(self, builder: ir.Builder, access: ir.Instruction) -> None:
-        operands, size = access.operands, size_of(access) or 0
+        operands, size = access.operands, access_size(access) or 0
         target = None if access.opcode == "load" else operands[access.opcode == "store"]
         matters = [self._of(target)] if target else []
         if access.opcode == "store" or "memset" in (access.callee or ""):

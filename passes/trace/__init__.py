@@ -21,6 +21,7 @@ from instrument import (
     ir,
     sites,
 )
+from instrument.analysis import GLOBAL_SPACE
 
 _SPACES = ("global", "shared", "local", "constant", "host")
 # A value that is read exists only afterwards. Otherwise, a record comes before a fault can.
@@ -118,7 +119,7 @@ class BufferTrace(Trace):
             if site.kind == "entry" and site.function.is_kernel:
                 builder = site.before()
                 for index, parameter in enumerate(site.function.parameters):
-                    if parameter.type == ir.PointerType(1):
+                    if parameter.type == ir.PointerType(GLOBAL_SPACE):
                         number = context.site_number(site, builder)
                         place = ir.Value.integer(ir.I32, index)
                         address = builder.convert(parameter.value, ir.I64)
