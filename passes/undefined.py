@@ -19,21 +19,21 @@ _LOAD_PROMISES = ("align", "nonnull", "dereferenceable")
 
 
 def drop_assumptions(module: ir.Module) -> None:
-    """Make each function compute what it says, faults included. A checker defers this."""
+    """Makes each function compute what it says, faults included. A checker defers this."""
     for function in module.definitions:
         drop_promises(function)
         make_arithmetic_wrap(function)
 
 
 def make_arithmetic_wrap(function: ir.Function, exact: Container[str | None] = ()) -> None:
-    """Give overflow the result that the hardware gives. `exact` names results that have none."""
+    """Gives overflow the result that the hardware gives. `exact` names results that have none."""
     for instruction in function.instructions:
         if _NO_WRAP.search(instruction.text) and instruction.reference not in exact:
             instruction.text = _NO_WRAP.sub(r"\1 ", instruction.text, count=1)
 
 
 def drop_promises(function: ir.Function) -> None:
-    """Forget `__builtin_assume` and its kin, and what references say of their addresses."""
+    """Forgets `__builtin_assume` and its kin, and what references say of their addresses."""
     if not function.is_kernel:
         parameters = tuple(
             each if each.by_value else replace(each, attributes=_unpromised(each.attributes))
@@ -57,7 +57,10 @@ def _unpromised(attributes: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _names_a_space(assumption: ir.Instruction) -> bool:
-    """`__builtin_assume(__isShared(p))` only picks the instruction, and libraries lean on it."""
+    """Returns whether an assumption is about a pointer's space.
+
+    `__builtin_assume(__isShared(p))` only picks the instruction, and libraries lean on it.
+    """
     source = assumption.function.definition(assumption.arguments[0])
     while source and source.opcode in ("icmp", "zext", "trunc"):
         source = assumption.function.definition(source.operands[0])
@@ -65,7 +68,7 @@ def _names_a_space(assumption: ir.Instruction) -> bool:
 
 
 def _follows_call(end: ir.Instruction) -> bool:
-    """Whether the call before it is one that does not return, such as a failed assertion's."""
+    """Returns whether the call before it does not return, as a failed assertion's does not."""
     call = end.previous
     callee = call and call.function.module.function(call.callee)
     return bool(callee and "noreturn" in callee.attributes)

@@ -2,7 +2,7 @@
 
 import networkx
 import pytest
-from support import seeded
+from support import cli, seeded
 
 from instrument import analysis, ir
 from instrument.analysis import Argument, CallGraph
@@ -15,6 +15,7 @@ TABLES = """
 @table = global [1 x ptr] [ptr @listed]
 @outer = global ptr @table
 @slot = global ptr null
+@llvm.compiler.used = appending global [1 x ptr] [ptr @only_called], section "llvm.metadata"
 @other_name = alias void (), ptr @aliased
 define void @leaf() {
   store i32 0, ptr addrspace(3) @tile
@@ -179,3 +180,20 @@ def test_bits_flow_along_every_path(targets):
             if any(networkx.has_path(graph, after, block) for after in each.successors)
         }
         assert found[block] == sum(1 << blocks.index(each) for each in earlier)
+
+
+def test_a_kernel_filter_keeps_what_another_kernel_put_in_the_table(tmp_path):
+    (source := tmp_path / "table.cu").write_text("""
+        __device__ void overrun(int* p) { p[4] = 1; }
+        __device__ void (*table[1])(int*);
+        __global__ void fill() { table[0] = overrun; }
+        __global__ void use(int* p) { table[0](p); }
+        int main() {
+          int* p;
+          cudaMalloc(&p, 4 * sizeof(int));
+          fill<<<1, 1>>>();
+          use<<<1, 1>>>(p);
+          cudaFree(p);
+        }""")
+    done = cli("run", "--tool=memcheck:kernel=use", source, status=66)
+    assert "table.cu:2: error:" in done.stderr

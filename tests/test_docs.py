@@ -21,7 +21,17 @@ def status_of(command, shown):
 
 
 @pytest.mark.parametrize(
-    "page", ["cli.md", "plugins.md", "ir.md", "reports.md", "binaries.md", "python.md", "amd.md"]
+    "page",
+    [
+        "cli.md",
+        "plugins.md",
+        "ir.md",
+        "analysis.md",
+        "reports.md",
+        "binaries.md",
+        "python.md",
+        "amd.md",
+    ],
 )
 def test_examples(tmp_path, page):
     text = (ROOT / "docs" / page).read_text()

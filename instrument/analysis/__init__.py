@@ -6,18 +6,25 @@ from instrument.analysis.calls import CallGraph, is_indirect
 from instrument.analysis.pointers import is_null, roots, sources
 from instrument.analysis.registers import GEOMETRY, is_block_uniform, thread_register
 from instrument.analysis.spaces import Spaces
-from instrument.analysis.uses import Access, Uses, access_size, alloca_size, is_bulk, uses_of
+from instrument.analysis.uses import (
+    PointerAccess,
+    PointerUses,
+    access_size,
+    alloca_size,
+    is_bulk,
+    uses_of,
+)
 from instrument.analysis.worklist import closure, flow_forward
 
 __all__ = [
     "GEOMETRY",
     "GLOBAL_SPACE",
     "SHARED_SPACE",
-    "Access",
     "Argument",
     "CallGraph",
+    "PointerAccess",
+    "PointerUses",
     "Spaces",
-    "Uses",
     "access_size",
     "alloca_size",
     "closure",

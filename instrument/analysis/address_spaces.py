@@ -1,4 +1,4 @@
-"""How each kind of target numbers its address spaces."""
+"""The numbers that each kind of target gives its address spaces."""
 
 from __future__ import annotations
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from instrument import ir
-from instrument.analysis.uses import Access, uses_of
+from instrument.analysis.uses import PointerAccess, uses_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def kernel_arguments(function: ir.Function) -> dict[ir.Value, Argument]:
     return found
 
 
-def unchanged_loads(function: ir.Function, struct: ir.Parameter) -> list[Access]:
+def unchanged_loads(function: ir.Function, struct: ir.Parameter) -> list[PointerAccess]:
     """Returns the loads from a by-value parameter, or none if anything may write to it."""
     uses = uses_of(function, struct.value, through=("getelementptr",))
     if uses.others or any(each.is_write for each in uses.accesses):

@@ -51,7 +51,8 @@ class CallGraph:
         self.calls_to: dict[ir.Function, list[ir.Instruction]] = {f: [] for f in self.mentions}
         """The instructions that call each function by name."""
         self.indirect_calls: list[ir.Instruction] = []
-        taken = set[str]().union(*initializers.values())
+        # `llvm.used` and its kin keep a function without giving any code its address.
+        taken = {each for name, own in initializers.items() if name[:5] != "llvm." for each in own}
         for instruction in (each for f in self.mentions for each in f.instructions):
             if (name := instruction.callee) in definitions:
                 self.calls_to[definitions[name]].append(instruction)

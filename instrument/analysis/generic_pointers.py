@@ -1,4 +1,4 @@
-"""Where generic pointers point, found by following them through a whole SPIR program.
+"""Finds where generic pointers point, by following them through a whole SPIR program.
 
 Intel's CPU device cannot tell at run time: there, a cast to any space succeeds. The analysis
 ignores the order of instructions, and tells apart the fields of stack slots.

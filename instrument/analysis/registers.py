@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from instrument import ir
+from instrument.ptx.intrinsics import special_register
 
-_PREFIX = "llvm.nvvm.read.ptx.sreg."
 GEOMETRY = tuple(f"{name}.{axis}" for name in ("tid", "ctaid", "ntid", "nctaid") for axis in "xyz")
 """The registers of `threadIdx`, `blockIdx`, `blockDim` and `gridDim`, in that order."""
 
 
 def thread_register(instruction: ir.Instruction) -> str | None:
     """Returns the special register that an NVVM intrinsic reads, such as `tid.x` or `laneid`."""
-    callee = instruction.callee or ""
-    return callee.removeprefix(_PREFIX) if callee.startswith(_PREFIX) else None
+    return special_register(instruction.callee or "")
 
 
 def is_block_uniform(register: str) -> bool:

@@ -1,4 +1,4 @@
-"""Which memory space a generic pointer points into, where the IR shows it."""
+"""Infers which memory space a generic pointer points into, where the IR shows it."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Spaces:
         return {load.instruction.value for s in structs for load in unchanged_loads(kernel, s)}
 
     def _is_in_kernel_parameter(self, pointer: ir.Value) -> bool:
-        """SPIR keeps a kernel's struct arguments in private memory, and AMD in constant memory."""
+        """Finds a kernel's struct arguments, which are private on SPIR and constant on AMD."""
         holder = self._parameters.get(ir.decompose(self._function, pointer).base.text)
         attributes = holder.attributes if holder and self._function.is_kernel else ()
         return any(word.startswith(("byval(", "byref(")) for word in attributes)

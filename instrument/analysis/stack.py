@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from instrument import ir
 from instrument.analysis import address_spaces
-from instrument.analysis.uses import Access, alloca_size, uses_of
+from instrument.analysis.uses import PointerAccess, alloca_size, uses_of
 
 PIN = "__instrument_pin"
 """A call of this function keeps a slot in memory while SROA runs."""
@@ -18,7 +18,7 @@ class SlotUses:
     """The accesses to a stack slot, and whether its address goes anywhere else."""
 
     size: int | None
-    accesses: list[Access]
+    accesses: list[PointerAccess]
     escapes: bool
 
     @property
@@ -26,7 +26,7 @@ class SlotUses:
         """Whether it is only accessed at fixed places inside it."""
         return not self.escapes and all(map(self.is_fixed, self.accesses))
 
-    def is_fixed(self, access: Access) -> bool:
+    def is_fixed(self, access: PointerAccess) -> bool:
         return access.is_within(self.size or 0)
 
 

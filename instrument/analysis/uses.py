@@ -10,7 +10,7 @@ from instrument.analysis.pointers import DERIVING
 
 
 @dataclass(frozen=True)
-class Access:
+class PointerAccess:
     """A load, a store, or one side of a `memcpy`, `memmove` or `memset`."""
 
     instruction: ir.Instruction
@@ -34,24 +34,26 @@ class Access:
 
 
 @dataclass
-class Uses:
+class PointerUses:
     """All that a function does with the pointers into one object, nearest first."""
 
     derived: list[ir.Instruction] = field(default_factory=list)
     """The instructions that make further pointers into it."""
-    accesses: list[Access] = field(default_factory=list)
+    accesses: list[PointerAccess] = field(default_factory=list)
     others: list[ir.Instruction] = field(default_factory=list)
     """All other users, such as calls, atomics, lifetime markers and stores of the address."""
 
 
-def uses_of(function: ir.Function, start: ir.Value, through: Container[str] = DERIVING) -> Uses:
+def uses_of(
+    function: ir.Function, start: ir.Value, through: Container[str] = DERIVING
+) -> PointerUses:
     """Finds the uses of a local pointer, and of those that the opcodes `through` derive from it."""
-    uses, pending, seen = Uses(), [(start, 0, False)], {start}
+    uses, pending, seen = PointerUses(), [(start, 0, False)], {start}
     for pointer, offset, is_indexed in pending:
         for user in function.users(pointer):
             if user.opcode not in through:
                 accesses = [
-                    Access(user, operand, is_write, access_size(user), offset, is_indexed)
+                    PointerAccess(user, operand, is_write, access_size(user), offset, is_indexed)
                     for operand, is_write in _accessed_operands(user)
                     if user.operands[operand] == pointer
                 ]

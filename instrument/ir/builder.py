@@ -22,12 +22,12 @@ from instrument.ir.values import Value
 
 
 class Builder:
-    """New instructions get the source location of the instruction that it was placed at."""
+    """A position at which to insert instructions, which take the source location there."""
 
     def __init__(
         self, block: Block, before: Instruction | None = None, location: str | None = None
     ) -> None:
-        """Build in `block`, before an instruction or else at the end."""
+        """Builds in `block`, before an instruction or else at the end."""
         self.function: Function = block.function
         self.module = self.function.module
         self._block = block
@@ -43,7 +43,7 @@ class Builder:
 
     @classmethod
     def after(cls, instruction: Instruction) -> Builder:
-        """Where its result can first be used: past any phis, or on an invoke's normal edge."""
+        """Builds where its result can first be used: past phis, or on an invoke's normal edge."""
         block, location = _block_of(instruction), instruction.metadata.get("dbg")
         if instruction.opcode == "invoke":
             return cls.on_edge(block, instruction.successors[0])
@@ -53,7 +53,7 @@ class Builder:
 
     @classmethod
     def on_edge(cls, source: Block, destination: Block) -> Builder:
-        """In a new block that runs on the way from one block to another."""
+        """Builds in a new block that runs on the way from one block to another."""
         location = source.terminator.metadata.get("dbg")
         edge = source.function.add_block(after=source)
         ways = source.successors.count(destination)
@@ -67,7 +67,7 @@ class Builder:
 
     @classmethod
     def at_start(cls, block: Block) -> Builder:
-        """Past a block's phis, landing pad and leading allocas."""
+        """Builds past a block's phis, landing pad and leading allocas."""
         first = _skip_preamble(block.first)
         return cls(block, first, first.metadata.get("dbg") if first else None)
 
@@ -76,7 +76,7 @@ class Builder:
         return _block_of(self._before) if self._before else self._block
 
     def emit(self, text: str, type: Type = VOID) -> Value:
-        """Add any instruction, given as text without its `%result =`; `type` is the result's."""
+        """Adds any instruction, as text without its `%result =`; `type` is the result's."""
         reference = "" if type == VOID else self.function.new_reference()
         self._insert(f"{reference} = {text}" if reference else text)
         return Value(type, reference or "none")
@@ -89,7 +89,7 @@ class Builder:
         return made
 
     def call(self, name: str, arguments: Sequence[Value] = (), result: Type = VOID) -> Value:
-        """Call a function, declaring it first if the module has none of this name."""
+        """Calls a function, declaring it first if the module has none of this name."""
         type = FunctionType(result, tuple(argument.type for argument in arguments))
         callee = self.module.declare(name, type, () if name[:5] == "llvm." else ["convergent"])
         if callee.type != type and not callee.type.variadic:
@@ -99,10 +99,11 @@ class Builder:
         return self.emit(f"call {written} {callee.value.text}({listed})", result)
 
     def alloca(self, type: Type, alignment: int | None = None) -> Value:
-        """A stack slot, placed in the entry block wherever the builder is."""
+        """Adds a stack slot, to the entry block wherever the builder is."""
         entry, reference = self.function.blocks[0], self.function.new_reference()
         space = self.module.layout.stack_address_space
-        where = f", align {alignment}" * bool(alignment) + f", addrspace({space})" * bool(space)
+        where = f", align {alignment}" if alignment else ""
+        where += f", addrspace({space})" if space else ""
         return entry.insert(f"{reference} = alloca {type}{where}", entry.first).value
 
     def load(self, type: Type, address: Value) -> Value:
@@ -112,7 +113,7 @@ class Builder:
         self.emit(f"store {value}, {address}")
 
     def offset(self, address: Value, bytes: Value | int) -> Value:
-        """`address` plus a number of bytes."""
+        """Returns `address` plus a number of bytes."""
         if bytes == 0:
             return address
         step = Value.integer(I64, bytes) if isinstance(bytes, int) else bytes
@@ -122,7 +123,7 @@ class Builder:
         return self.emit(f"{opcode} {left}, {_operand(right)}", left.type)
 
     def compare(self, predicate: str, left: Value, right: Value | int) -> Value:
-        """An `icmp`."""
+        """Adds an `icmp`."""
         result = VectorType(left.type.count, I1) if isinstance(left.type, VectorType) else I1
         return self.emit(f"icmp {predicate} {left}, {_operand(right)}", result)
 
@@ -133,7 +134,7 @@ class Builder:
         return value if value.type == type else self.emit(f"{opcode} {value} to {type}", type)
 
     def convert(self, value: Value, type: Type) -> Value:
-        """The same bits as another scalar or vector type, cut or extended with zeros."""
+        """Returns the same bits as another scalar or vector type, cut or extended with zeros."""
         if value.type == type:
             return value
         if isinstance(value.type, PointerType) and isinstance(type, PointerType):
@@ -146,14 +147,14 @@ class Builder:
         return self.cast("inttoptr" if isinstance(type, PointerType) else "bitcast", value, type)
 
     def extract(self, aggregate: Value, index: int) -> Value:
-        """A member of a struct, array or vector."""
+        """Returns a member of a struct, array or vector."""
         type = self.module.layout.member(aggregate.type, index)[0]
         if isinstance(aggregate.type, VectorType):
             return self.emit(f"extractelement {aggregate}, {Value.integer(I32, index)}", type)
         return self.emit(f"extractvalue {aggregate}, {index}", type)
 
     def compute(self, expression: Instruction, operands: Sequence[Value]) -> Value:
-        """An instruction that does what a constant expression does, to other operands."""
+        """Adds an instruction that does what a constant expression does, to other operands."""
         head = " ".join([expression.opcode, *expression.flags])
         if expression.opcode == "getelementptr":
             listed = ", ".join(map(str, [expression.element_type, *operands]))
@@ -163,14 +164,14 @@ class Builder:
         return self.emit(f"{head} {operands[0]} to {expression.type}", expression.type)
 
     def repeat(self, instruction: Instruction) -> Instruction:
-        """A copy of an instruction, with a result of its own."""
+        """Adds a copy of an instruction, with a result of its own."""
         text = str(instruction)
         if instruction.reference:
             text = self.function.new_reference() + text.removeprefix(instruction.reference)
         return self.block.insert(text, self._before)
 
     def phi(self, type: Type, incoming: Sequence[tuple[Value, Block]] = ()) -> Instruction:
-        """A phi at the top of the current block; `add_incoming` gives it more values."""
+        """Adds a phi at the top of the current block; `add_incoming` gives it more values."""
         pairs = ", ".join(f"[ {value.text}, {block.label.text} ]" for value, block in incoming)
         text = f"{self.function.new_reference()} = phi {type} {pairs}".rstrip()
         return self.block.insert(text, self.block.first)
@@ -189,7 +190,7 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Value, *, likely: bool | None = None) -> Iterator[Builder]:
-        """`with builder.when(c) as inner:` runs what `inner` builds only if `c` is true."""
+        """Gives a builder, in a `with` statement, whose code runs only if `condition` is true."""
         head = self.block
         rest = head.split(self._before) if self._before else self.function.add_block(after=head)
         body = self.function.add_block(after=head)
@@ -206,7 +207,7 @@ def make_conditional(
     condition: Value,
     otherwise: Callable[[Builder], Value | None] | None = None,
 ) -> None:
-    """Run an instruction only if `condition` holds.
+    """Runs an instruction only if `condition` holds.
 
     If it does not, what `otherwise` builds runs. The result is what that gives, or else zero.
     """

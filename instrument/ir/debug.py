@@ -21,7 +21,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Node:
-    """`!DIFile(filename: "a.cu")` has a kind and fields; the tuple `!{!1, i32 2}` has items."""
+    """A metadata node: `!DIFile(filename: "a.cu")` has a kind and fields, and a tuple has items."""
 
     kind: str
     fields: dict[str, str]
@@ -62,23 +62,23 @@ class Metadata:
         return list(self._texts)
 
     def add(self, text: str) -> str:
-        """Add a node, given as text; returns its reference."""
+        """Adds a node, given as text, and returns its reference."""
         if text.startswith("distinct") or text not in self._added:
             self._added[text] = f"!{self._next_number}"
             self[self._added[text]] = text
         return self._added[text]
 
     def append(self, name: str, text: str) -> None:
-        """Add a node to a named list, such as `!llvm.module.flags`."""
+        """Adds a node to a named list, such as `!llvm.module.flags`."""
         items = self[name].items if name in self else ()
         self[name] = f"!{{{', '.join([*items, self.add(text)])}}}"
 
     def listed(self, name: str) -> list[Node]:
-        """The nodes of a named list."""
+        """Returns the nodes of a named list."""
         return [self[item] for item in self[name].items] if name in self else []
 
     def stack(self, reference: str) -> tuple[Frame, ...]:
-        """The frames of a location or subprogram, innermost first."""
+        """Returns the frames of a location or subprogram, innermost first."""
         if reference not in self._stacks:
             node = self[reference]
             scope = self[node.fields["scope"]] if node.kind == "DILocation" else node

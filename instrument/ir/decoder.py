@@ -30,6 +30,8 @@ _BINARY = (
 
 @dataclass
 class Decoded:
+    """The parts of an instruction, with the spans of its text that an edit would replace."""
+
     type: Type = VOID
     operands: list[Value] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)

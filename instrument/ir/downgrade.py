@@ -15,7 +15,7 @@ _EMPTY_LIST = re.compile(r"![a-z][\w.]* = !\{\}")
 
 
 def drop_lifetimes(module: Module) -> None:
-    """Their markers lost an operand in LLVM 22, and only save stack."""
+    """Erases the lifetime markers, which lost an operand in LLVM 22 and only save stack."""
     markers = {each.name: each for each in module.functions if each.name.startswith(_LIFETIME)}
     for function in module.definitions:
         if not function.mentioned_symbols().isdisjoint(markers):

@@ -37,6 +37,8 @@ _KERNEL_CONVENTIONS = {"ptx_kernel", "spir_kernel", "amdgpu_kernel"}
 
 @dataclass(frozen=True)
 class Parameter:
+    """A function's formal parameter."""
+
     type: Type
     reference: str = ""
     """Its `%name`; empty in a declaration."""
@@ -70,6 +72,8 @@ class Signature:
 
 
 class Block:
+    """A basic block, which holds its instructions as a doubly linked list."""
+
     def __init__(self, function: Function, reference: str, heading: str | None = None) -> None:
         self.function = function
         self.label = Value(LABEL, reference)
@@ -108,14 +112,14 @@ class Block:
         return found
 
     def insert(self, text: str, before: Instruction | None = None) -> Instruction:
-        """Add an instruction, given as text, before another or else at the end."""
+        """Adds an instruction, given as text, before another or else at the end."""
         instruction = Instruction(self.function, "  " + text.lstrip())
         self._link(instruction, before)
         self.function._remember(instruction)
         return instruction
 
     def split(self, before: Instruction) -> Block:
-        """Move `before` and all after it to a new block; this one is left with no terminator."""
+        """Moves `before` and all after it to a new block; this one is left with no terminator."""
         tail = self.function.add_block(after=self)
         tail.first, tail.last, self.last = before, self.last, before.previous
         if before.previous:
@@ -130,7 +134,7 @@ class Block:
         return tail
 
     def replace_predecessor(self, old: Block, new: Block) -> None:
-        """Make the phis take from `new` what they took from `old`."""
+        """Makes the phis take from `new` what they took from `old`."""
         for phi in self.phis:
             phi.rename({old.label.text: new.label.text})
 
@@ -161,6 +165,8 @@ class Block:
 
 
 class Function:
+    """A function's definition or declaration, kept as text until it is looked into."""
+
     def __init__(self, module: Module, text: str) -> None:
         self.module = module
         self._header, _, self._body = text.partition("\n")
@@ -210,14 +216,15 @@ class Function:
         return Signature(tuple(prefix), result, tuple(parameters), variadic, tuple(suffix))
 
     def set_signature(self, signature: Signature) -> None:
-        """Rewrite the first line. Calls are not changed."""
+        """Rewrites the first line. Calls are not changed."""
         if len(signature.parameters) != len(self.parameters) and self.blocks:
             self._edited = True  # the entry block's implicit number depends on the parameters
         self._header = self._print_header(self.name, signature)
         self.__dict__["signature"] = signature
 
     def _print_header(self, name: str, signature: Signature) -> str:
-        parameters = ", ".join([*map(str, signature.parameters), *["..."] * signature.variadic])
+        rest = ["..."] if signature.variadic else []
+        parameters = ", ".join([*map(str, signature.parameters), *rest])
         words = [*signature.prefix, f"{signature.result} @{spell(name)}({parameters})"]
         words += signature.suffix
         return " ".join(["declare", *words] if self.is_declaration else ["define", *words, "{"])
@@ -245,7 +252,7 @@ class Function:
 
     @property
     def attributes(self) -> list[str]:
-        """Such as `noinline` or `"target-cpu"="sm_90"`. Assign a list to change them."""
+        """Its attributes, such as `noinline`. Assign a list to change them."""
         return self.module._expand_attributes(w for w in self.signature.suffix if w[0] == "#")
 
     @attributes.setter
@@ -266,7 +273,7 @@ class Function:
 
     @cached_property
     def blocks(self) -> list[Block]:
-        """In printed order; the first is the entry."""
+        """Its blocks in printed order; the first is the entry."""
         if self.is_declaration:
             return []
         numbers = [int(p.reference[1:]) for p in self.parameters if p.reference[1:].isdigit()]
@@ -294,7 +301,7 @@ class Function:
 
     @property
     def instructions(self) -> Iterator[Instruction]:
-        """Snapshots block by block, so the function may be edited while iterating."""
+        """A snapshot of its instructions, so the function may be edited while iterating."""
         for instructions in [block.instructions for block in self.blocks]:
             yield from instructions
 
@@ -311,7 +318,7 @@ class Function:
         return block
 
     def new_reference(self) -> str:
-        """A `%name` that is not in use."""
+        """Returns a `%name` that is not in use."""
         while True:
             self._last_name += 1
             reference = f"%i.{self._last_name}"
@@ -324,7 +331,7 @@ class Function:
         ) or any(parameter.reference == reference for parameter in self.parameters)
 
     def definition(self, value: Value) -> Instruction | None:
-        """The instruction, or the constant expression, that computes `value`."""
+        """Returns the instruction, or the constant expression, that computes `value`."""
         if value.is_local:
             return self._definitions.get(value.text) if self.blocks else None
         if value.text.partition(" ")[0] not in EXPRESSIONS:
@@ -334,7 +341,7 @@ class Function:
         return self._expressions[value.text]
 
     def users(self, value: Value) -> list[Instruction]:
-        """The instructions that use a local value or a block's label."""
+        """Returns the instructions that use a local value or a block's label."""
         if self._users is None:
             self._users = defaultdict(dict)
             for instruction in self.instructions:
@@ -342,7 +349,7 @@ class Function:
         return list(self._users.get(value.text, ()))
 
     def replace_uses(self, old: Value, new: Value, *, keep: Iterable[Instruction] = ()) -> None:
-        """Make the users of a local value, except those in `keep`, use another."""
+        """Makes the users of a local value, except those in `keep`, use another."""
         kept = set(keep)
         for user in self.users(old):
             if user not in kept:
@@ -351,7 +358,7 @@ class Function:
             self._rename_in_records(old.text, new.text)
 
     def mentioned_symbols(self) -> set[str]:
-        """The names of the functions and variables that it refers to, without decoding it."""
+        """Returns the names of the functions and variables that it uses, without decoding it."""
         return {unspell(symbol[1:]) for symbol in symbols_in(str(self), "@")[1:]}
 
     def _rename_in_records(self, old: str, new: str) -> None:
@@ -386,7 +393,7 @@ class Function:
                 self._users[reference].pop(instruction, None)
 
     def _name_misplaced_numbers(self) -> None:
-        """LLVM wants numbered values in rising order, so those that moved get names."""
+        """Names the numbered values that have moved, since LLVM wants numbers in rising order."""
         highest, names = -1, {}
         for block in self.blocks:
             for reference in (block.label.text, *(i.reference for i in block.instructions)):
@@ -408,7 +415,9 @@ class Function:
         self._name_misplaced_numbers()
         lines = [self._header]
         for index, block in enumerate(self.blocks):
-            lines += [""] * bool(index) + [block._heading or f"{block.label.text[1:]}:"]
+            if index:
+                lines.append("")
+            lines.append(block._heading or f"{block.label.text[1:]}:")
             for instruction in block.instructions:
                 lines += (*instruction.debug_records, instruction.text)
         return "\n".join([*lines, "}"])

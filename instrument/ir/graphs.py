@@ -26,7 +26,7 @@ def control_flow_graph(function: Function) -> networkx.DiGraph[Block]:
 
 
 def call_graph(module: Module) -> networkx.DiGraph[Function]:
-    """An edge leads to each function that is called, or whose address is taken."""
+    """Returns a graph with an edge from each function to each other that it names."""
     import networkx
 
     graph: networkx.DiGraph[Function] = networkx.DiGraph()
@@ -47,7 +47,7 @@ class Loop:
 
 
 class ControlFlow:
-    """Dominators and loops of the blocks that can be reached. Editing the blocks outdates it."""
+    """The dominators and loops of the reachable blocks. Editing the blocks outdates it."""
 
     def __init__(self, function: Function) -> None:
         import networkx
@@ -79,13 +79,13 @@ class ControlFlow:
         return 0 <= self._number[second] - self._number[first] < self._subtree[first]
 
     def dominators(self, block: Block) -> Iterator[Block]:
-        """The block itself, then its dominators up to the entry."""
+        """Yields the block itself, then its dominators up to the entry."""
         yield block
         while block in self._dominator:
             yield (block := self._dominator[block])
 
     def post_dominator(self, block: Block) -> Block | None:
-        """The first block that every path from this one to an exit goes through."""
+        """Returns the first block that every path from this one to an exit goes through."""
         return self._post_dominators.get(block)
 
     @cached_property
@@ -100,7 +100,7 @@ class ControlFlow:
         return {block: None if after is sink else after for block, after in found.items()}
 
     def loop_of(self, block: Block) -> Loop | None:
-        """The innermost loop that holds a block."""
+        """Returns the innermost loop that holds a block."""
         return self._innermost.get(block)
 
     @cached_property

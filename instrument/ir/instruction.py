@@ -27,13 +27,15 @@ _ORDERINGS = ("unordered", "monotonic", "acquire", "release", "acq_rel", "seq_cs
 
 @dataclass(frozen=True)
 class InlineAssembly:
+    """The text and constraints of an `asm` statement."""
+
     template: str
     constraints: tuple[str, ...]
     has_side_effects: bool
 
 
 class Instruction:
-    """Operands are in the order written, except that a call's callee is last."""
+    """An instruction or constant expression. Its operands are as written, but a callee is last."""
 
     __slots__ = (
         *("_decoded", "_text", "block", "debug_records", "function"),
@@ -43,7 +45,7 @@ class Instruction:
     def __init__(self, function: Function, text: str) -> None:
         self.function = function
         self.block: Block | None = None
-        """None once erased, and for a constant expression."""
+        """The block that holds it; None once it is erased, and for a constant expression."""
         self.previous: Instruction | None = None
         self.next: Instruction | None = None
         self.debug_records: tuple[str, ...] = ()
@@ -212,29 +214,29 @@ class Instruction:
         return self.function.module.metadata.stack(location) if location else ()
 
     def set_operand(self, index: int, value: Value) -> None:
-        """Replace an operand with one of the same type."""
+        """Replaces an operand with one of the same type."""
         if value.type != self.operands[index].type:
             raise TypeError(f"cannot replace {self.operands[index]} with {value} in: {self}")
         self._splice([(self._parts.spans[index], value.text)])
 
     def set_argument(self, index: int, value: Value, attributes: Iterable[str] = ()) -> None:
-        """Replace a call's argument, its type and attributes too."""
+        """Replaces a call's argument, its type and attributes too."""
         text = " ".join([str(value.type), *attributes, value.text])
         self._splice([(self._parts.argument_spans[index], text)])
 
     def add_argument(self, value: Value) -> None:
-        """Give a call one more argument, at the end."""
+        """Gives a call one more argument, at the end."""
         end = self._text.rindex(")", 0, self._parts.attributes_span[0])
-        self._splice([((end, end), f"{', ' * bool(self.arguments)}{value}")])
+        self._splice([((end, end), f", {value}" if self.arguments else str(value))])
 
     def add_incoming(self, value: Value, block: Block) -> None:
-        """Give a phi one more value."""
+        """Gives a phi one more value."""
         end = self._attachments_start()
         comma = "," if self.operands else ""
         self._splice([((end, end), f"{comma} [ {value.text}, {block.label.text} ]")])
 
     def rename(self, replacements: dict[str, str], *, result: bool = True) -> None:
-        """Replace the `%` and `@` names that it defines or uses, as in `{"%old": "%new"}`."""
+        """Replaces the `%` and `@` names that it defines or uses, as in `{"%old": "%new"}`."""
         parts = self._parts
         spans = parts.spans + parts.incoming_spans
         if self.reference and result:
@@ -251,12 +253,12 @@ class Instruction:
         self.text = text
 
     def replace_with(self, value: Value) -> None:
-        """Make all its users use `value`, and erase it."""
+        """Makes all its users use `value`, and erases it."""
         self.function.replace_uses(self.value, value)
         self.erase()
 
     def erase(self) -> None:
-        """Remove it from its block. Anything that still uses it must go too."""
+        """Removes it from its block. Anything that still uses it must go too."""
         if self.reference:
             self.function._rename_in_records(self.reference, "poison")
         if self.block:

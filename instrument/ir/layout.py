@@ -22,7 +22,7 @@ def _round_up(size: int, alignment: int) -> int:
 
 
 class Layout:
-    """All results are in bytes."""
+    """A module's data layout. Sizes, alignments and offsets are in bytes."""
 
     def __init__(self, specification: str, named_types: Mapping[str, str]) -> None:
         self._definitions = named_types
@@ -41,7 +41,7 @@ class Layout:
                 self._aligned_bits[kind] = int(numbers[0])
 
     def resolve(self, type: Type) -> Type:
-        """The body of a named type; any other type as it is."""
+        """Returns the body of a named type, and any other type as it is."""
         if not isinstance(type, NamedType):
             return type
         if type not in self._resolved:
@@ -49,7 +49,7 @@ class Layout:
         return self._resolved[type]
 
     def bits(self, type: Type) -> int:
-        """The width of a scalar or vector."""
+        """Returns the width of a scalar or vector."""
         if isinstance(type, IntType | FloatType):
             return type.bits
         if isinstance(type, PointerType):
@@ -61,7 +61,7 @@ class Layout:
         raise IRSyntaxError(f"the type {type} has no size")
 
     def store_size(self, type: Type) -> int:
-        """The bytes that a load or store of this type touches."""
+        """Returns the bytes that a load or store of this type touches."""
         body = self.resolve(type)
         if isinstance(body, StructType):
             return self._struct(type)[1]
@@ -70,7 +70,7 @@ class Layout:
         return -(-self.bits(body) // 8)
 
     def size(self, type: Type) -> int:
-        """C's `sizeof`."""
+        """Returns C's `sizeof`."""
         return _round_up(self.store_size(type), self.alignment(type))
 
     def alignment(self, type: Type) -> int:
@@ -89,7 +89,7 @@ class Layout:
         return self._aligned_bits.get(f"{kind}{bits}", natural) // 8
 
     def member(self, type: Type, index: int) -> tuple[Type, int]:
-        """The type and offset of a struct's field, or of an array's or vector's element."""
+        """Returns the type and offset of a struct's field, or an array's or vector's element."""
         body = self.resolve(type)
         if isinstance(body, StructType):
             return body.fields[index], self._struct(type)[0][index]

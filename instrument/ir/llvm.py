@@ -33,7 +33,7 @@ class LLVMAborted(LLVMError):
 
 @dataclass(frozen=True)
 class Machine:
-    """What to optimise and generate code for."""
+    """The target to optimise and generate code for."""
 
     triple: str
     processor: str = ""
@@ -48,12 +48,12 @@ class Machine:
 
 @functools.cache
 def host_machine() -> Machine:
-    """This computer, with all its processor's features."""
+    """Returns this computer, with all its processor's features."""
     return Machine(*_request((), "describe_host"))
 
 
 def read(source: str | bytes) -> str:
-    """The printed form of bitcode or text, verified and upgraded from older versions."""
+    """Returns the printed form of bitcode or text, verified and upgraded from older versions."""
     return str(_request((), "read", source))
 
 
@@ -66,14 +66,14 @@ def bitcode(module: str) -> bytes:
 
 
 def link(main: str, libraries: Sequence[str | bytes], *, only_needed: bool) -> str:
-    """Link text or bitcode. With `only_needed`, the first definition of a name wins."""
+    """Links text or bitcode. With `only_needed`, the first definition of a name wins."""
     return str(_request((), "link", main, list(libraries), only_needed))
 
 
 def transform(
     module: str, machine: Machine, steps: Sequence[str], *, vectorize: bool = False
 ) -> str:
-    """Run steps in order: `O0` to `O3`, or a pass that llvmlite offers, such as `sroa`."""
+    """Runs steps in order: `O0` to `O3`, or a pass that llvmlite offers, such as `sroa`."""
     steps = list(steps)
     return str(
         _request(machine.options, "transform", module, machine._description, steps, vectorize)
@@ -85,13 +85,13 @@ def emit_assembly(module: str, machine: Machine, level: int) -> str:
 
 
 def emit_object(module: str, machine: Machine, level: int, *, is_last: bool = False) -> bytes:
-    """With `is_last`, the worker does nothing more afterwards."""
+    """Returns an object file. With `is_last`, the worker ends afterwards."""
     arguments = module, machine._description, level
     return bytes(_request(machine.options, "emit_object", *arguments, is_last=is_last))
 
 
 def warm_up(options: tuple[str, ...] = ()) -> None:
-    """Start a worker now, so that it loads while something else runs."""
+    """Starts a worker now, so that it loads while something else runs."""
     if not _idle[options]:
         _idle[options].append(_Worker(options))
 

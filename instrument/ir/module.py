@@ -27,7 +27,7 @@ _LOCAL_SCOPES = (
 
 
 class Module:
-    """Made from text as LLVM prints it; `str(module)` gives it back, with any edits."""
+    """An LLVM module, made from its printed form; `str(module)` gives that back, with any edits."""
 
     def __init__(self, text: str) -> None:
         self.metadata = Metadata()
@@ -110,7 +110,7 @@ class Module:
 
     @property
     def functions(self) -> list[Function]:
-        """Definitions and declarations."""
+        """Its definitions and declarations."""
         return [symbol for symbol in self._symbols.values() if isinstance(symbol, Function)]
 
     @property
@@ -149,7 +149,7 @@ class Module:
         return symbol if isinstance(symbol, Variable) else None
 
     def declare(self, name: str, type: FunctionType, attributes: Iterable[str] = ()) -> Function:
-        """The function of this name, declared first if there is none."""
+        """Returns the function of this name, declared first if there is none."""
         if existing := self.function(name):
             return existing
         parameters = str(type).removeprefix(f"{type.result} ")
@@ -158,13 +158,13 @@ class Module:
         return function
 
     def add_function(self, text: str) -> Function:
-        """Add a function, given in printed form; it replaces any of the same name."""
+        """Adds a function, given in printed form; it replaces any of the same name."""
         function = Function(self, text.strip())
         self._put(function)
         return function
 
     def add_variable(self, text: str) -> Variable:
-        """Add a variable, given in printed form; it replaces any of the same name."""
+        """Adds a variable, given in printed form; it replaces any of the same name."""
         variable = Variable(text.strip())
         self._put(variable)
         return variable
@@ -185,7 +185,7 @@ class Module:
         return name
 
     def add_string(self, data: bytes) -> Value:
-        """The address of a constant that holds `data` and a final zero."""
+        """Returns the address of a constant that holds `data` and a final zero."""
         if data not in self._strings:
             self._strings[data] = self.add_variable(
                 f"@{self.unused_name('__string')} = private unnamed_addr constant "
@@ -197,7 +197,7 @@ class Module:
         del self._symbols[symbol.name]
 
     def replace_symbols(self, replacements: dict[str, str]) -> None:
-        """Replace every use of each named function or variable with a constant's text."""
+        """Replaces every use of each named function or variable with a constant's text."""
         spelled = {"@" + spell(name): text for name, text in replacements.items()}
         for function in self.definitions:
             if not function.mentioned_symbols().isdisjoint(replacements):
@@ -215,7 +215,7 @@ class Module:
                 self.metadata[reference] = substitute(text, spelled)
 
     def keep(self, symbols: Iterable[Function | Variable]) -> None:
-        """Stop the optimiser from removing these, by listing them in `llvm.compiler.used`."""
+        """Stops the optimiser from removing these, by listing them in `llvm.compiler.used`."""
         used = self.variable("llvm.compiler.used")
         kept = elements(used.initializer) if used and used.initializer else []
         type = kept[0].type if kept else PTR
@@ -229,7 +229,7 @@ class Module:
             )
 
     def clone(self, function: Function, name: str) -> Function:
-        """Add a copy of a function, with debug information of its own."""
+        """Adds a copy of a function, with debug information of its own."""
         suffix = tuple(word for word in function.signature.suffix if not word.startswith("comdat"))
         header = function._print_header(name, replace(function.signature, suffix=suffix))
         text = header + "\n" + str(function).partition("\n")[2]
@@ -238,7 +238,7 @@ class Module:
         return self.add_function(text)
 
     def _copy_local_metadata(self, text: str, subprogram: str) -> str:
-        """Give `text` copies of the nodes that lead to `subprogram`."""
+        """Gives `text` copies of the nodes that lead to `subprogram`."""
         referrers: dict[str, list[str]] = {}
         pending = [found for found in _METADATA_REFERENCE.findall(text) if found[0] == "!"]
         seen = set(pending)

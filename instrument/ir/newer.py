@@ -20,7 +20,7 @@ _WIDTHS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 
 
 def as_llvm_22(text: str) -> str:
-    """LLVM 23 writes floating-point constants in ways that 22 cannot read."""
+    """Rewrites the floating-point constants and hints of LLVM 23 that 22 cannot read."""
     return "\n".join(line if line[:1] == "!" else _line(line) for line in text.split("\n"))
 
 

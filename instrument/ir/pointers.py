@@ -12,7 +12,7 @@ from instrument.ir.values import Value
 
 @dataclass(frozen=True)
 class Address:
-    """`base + constant + sum(index * stride)`, in bytes; indices are signed."""
+    """An address as `base + constant + sum(index * stride)`, in bytes; indices are signed."""
 
     base: Value
     constant: int = 0
@@ -20,7 +20,7 @@ class Address:
 
 
 def step_of(gep: Instruction) -> Address:
-    """What one `getelementptr` adds to its pointer."""
+    """Returns what one `getelementptr` adds to its pointer."""
     layout = gep.function.module.layout
     base, *indices = gep.operands
     assert gep.element_type
@@ -42,7 +42,7 @@ def step_of(gep: Instruction) -> Address:
 
 
 def decompose(function: Function, pointer: Value) -> Address:
-    """Follow a pointer back through offsets and address-space casts."""
+    """Follows a pointer back through offsets and address-space casts."""
     constant = 0
     terms: tuple[tuple[Value, int], ...] = ()
     while (source := function.definition(pointer)) and not isinstance(pointer.type, VectorType):

@@ -49,12 +49,12 @@ class IRSyntaxError(InstrumentError):
 
 
 def symbols_in(text: str, sigil: str) -> list[str]:
-    """The `%` or `@` names in `text`, outside strings, without decoding it."""
+    """Returns the `%` or `@` names in `text`, outside strings, without decoding it."""
     return [found for found in _SYMBOL.findall(text) if found[0] == sigil]
 
 
 def substitute(text: str, replacements: dict[str, str]) -> str:
-    """`text` with `%` and `@` names replaced, outside strings."""
+    """Returns `text` with `%` and `@` names replaced, outside strings."""
     return _SYMBOL.sub(lambda found: replacements.get(found[0], found[0]), text)
 
 
@@ -77,7 +77,7 @@ class Reader:
         self.position = 0
 
     def peek(self, ahead: int = 0) -> str:
-        """The next token, or "" at the end."""
+        """Returns the next token, or "" at the end."""
         return self._tokens[self.position + ahead]
 
     def take(self) -> str:
@@ -106,7 +106,7 @@ class Reader:
         return IRSyntaxError(f"expected {wanted}, found {found}, in IR: {self.text.strip()[:300]}")
 
     def span_from(self, position: int) -> tuple[int, int]:
-        """Where the tokens from `position` to the last one taken stand in the text."""
+        """Returns where the tokens from `position` to the last one taken stand in the text."""
         return self._matches[position].start(), self._matches[self.position - 1].end()
 
     def text_from(self, position: int) -> str:
@@ -114,7 +114,7 @@ class Reader:
         return self.text[start:end]
 
     def skip_group(self) -> None:
-        """Take one token or, if it opens a bracket, everything up to the matching one."""
+        """Takes one token or, if it opens a bracket, everything up to the matching one."""
         depth = 0
         while True:
             token = self.take()
@@ -202,7 +202,7 @@ class Reader:
         return Value(type, self.text_from(start))
 
     def attribute(self) -> str:
-        """One keyword or attribute with its argument, such as `align 4` or `"key"="value"`."""
+        """Takes one keyword or attribute with its argument, such as `align 4`."""
         start = self.position
         token = self.take()
         if token in ("align", "cc", "section", "partition", "gc") or token[0] == "!":

@@ -22,6 +22,8 @@ class PlainType(Type):
 
 @dataclass(frozen=True)
 class IntType(Type):
+    """An integer of any width, with no sign."""
+
     bits: int
 
     def __str__(self) -> str:
@@ -41,6 +43,8 @@ FLOAT_BITS = {
 
 @dataclass(frozen=True)
 class FloatType(Type):
+    """A floating-point type, such as `half` or `double`."""
+
     spelling: str
 
     @property
@@ -53,6 +57,8 @@ class FloatType(Type):
 
 @dataclass(frozen=True)
 class PointerType(Type):
+    """An opaque pointer."""
+
     address_space: int = 0
 
     def __str__(self) -> str:
@@ -61,6 +67,8 @@ class PointerType(Type):
 
 @dataclass(frozen=True)
 class VectorType(Type):
+    """A vector of a fixed number of scalars."""
+
     count: int
     element: Type
 
@@ -70,6 +78,8 @@ class VectorType(Type):
 
 @dataclass(frozen=True)
 class ArrayType(Type):
+    """An array of a fixed length."""
+
     count: int
     element: Type
 
@@ -79,6 +89,8 @@ class ArrayType(Type):
 
 @dataclass(frozen=True)
 class StructType(Type):
+    """A struct's body. A packed one has no padding."""
+
     fields: tuple[Type, ...]
     packed: bool = False
 
@@ -99,12 +111,14 @@ class NamedType(Type):
 
 @dataclass(frozen=True)
 class FunctionType(Type):
+    """A function's result and parameter types."""
+
     result: Type
     parameters: tuple[Type, ...]
     variadic: bool = False
 
     def __str__(self) -> str:
-        parameters = [*map(str, self.parameters), *["..."] * self.variadic]
+        parameters = [*map(str, self.parameters), *(["..."] if self.variadic else [])]
         return f"{self.result} ({', '.join(parameters)})"
 
 

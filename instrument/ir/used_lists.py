@@ -10,7 +10,7 @@ _NAMES = ("llvm.used", "llvm.compiler.used")
 
 
 def erase(module: ir.Module, *others: str) -> None:
-    """LLVM's own lists, and any `others`."""
+    """Erases LLVM's own lists, and any `others`."""
     for used in filter(None, map(module.variable, (*_NAMES, *others))):
         module.erase(used)
 

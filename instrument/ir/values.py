@@ -56,18 +56,18 @@ class Value:
 
 
 def quote(data: bytes) -> str:
-    """A string literal that holds `data`."""
+    """Returns a string literal that holds `data`."""
     return '"' + "".join([_ESCAPED_BYTES[byte] for byte in data]) + '"'
 
 
 def unquote(literal: str) -> bytes:
-    """The bytes of `"..."`, `c"..."` or `!"..."`."""
+    """Returns the bytes of `"..."`, `c"..."` or `!"..."`."""
     body = literal[literal.index('"') + 1 : -1].encode()
     return _ESCAPE.sub(lambda m: b"\\" if m[1] == b"\\" else bytes([int(m[1], 16)]), body)
 
 
 def spell(name: str) -> str:
-    """A name as it stands after `%` or `@`."""
+    """Returns a name as it stands after `%` or `@`."""
     return name if _BARE_NAME.fullmatch(name) else quote(name.encode(errors="surrogateescape"))
 
 

@@ -105,12 +105,12 @@ class Variable:
         return unquote(text) if text.startswith('c"') else None
 
     def mentioned_symbols(self) -> set[str]:
-        """The names of the functions and variables in its initializer."""
+        """Returns the names of the functions and variables in its initializer."""
         return {unspell(symbol[1:]) for symbol in symbols_in(self._text, "@")[1:]}
 
 
 def elements(aggregate: Value) -> list[Value]:
-    """The elements of a struct, array or vector constant that is written out in brackets."""
+    """Returns the elements of a struct, array or vector constant that is written in brackets."""
     reader = Reader(aggregate.text)
     if reader.take() == "<":
         reader.accept("{")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection
 from itertools import count
 
 from instrument import ir
-from instrument.analysis import Access, address_spaces, uses_of
+from instrument.analysis import PointerAccess, address_spaces, uses_of
 from instrument.analysis.stack import PIN, SlotUses, slot_uses
 from instrument.ir import llvm
 
@@ -272,7 +272,7 @@ def _move_fields_out(slot: ir.Instruction, uses: SlotUses) -> int:
     layout = slot.function.module.layout
     if uses.escapes or not isinstance(layout.resolve(slot.element_type), ir.StructType):
         return 0
-    fields: dict[tuple[int, int], list[Access]] = {}
+    fields: dict[tuple[int, int], list[PointerAccess]] = {}
     blocked = []
     for access in uses.accesses:
         array = _enclosing_array(layout, slot.element_type, access.offset)

@@ -69,7 +69,7 @@ class Initcheck(Tool):
 
 
 def _note(context: Context, need: str, holds: bool) -> None:
-    """Tell the host what the module needs, for any of its architectures."""
+    """Tells the host what the module needs, for any of its architectures."""
     context.data[need] = context.data.get(need, False) or holds
 
 

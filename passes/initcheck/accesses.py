@@ -18,7 +18,7 @@ _MOST_PIECES = 32
 
 
 def is_partial_write(site: Site) -> bool:
-    """Whether a write needs marks whatever its value: it splits a word, or its value is unknown."""
+    """Returns whether a write always needs marks: it splits a word, or its value is unknown."""
     if site.kind == "read":
         return False
     if site.size is None or (site.size | site.alignment) % 4:
@@ -31,7 +31,7 @@ def is_partial_write(site: Site) -> bool:
 
 
 def _piece_size(site: Site) -> int:
-    """How a bulk operation is split into plain accesses; 0 if it is not."""
+    """Returns the size of the plain accesses that a bulk operation is split into, or else 0."""
     call = site.instruction
     if not site.size or (site.transfer != "argument" and call.arguments[3].as_int):  # volatile
         return 0
@@ -43,6 +43,8 @@ def _piece_size(site: Site) -> int:
 
 
 class Checks:
+    """The checks of a module's accesses to global and shared memory."""
+
     def __init__(
         self, context: Context, shared: SharedMemory, is_reported: Callable[[Site], bool]
     ) -> None:
@@ -54,7 +56,7 @@ class Checks:
         self._sites: dict[ir.Instruction, list[Site]] = {}
 
     def plan(self, site: Site) -> None:
-        """Study a site. All must be planned before the first is changed."""
+        """Plans a site's check. All must be planned before the first is changed."""
         if not self._detail(site) & (Detail.GLOBAL | Detail.SHARED):
             return
         self._sites.setdefault(site.instruction, []).append(site)
@@ -105,7 +107,7 @@ class Checks:
             with _if_executed(site, site.before()) as builder:
                 self._check_range(site, builder)
             return
-        values.drop_claims(instruction)
+        values.drop_value_metadata(instruction)
         users = site.function.users(instruction.value)
         address, predicate = self._operands(site)
         builder = site.after()
@@ -141,8 +143,10 @@ class Checks:
         without: Detail | None = None,
         is_silent: bool = False,
     ) -> list[Piece]:
-        flags = self._detail(site) & ~(without or Detail(0)) | Detail.SILENT * is_silent
-        detail = with_size(Detail(flags), site.size or 0)
+        flags = self._detail(site) & ~(without or Detail(0))
+        if is_silent:
+            flags |= Detail.SILENT
+        detail = with_size(flags, site.size or 0)
         number = self._context.site_number(site, builder)
         marker = Marker(True, address, detail, pieces, number, self._object(site, builder))
         checked = zip(pieces, marker.insert(builder), strict=True)
@@ -167,7 +171,7 @@ class Checks:
             self._mark(site, builder, pieces)
 
     def _mark(self, site: Site, builder: ir.Builder, pieces: list[Piece]) -> None:
-        """Pieces that are not known are marked whatever they hold, and so are parts of words."""
+        """Marks a write. Unknown pieces and parts of words are marked whatever they hold."""
         assert site.address
         address, detail = site.address(builder), self._detail(site)
         layout = builder.module.layout
@@ -209,7 +213,7 @@ class Checks:
             Marker(False, address, int(in_shared), left).insert(builder)
 
     def _split_bulk(self, call: ir.Instruction, sites: list[Site]) -> None:
-        """Do a small copy or fill again, piece by piece; the optimiser then drops the original."""
+        """Repeats a small copy or fill piece by piece; the optimiser then drops the original."""
         read = next((site for site in sites if site.kind == "read"), None)
         write = next((site for site in sites if site.kind == "write"), None)
         step, size, builder = _piece_size(sites[0]), sites[0].size or 0, ir.Builder.before(call)
@@ -246,7 +250,7 @@ class Checks:
 
 
 def _without_padding(builder: ir.Builder, piece: Piece, listed: bytes, size: int) -> Piece:
-    """Poison that moved with padding would need a mark at each copy."""
+    """Clears a piece's padding, since poison that moved with it would need a mark at each copy."""
     kept = padding.mask(listed, piece.offset, size)
     bits = sum(0xFF << 8 * index for index in range(size) if kept >> index & 1)
     if bits == (1 << 8 * size) - 1:

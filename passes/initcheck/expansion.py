@@ -16,13 +16,13 @@ FUNCTIONS = {
     "initcheck_write": ir.FunctionType(ir.VOID, (ir.I32, ir.PTR, ir.I32, ir.I32)),
 }
 MOST_WORDS = 16
-"""In one run; each holds a register until the test."""
-_UNPARKED_WORDS = 2
+"""The most words in one run, since each holds a register until the test."""
+_UNSPILLED_WORDS = 2
 
 
 @dataclass(eq=False)
 class _Word:
-    """At most four bytes of an access."""
+    """A part of an access, of at most four bytes."""
 
     piece: int
     shift: int
@@ -30,7 +30,7 @@ class _Word:
     detail: ir.Value
     value: ir.Value
     slot: ir.Value | None = None
-    """Where it waits during the exact checks."""
+    """The stack slot that holds it during the exact checks."""
 
     def get(self, builder: ir.Builder) -> ir.Value:
         return builder.emit(f"load volatile i32, {self.slot}", ir.I32) if self.slot else self.value
@@ -42,12 +42,14 @@ class _Word:
 
 
 class Expander:
+    """The expansion of one function's markers, which share their spill slots."""
+
     def __init__(self, function: ir.Function) -> None:
         self._function = function
 
     @cached_property
-    def _parking(self) -> ir.Value:
-        """Values that stayed in registers across the rare calls would cost every thread."""
+    def _spill_slots(self) -> ir.Value:
+        """The slots that hold words during the rare calls, so that no register has to."""
         return ir.Builder(self._function.blocks[0]).alloca(ir.ArrayType(MOST_WORDS, ir.I32))
 
     def expand(self, calls: Sequence[ir.Instruction], before: ir.Instruction) -> None:
@@ -64,9 +66,9 @@ class Expander:
         head = hot.block
         with hot.when(is_suspect, likely=False) as cold:
             every_word = [word for _, words in accesses for word in words]
-            if len(every_word) > _UNPARKED_WORDS:
+            if len(every_word) > _UNSPILLED_WORDS:
                 for index, word in enumerate(every_word[:MOST_WORDS]):
-                    word.slot = cold.offset(self._parking, 4 * index)
+                    word.slot = cold.offset(self._spill_slots, 4 * index)
                     word.set(cold, word.value)
             for marker, words in accesses:
                 _check(cold, marker, words)
@@ -113,7 +115,7 @@ def _check(builder: ir.Builder, marker: Marker, words: Sequence[_Word]) -> None:
 
 
 def _pieces(builder: ir.Builder, marker: Marker, words: Sequence[_Word]) -> Iterator[ir.Value]:
-    """What a read gives the program."""
+    """Yields what a read gives the program."""
     for index, piece in enumerate(marker.pieces if marker.is_read else ()):
         parts = [word for word in words if word.piece == index]
         whole = ir.Value.integer(ir.I64 if len(parts) > 1 else ir.I32, 0)
@@ -124,7 +126,7 @@ def _pieces(builder: ir.Builder, marker: Marker, words: Sequence[_Word]) -> Iter
 
 
 def _recompute(builder: ir.Builder, pointer: ir.Value) -> tuple[ir.Value, int]:
-    """An address as a pointer and a constant, lest each unrolled access's hold two registers."""
+    """Returns an address as a base and a constant, so that unrolled accesses share registers."""
     address = ir.decompose(builder.function, pointer)
     if abs(address.constant) >> 30:
         return pointer, 0

@@ -29,7 +29,7 @@ def _is_in(file: str, folders: tuple[str, ...]) -> bool:
 
 
 def is_libdevice(stack: Sequence[ir.Frame]) -> bool:
-    """It has no lines of its own, and takes those of the headers that call it."""
+    """Returns whether the code is libdevice's, which takes the lines of clang's headers."""
     return bool(stack) and "/__clang_cuda_" in stack[0].file
 
 
@@ -38,12 +38,15 @@ def is_library_code(stack: Sequence[ir.Frame]) -> bool:
 
 
 def is_under_tiled_algorithm(stack: Sequence[ir.Frame]) -> bool:
-    """Whether the code runs on a whole tile, valid or not: the caller's own functors do too."""
+    """Returns whether the code runs on a whole tile, valid or not, as the caller's functors do."""
     return any(_is_in(frame.file, _TILED_ALGORITHMS) for frame in stack)
 
 
 def is_under_warp_algorithm(stack: Sequence[ir.Frame]) -> bool:
-    """There an invalid item may cancel out: an exclusive sum is the inclusive, less the item."""
+    """Returns whether the code runs under one of CUB's warp algorithms.
+
+    There an invalid item may cancel out: an exclusive sum is the inclusive, less the item.
+    """
     return any(_is_in(frame.file, ("cub/warp",)) for frame in stack)
 
 
@@ -52,7 +55,7 @@ def _library_frames(site: Site) -> list[ir.Frame]:
 
 
 def is_speculative(read: Site) -> bool:
-    """Whether CUB or Thrust makes the read, other than to load its caller's input.
+    """Returns whether CUB or Thrust makes the read, other than to load its caller's input.
 
     They fetch past the valid part of their own shared tiles, and drop what they get.
     """
@@ -63,7 +66,7 @@ def is_speculative(read: Site) -> bool:
 
 
 def loads_class_as_words(read: Site) -> bool:
-    """Whether CUB loads a part of an object as a word, which may hold padding."""
+    """Returns whether CUB loads a part of an object as a word, which may hold padding."""
     return any(
         re.search(r"\w", _NO_CLASS.sub("", frame.function.partition("<")[2]))
         for frame in _library_frames(read)
@@ -72,7 +75,7 @@ def loads_class_as_words(read: Site) -> bool:
 
 
 def is_reduced(stack: Sequence[ir.Frame]) -> bool:
-    """Whether it handles an array that the user gave `BlockReduce`, which needs all its items."""
+    """Returns whether the code reads a user's array for `BlockReduce`, which needs every item."""
     if not is_library_code(stack):
         return False
     names = {PurePath(frame.file).name for frame in stack}

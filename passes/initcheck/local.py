@@ -18,14 +18,14 @@ from instrument.sites import Kind
 from . import libraries, values
 from .markers import NULL, POISON, i32
 from .slots import Slots
-from .taint import CLEAN, COPIED, UNKNOWN_ORIGIN, Source, Taints, beginnings, is_aggregate
+from .taint import CLEAN, COPIED, UNKNOWN_ORIGIN, Source, Taints, is_aggregate, lifetime_starts
 
 _SHUFFLE = "llvm.nvvm.shfl.sync."
 _MOST_PIECES = 64
 
 
 class _Use(enum.IntEnum):
-    """As `kUses` in faults.h."""
+    """The ways in which a value can matter, in the order of `kUses` in faults.h."""
 
     BRANCH = 0
     ADDRESS = 1
@@ -100,7 +100,7 @@ class _Function:
         self._report_uses()
         for slot in self.poisoned:
             words = -(-slot.size // 4)
-            for builder in beginnings(slot):
+            for builder in lifetime_starts(slot):
                 builder.call("initcheck_poison_local", [slot.alloca.value, i32(words)])
             alignment = max(4, slot.alloca.alignment or 1)
             type = f"[{words} x i32]" if slot.size % 4 or slot.alloca.operands else None
@@ -108,7 +108,7 @@ class _Function:
             slot.alloca.text = f"  {slot.alloca.reference} = alloca {type}, align {alignment}"
 
     def _site(self, instruction: ir.Instruction) -> Site:
-        """A variable that could live in registers has no sites."""
+        """Returns an instruction's site, making one if it accesses a plain variable."""
         if instruction in self._sites:
             return self._sites[instruction][0]
         if instruction not in self._own_sites:
@@ -144,17 +144,17 @@ class _Function:
         )
 
     def _load_poison(self, load: ir.Instruction, _: ir.Value) -> tuple[ir.Value, ir.Value]:
-        values.drop_claims(load)
+        values.drop_value_metadata(load)
 
         def test(builder: ir.Builder, bits: ir.Value) -> ir.Value:
             is_word = self._layout.store_size(load.type) >= 4 and (load.alignment or 1) >= 4
             name = f"initcheck_is_unwritten_local_{'word' if is_word else 'byte'}"
             return builder.call(name, [bits, load.operands[0]], ir.I1)
 
-        return self._judge(load, test)
+        return self._test_for_poison(load, test)
 
     def _shuffle(self, call: ir.Instruction, taint: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """An unwritten value travels as poison, so that no lane needs a second shuffle."""
+        """Sends an unwritten value as poison, so that no lane needs a second shuffle."""
         before, value = ir.Builder.before(call), call.operands[1]
         # Both ends fold away where the optimiser finds that the value is always written.
         is_known = before.call("llvm.is.constant.i32", [taint], ir.I1)
@@ -162,11 +162,11 @@ class _Function:
         bits = before.convert(value, ir.I32)
         sent = before.call("initcheck_to_lane", [bits, taint, is_clean], ir.I32)
         call.set_operand(1, before.convert(sent, value.type))
-        return self._judge(
+        return self._test_for_poison(
             call, lambda builder, bits: builder.call("initcheck_from_lane", [bits, is_clean], ir.I1)
         )
 
-    def _judge(
+    def _test_for_poison(
         self, read: ir.Instruction, is_unwritten: Callable[[ir.Builder, ir.Value], ir.Value]
     ) -> tuple[ir.Value, ir.Value]:
         users, builder = self._function.users(read.value), ir.Builder.after(read)
@@ -217,7 +217,7 @@ class _Function:
         first: ir.Value | None,
         source: ir.Value,
     ) -> None:
-        """`first` holds the first byte that is written, where that tells enough."""
+        """Marks a write to the stack. `first` holds its first byte, where that tells enough."""
         before = ir.Builder.before(write)
         is_suspect = ir.Value.integer(ir.I1, 1)
         if first:
@@ -292,7 +292,10 @@ class _Function:
             builder.call("initcheck_use", [taint, origins, number, i32(use)])
 
     def _matters(self, instruction: ir.Instruction, use: _Use) -> bool:
-        """CUB works on a tile's invalid items too, so only what it gives back as valid counts."""
+        """Returns whether a use is reported.
+
+        CUB works on a tile's invalid items too, so only what it gives back as valid counts.
+        """
         if not libraries.is_under_tiled_algorithm(instruction.stack):
             return True
         sites = self._sites.get(instruction, ())
@@ -303,7 +306,7 @@ class _Function:
 
 
 def _summarise(builder: ir.Builder, shadow: ir.Value, size: ir.Value, alignment: int) -> ir.Value:
-    """A summary of a range's taints. A short one has no loop, so it can stay in registers."""
+    """Builds a summary of a range's taints, with no loop if it can stay in registers."""
     known = size.as_int or 0
     step = min(4, alignment, known & -known)
     if not known or known > step * _MOST_PIECES:

@@ -42,6 +42,8 @@ class Sweep:
 
 
 class Loops:
+    """An interpreter for one function's counted loops."""
+
     def __init__(self, function: ir.Function) -> None:
         self._function = function
 
@@ -66,7 +68,7 @@ class Loops:
         return None
 
     def completion(self, access: ir.Instruction, sweep: Sweep) -> ir.Block | None:
-        """The block at whose start the access has surely been made at each of its offsets."""
+        """Returns the block by whose start the access has surely been made at every offset."""
         assert access.block
         block, after = access.block, None
         for loop in sweep.loops:
@@ -81,7 +83,7 @@ class Loops:
         return size * len(sweep.offsets) <= _MOST_UNROLLED_INSTRUCTIONS
 
     def unroll(self, loop: ir.Loop) -> None:
-        """Ask for a loop to be unrolled in full, unless the program has a wish of its own."""
+        """Asks for a loop to be unrolled in full, unless the program has a wish of its own."""
         jump, metadata = self._latch(loop).terminator, self._function.module.metadata
         known = (
             metadata[jump.metadata["llvm.loop"]].items[1:] if "llvm.loop" in jump.metadata else ()

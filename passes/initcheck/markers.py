@@ -45,7 +45,7 @@ def with_size(detail: Detail, access_size: int) -> int:
 
 @dataclass(frozen=True)
 class Piece:
-    """At most eight bytes of an access."""
+    """A part of an access, of at most eight bytes."""
 
     offset: int
     value: ir.Value
@@ -55,7 +55,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Marker:
-    """One access. A read's marker returns the pieces' values, with zero for unwritten bytes."""
+    """The marker of one access. A read's returns the pieces, with zero for unwritten bytes."""
 
     is_read: bool
     address: ir.Value
@@ -105,7 +105,10 @@ class Marker:
 
 
 def may_be_global(function: ir.Function, pointer: ir.Value) -> bool:
-    """Optimised code shows the origin of many pointers that the source kept in memory."""
+    """Returns whether a pointer may be to global memory.
+
+    Optimised code shows the origin of many pointers that the source kept in memory.
+    """
     base = ir.decompose(function, pointer).base
     source = function.definition(base)
     return base.type != ir.PointerType(SHARED_SPACE) and not (source and source.opcode == "alloca")

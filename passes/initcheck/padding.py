@@ -1,4 +1,4 @@
-"""Which bytes of a copied object must have been written."""
+"""Finds which bytes of a copied object must have been written."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _STRUCT = re.compile(r'^(%[-\w.$]+|%"[^"]*") = type [<{]', re.MULTILINE)
 
 @dataclass(frozen=True)
 class Fields:
+    """The bytes of a copied object that hold data, as opposed to padding."""
+
     pattern: bytes = b"\1"
     """It repeats, and is zero where a byte need not have been written."""
     listed: bytes = b"\1"
@@ -25,7 +27,7 @@ class Fields:
 
 
 def mask(pattern: bytes, offset: int, size: int) -> int:
-    """A bit for each byte of a range that is not zero in a repeating pattern."""
+    """Returns a bit for each byte of a range that is not zero in a repeating pattern."""
     return sum(pattern[(offset + index) % len(pattern)] << index for index in range(size))
 
 
@@ -59,13 +61,13 @@ def fields_of(read: Site) -> Fields:
 
 
 def field_bits(layout: ir.Layout, type: ir.Type) -> int:
-    """A bit for each byte of a type that is neither padding nor in a union."""
+    """Returns a bit for each byte of a type that is neither padding nor in a union."""
     pattern = _pattern(layout, type, trusts_tail=False)
     return int(b"0" + pattern[::-1].translate(bytes.maketrans(b"\0\1", b"01")), 2)
 
 
 def holes(module: ir.Module) -> set[tuple[int, int, int]]:
-    """Each run of what may be padding in a module's structs: the struct's size, and its ends."""
+    """Returns each run of what may be padding in a module's structs, as (size, start, end)."""
     found = set()
     for type in map(ir.parse_type, _STRUCT.findall(str(module))):
         if (size := module.layout.size(type)) <= _LARGEST_ELEMENT:
@@ -75,7 +77,7 @@ def holes(module: ir.Module) -> set[tuple[int, int, int]]:
 
 
 def _listed_fields(call: ir.Instruction, size: int | None) -> bytes | None:
-    """From `!tbaa.struct`, which clang leaves out for classes with bases."""
+    """Returns the pattern in `!tbaa.struct`, which clang leaves out for classes with bases."""
     reference = call.metadata.get("tbaa.struct")
     if not reference or not size or size > _LARGEST_OBJECT:
         return None
@@ -89,7 +91,7 @@ def _listed_fields(call: ir.Instruction, size: int | None) -> bytes | None:
 
 
 def _pointee(function: ir.Function, pointer: ir.Value) -> ir.Type | None:
-    """The type of what a pointer points to, where the instruction that made it tells."""
+    """Returns the type of what a pointer points to, where the instruction that made it tells."""
     source = function.definition(pointer)
     if not source:
         variable = function.module.variable(pointer.name) if pointer.is_global else None
@@ -108,7 +110,7 @@ def _is_union(type: ir.Type) -> bool:
 
 
 def _tail_padding(layout: ir.Layout, type: ir.Type) -> int:
-    """clang spells a class's tail padding as a last array of bytes in a packed struct."""
+    """Returns a class's tail padding, which clang spells as bytes that end a packed struct."""
     body = layout.resolve(type)
     last = body.fields[-1] if isinstance(body, ir.StructType) and body.packed else None
     is_padding = isinstance(last, ir.ArrayType) and last.element == ir.I8 and last.count < 16
@@ -120,7 +122,10 @@ def _lacks_only_tail(layout: ir.Layout, type: ir.Type, size: int | None) -> bool
 
 
 def _pattern(layout: ir.Layout, type: ir.Type, *, trusts_tail: bool, doubts: bool = False) -> bytes:
-    """With `doubts`, arrays of bytes are zero too, since that is how clang spells `alignas`."""
+    """Returns a byte for each of the type's, which is zero for padding and in unions.
+
+    With `doubts`, arrays of bytes are zero too, since that is how clang spells `alignas`.
+    """
     body, size = layout.resolve(type), layout.size(type)
     if _is_union(type) or (doubts and isinstance(body, ir.ArrayType) and body.element == ir.I8):
         return bytes(size)

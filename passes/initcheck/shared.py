@@ -11,6 +11,8 @@ from .markers import Detail, i32
 
 
 class SharedMemory:
+    """The shared variables of each kernel, and how writes to them are tracked."""
+
     def __init__(self, module: ir.Module, context: Context, partial_writes: Iterable[Site]) -> None:
         """`partial_writes` need marks for single bytes, or have no value to test."""
         self._module, self._context = module, context
@@ -36,7 +38,7 @@ class SharedMemory:
                 *(
                     k
                     for k, variables in self._variables.items()
-                    if any(map(self._is_odd, variables))
+                    if any(map(self._may_share_word, variables))
                 ),
             ]
         )
@@ -46,7 +48,7 @@ class SharedMemory:
         return bool(self._leased)
 
     def detail(self, function: ir.Function) -> Detail:
-        """How accesses to shared memory are checked in a function."""
+        """Returns how accesses to shared memory are checked in a function."""
         if function not in self._kernels:
             return Detail(0)
         detail = Detail.SHARED
@@ -57,7 +59,7 @@ class SharedMemory:
         return detail
 
     def object_at(self, function: ir.Function, pointer: ir.Value) -> ir.Variable | None:
-        """The variable that a pointer leads into, if only one is possible."""
+        """Returns the variable that a pointer leads into, if only one is possible."""
         names = {root.name or "" for root in roots(function, pointer) if root.is_global}
         found = _shared_variables(self._module, names)
         if not found:
@@ -94,13 +96,16 @@ class SharedMemory:
             builder.call("initcheck_take_leases", [extent])
         builder.call("initcheck_barrier")
 
-    def _is_odd(self, variable: ir.Variable) -> bool:
-        """Whether it may share a word with something else."""
+    def _may_share_word(self, variable: ir.Variable) -> bool:
+        """Returns whether it may share a word with something else."""
         size = self._module.layout.size(variable.type)
         return not variable.is_declaration and bool((size | (variable.alignment or 1)) % 4)
 
     def _connected(self, seeds: Iterable[ir.Function]) -> set[ir.Function]:
-        """A function is compiled once, so the kernels that share it must be tracked alike."""
+        """Returns the functions that must be tracked as the seeds are.
+
+        A function is compiled once, so the kernels that share it must be tracked alike.
+        """
         users = {
             s.function
             for s in self._context.sites
@@ -118,7 +123,7 @@ class SharedMemory:
 
 
 def _shared_variables(module: ir.Module, names: Iterable[str]) -> list[ir.Variable]:
-    """The static ones, and one of the `extern` arrays, which all start at the same place."""
+    """Returns the static ones, and one of the `extern` arrays, which all start at one place."""
     variables = filter(None, map(module.variable, sorted(names)))
     shared = [each for each in variables if each.address_space == SHARED_SPACE]
     dynamic = sorted((e for e in shared if e.is_declaration), key=lambda e: e.alignment or 1)

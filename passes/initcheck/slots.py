@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from instrument import ir
-from instrument.analysis import Access, alloca_size, closure, flow_forward, sources, uses_of
+from instrument.analysis import PointerAccess, alloca_size, closure, flow_forward, sources, uses_of
 
 from . import libraries, padding
 from .loops import Loops, Sweep
@@ -21,9 +21,11 @@ _Place = ir.Instruction | ir.Block
 
 @dataclass(eq=False)
 class Slot:
+    """A stack slot of constant size, with all its uses."""
+
     alloca: ir.Instruction
     size: int
-    accesses: list[Access]
+    accesses: list[PointerAccess]
     derived: list[ir.Instruction]
     """The instructions that make pointers into it."""
     lifetime: list[ir.Instruction] = field(default_factory=list)
@@ -34,7 +36,7 @@ class Slot:
 
     @property
     def starts(self) -> list[ir.Instruction]:
-        """Where it is declared. With none, its life is that of its function's call."""
+        """Its `lifetime.start` markers. With none, it lives as long as its function's call."""
         return [each for each in self.lifetime if ".start" in (each.callee or "")]
 
     @property
@@ -51,13 +53,15 @@ class Slot:
 
 
 class Slots:
+    """The stack slots of one function."""
+
     def __init__(
         self, function: ir.Function, is_hook: Callable[[ir.Instruction], bool] = lambda _: False
     ) -> None:
         """`is_hook` tells the calls that tools added, which keep no address."""
         self._function, self.is_hook = function, is_hook
         self._loops = Loops(function)
-        self._sweeps: dict[Access, Sweep | None] = {}
+        self._sweeps: dict[PointerAccess, Sweep | None] = {}
         self.of_pointer: defaultdict[str, list[Slot]] = defaultdict(list)
         self.all = [
             self._follow(each)
@@ -98,13 +102,13 @@ class Slots:
         )
 
     def aliases(self, slot: Slot) -> Iterator[Slot]:
-        """The slots that share a pointer with one."""
+        """Yields the slots that share a pointer with one."""
         for each in slot.derived:
             if each.opcode != "getelementptr":
                 yield from self.at(each.value)
 
     def exposed(self) -> set[Slot]:
-        """The slots that cannot have a shadow, and those that share a pointer or copy with one."""
+        """Returns the slots that can have no shadow, or share a pointer or copy with such."""
 
         def linked(slot: Slot) -> Iterator[Slot]:
             yield from self.aliases(slot)
@@ -119,10 +123,10 @@ class Slots:
         return set(closure(seeds, linked))
 
     def _mixes(self, slot: Slot) -> bool:
-        """Whether some pointer leads either into it or into other memory."""
+        """Returns whether some pointer leads either into it or into other memory."""
         return any(not self.at(source) for each in slot.derived for source in sources(each))
 
-    def _sweep(self, access: Access) -> Sweep | None:
+    def _sweep(self, access: PointerAccess) -> Sweep | None:
         if access not in self._sweeps:
             can_sweep = access.is_indexed and access.size and len(self.at(access.pointer)) == 1
             found = self._loops.sweep(access.instruction, access.pointer) if can_sweep else None
@@ -130,7 +134,7 @@ class Slots:
         return self._sweeps[access]
 
     def unroll_loops(self) -> None:
-        """Unroll the loops that keep an array out of registers: checks make them look too long."""
+        """Unrolls the loops that keep an array out of registers: checks make them look too long."""
         loops = set()
         for slot in self.all:
             if slot.escapes or slot.size > _LARGEST_IN_REGISTERS or not slot.is_users:
@@ -143,7 +147,7 @@ class Slots:
                 self._loops.unroll(loop)
 
     def maybe_unwritten(self, *, only_plain: bool = False) -> list[Slot]:
-        """The user's slots in which, on some path, a read or an escape meets an unwritten byte."""
+        """Returns the user's slots in which a read or an escape may meet an unwritten byte."""
         slots = [s for s in self.all if s.size and (s.is_plain or not only_plain) and s.is_users]
         if not slots:
             return []
@@ -165,7 +169,7 @@ class Slots:
         return [slot for slot in slots if met & extents[slot]]
 
     def _touches(self, slot: Slot) -> Iterable[tuple[_Place, bool, int]]:
-        """The bytes that each instruction surely writes, or may need."""
+        """Yields the bytes that each instruction surely writes, or may need."""
         assert slot.alloca.element_type
         whole = (1 << slot.size) - 1
         fields = padding.field_bits(self._function.module.layout, slot.alloca.element_type)
@@ -197,7 +201,7 @@ class _Effect:
 
 
 def _flow(function: ir.Function, effects: dict[_Place, _Effect], at_entry: int) -> int:
-    """The bits that are set at some read of them."""
+    """Returns the bits that are set at some read of them."""
     steps = {
         block: [effects[i] for i in (block, *block.instructions) if i in effects]
         for block in function.blocks

@@ -29,10 +29,12 @@ _CASTS = (
 _OPAQUE = ("load", "alloca", "atomicrmw", "cmpxchg", "insertelement", "shufflevector", "va_arg")
 
 Source = Callable[[ir.Instruction, ir.Value], tuple[ir.Value, ir.Value]]
-"""Given an instruction and its operands' taint, it gives the value to go on with, and its taint."""
+"""A function from an instruction and its operands' taint to the value to use, and its taint."""
 
 
 class Taints:
+    """The taints and shadows of one function."""
+
     def __init__(
         self,
         slots: Slots,
@@ -67,7 +69,10 @@ class Taints:
         seeds: Iterable[ir.Instruction],
         origin: Callable[[ir.Instruction], int],
     ) -> None:
-        """`seeds` are the sources that need no tainted operand. An origin of zero is no source."""
+        """Inserts the taints and shadows.
+
+        `seeds` are the sources that need no tainted operand. An origin of zero is no source.
+        """
         self._flow = ir.ControlFlow(function)
         self._spread(function, [*seeds], [s for s in self._unwritten if s not in self._exposed])
         if not self._tainted and not self._shadowed:
@@ -138,7 +143,7 @@ class Taints:
                         values.append(user)
 
     def _end_of_choice(self, branch: ir.Instruction) -> ir.Block | None:
-        """Where a branch's ways meet, if they do nothing but compute: as in `x > 0 ? x : 0`."""
+        """Returns where a branch's ways meet, if they only compute, as in `x > 0 ? x : 0`."""
         assert branch.block
         join = self._flow.post_dominator(branch.block)
         if not join or libraries.is_under_tiled_algorithm(branch.stack):
@@ -176,7 +181,7 @@ class Taints:
         shadow = function.blocks[0].insert(text, function.blocks[0].first).value
         self._shadows[slot.alloca.value.text] = shadow
         size = ir.Value.integer(ir.I64, slot.size)
-        for builder in beginnings(slot):
+        for builder in lifetime_starts(slot):
             if slot in self._unwritten:
                 _fill(builder, slot.alloca.value, 0, size, alignment)
             _fill(builder, shadow, -int(slot in self._unwritten), size, alignment)
@@ -247,14 +252,14 @@ class Taints:
         return worst
 
     def _as_bytes(self, builder: ir.Builder, value: ir.Value, type: ir.Type) -> ir.Value:
-        """A value of `type` that has the taint in each byte."""
+        """Returns a value of `type` that has the taint in each byte."""
         if not (taint := self.of(value)):
             return ir.Value(type, "zeroinitializer")
         return taint if taint.type != ir.I32 else _spread_over(builder, taint, type)
 
 
-def beginnings(slot: Slot) -> list[ir.Builder]:
-    """A builder for each place where a slot's life starts."""
+def lifetime_starts(slot: Slot) -> list[ir.Builder]:
+    """Returns a builder for each place where a slot's life starts."""
     starts = [ir.Builder.after(each) for each in slot.starts]
     return starts or [ir.Builder.after(slot.alloca)]
 
@@ -273,7 +278,7 @@ def _bytes_type(access: ir.Instruction, type: ir.Type) -> ir.Type:
 
 
 def _from_bytes(builder: ir.Builder, bytes: ir.Value) -> ir.Value:
-    """A scalar is judged by its first byte, since a word's later ones may be padding."""
+    """Builds a taint. A scalar's is its first byte's, since later ones may be padding."""
     if is_aggregate(builder.module.layout, bytes.type):
         return bytes
     return builder.binary("and", builder.convert(bytes, ir.I32), 0xFF)
@@ -305,7 +310,7 @@ def _fill(builder: ir.Builder, start: ir.Value, byte: int, size: ir.Value, align
 
 
 def _clears_bit_field(user: ir.Instruction) -> bool:
-    """Whether it makes room for bits, as in `x = x & ~mask | bits`. All then count as written."""
+    """Returns whether it makes room for bits, as in `x = x & ~mask | bits`, which writes all."""
     if user.opcode != "and":
         return False
     sources = (user.function.definition(each) for each in user.operands)

@@ -11,12 +11,19 @@ from .markers import Piece
 _ARITHMETIC = ("add", "sub", "and", "or", "xor")
 _CHOICES = ("xchg", "cmpxchg", "min", "max", "umin", "umax")
 # They would let the optimiser assume that a loaded value is not poison.
-_CLAIMS = ("range", "noundef", "nonnull", "align", "dereferenceable", "dereferenceable_or_null")
+_VALUE_METADATA = (
+    "range",
+    "noundef",
+    "nonnull",
+    "align",
+    "dereferenceable",
+    "dereferenceable_or_null",
+)
 _STEPS = {"uinc_wrap": "add", "udec_wrap": "sub"}
 
 
 def split(builder: ir.Builder, value: ir.Value, offset: int = 0) -> list[Piece]:
-    """A value as pieces of at most eight bytes, without an aggregate's padding."""
+    """Returns a value as pieces of at most eight bytes, without an aggregate's padding."""
     layout = builder.module.layout
     if (count := _member_count(layout, value.type)) is not None:
         return [
@@ -42,7 +49,7 @@ def split(builder: ir.Builder, value: ir.Value, offset: int = 0) -> list[Piece]:
 
 
 def join(builder: ir.Builder, type: ir.Type, pieces: list[Piece]) -> ir.Value:
-    """The reverse of `split`."""
+    """Returns the value that `split` would turn into these pieces."""
     return _join(builder, type, iter(pieces))
 
 
@@ -80,8 +87,10 @@ def _member_count(layout: ir.Layout, type: ir.Type) -> int | None:
     )
 
 
-def drop_claims(load: ir.Instruction) -> None:
-    load.metadata = {kind: node for kind, node in load.metadata.items() if kind not in _CLAIMS}
+def drop_value_metadata(load: ir.Instruction) -> None:
+    load.metadata = {
+        kind: node for kind, node in load.metadata.items() if kind not in _VALUE_METADATA
+    }
 
 
 def argument_alignment(call: ir.Instruction, index: int) -> int:
@@ -90,7 +99,7 @@ def argument_alignment(call: ir.Instruction, index: int) -> int:
 
 
 def is_whole_result(read: Site) -> bool:
-    """Whether the instruction's result is what it read and nothing else, so it can be replaced."""
+    """Returns whether the instruction's result is only what it read, so it can be replaced."""
     instruction = read.instruction
     if not (assembly := instruction.assembly):
         return True
@@ -102,7 +111,7 @@ def is_whole_result(read: Site) -> bool:
 
 
 def pointer_operand(site: Site) -> ir.Value | None:
-    """The operand that a read's or an atomic's address is made from, where that is plain."""
+    """Returns the operand that a read's or an atomic's address is made from, if that is plain."""
     instruction = site.instruction
     if instruction.assembly or site.transfer not in ("value", "copy"):
         return None
@@ -125,7 +134,7 @@ def _only_user(instruction: ir.Instruction | None, opcode: str) -> ir.Instructio
 
 
 def updates_bit_field(read: Site) -> bool:
-    """Whether a load only keeps the other bits of the bytes that a bit-field is stored in."""
+    """Returns whether a load only keeps the other bits of the bytes that hold a bit-field."""
     load = read.instruction
     cleared = _only_user(load, "and") if load.opcode == "load" else None
     store = _only_user(_only_user(cleared, "or"), "store")
@@ -141,7 +150,7 @@ def updates_bit_field(read: Site) -> bool:
 
 
 def is_blind_exchange(atomic: Site) -> bool:
-    """An exchange whose result is not used is only a store."""
+    """Returns whether it is an exchange whose result is not used, and so only a store."""
     instruction = atomic.instruction
     return instruction.opcode == "atomicrmw" and atomic.update == "xchg" and not _users(instruction)
 
@@ -154,7 +163,7 @@ def knows_outcome(atomic: Site) -> bool:
 
 
 def outcome(atomic: Site, builder: ir.Builder, old: ir.Value) -> ir.Value:
-    """What an atomic leaves in memory, if that is anything new that could look like poison."""
+    """Builds what an atomic leaves in memory, if that is new and could look like poison."""
     assert atomic.value
     operation, operand = atomic.update or "", builder.convert(atomic.value(builder), old.type)
     if operation in _CHOICES:

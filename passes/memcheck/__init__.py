@@ -66,7 +66,7 @@ class Memcheck(Tool):
         self._replace_heap_calls(module, context)
 
         late = {each: watch_scopes(each, objects) for each in accesses}
-        direct = direct_calls(calls)
+        direct = direct_calls(module, calls)
         passed = add_bounds_parameters(direct)
         origins = {each: Origins(each, objects, passed.get(each, {})) for each in accesses}
         checks = {each: FunctionChecks(each, origins[each], context) for each in accesses}
@@ -101,14 +101,14 @@ class Memcheck(Tool):
         overflows = Overflows(context, objects, direct, lambda t: checks[t.function].proof_of(t))
         overflows.build(term for own in checks.values() for term in own.addresses)
         verdicts = [verdict for own in checks.values() for verdict in own.verdicts(overflows)]
-        list_slots(calls, objects, origins)
+        list_slots(module, calls, objects, origins)
         skip_unless(verdicts)
         _define_variable_test(module)
         _define_failure_calls(module)
         context.defer(partial(_remove_placeholders, module))
 
     def _replace_heap_calls(self, module: ir.Module, context: Context) -> None:
-        """Our own heap keeps each block's bounds, and freed blocks for as long as it can."""
+        """Redirects them to our heap, which keeps bounds, and freed blocks while it can."""
         for site in context.sites:
             call = site.instruction
             callee = module.function(call.callee) if site.kind == "call" else None
@@ -129,7 +129,7 @@ def _word_of_barrier(site: Site) -> Site:
 
 
 def _is_grid_barrier(site: Site) -> bool:
-    """Cooperative groups keep it in the driver's own memory, which is in no allocation."""
+    """Returns whether it accesses a grid's barrier, which lies in the driver's own memory."""
     return any(
         frame.file.endswith("/cooperative_groups/details/sync.h") and "sync_grids" in frame.function
         for frame in site.stack
@@ -137,7 +137,7 @@ def _is_grid_barrier(site: Site) -> bool:
 
 
 def _define_variable_test(module: ir.Module) -> None:
-    """The host's table lacks static variables and string literals, so the module lists its own."""
+    """Defines the test for static variables and string literals, which the host's table lacks."""
     test = module.add_function(
         "define i32 @__memcheck_is_in_variable(ptr %address, i64 %length) {\n  ret i32 0\n}"
     )
@@ -158,7 +158,7 @@ def _define_variable_test(module: ir.Module) -> None:
 
 
 def _define_failure_calls(module: ir.Module) -> None:
-    """Says what C++ cannot: a failure touches only our memory, so loads may move across it."""
+    """Defines wrappers that say a failure touches only our memory, so loads may move past it."""
     failure = (ir.I32, ir.I32, ir.I64, ir.I64, ir.I64, ir.I64, ir.I32)
     for name, result, types in (
         ("report", ir.VOID, failure),

@@ -10,7 +10,7 @@ _LARGEST = 16  # the hardware asks for no more
 
 
 def required_alignment(site: Site, roots: Iterable[ir.Value]) -> int:
-    """What the accessed type asks for, which is what nvcc assumes.
+    """Returns what the accessed type asks for, which is what nvcc assumes.
 
     When an array of one type is accessed as another, as in `*(float4*)&tile[i]`, clang claims only
     the array's alignment and splits the access. nvcc does not, and the access then faults.

@@ -26,6 +26,8 @@ _UNKNOWN = Bounds(_ZERO, ir.Value.integer(ir.I64, -1), ir.Value.integer(ir.I32, 
 
 
 class BufferMemcheck(Tool):
+    """Check each access of an OpenCL kernel against its buffer or variable."""
+
     name = "memcheck"
     is_checker = True
     cuda = Path("buffers.cu")
@@ -40,7 +42,7 @@ class BufferMemcheck(Tool):
         for site in context.sites:
             if site.address and self.selects(site):
                 accesses[site.function].append(site)
-        direct = direct_calls(calls)
+        direct = direct_calls(module, calls)
         passed = add_bounds_parameters(direct)
         indices = Indices(direct, cache(lambda function: Conditions(function, {})))
         checked = []
@@ -86,7 +88,7 @@ def _check(
 
 
 class _Objects(Objects):
-    """Describes them in OpenCL's words."""
+    """The objects of an OpenCL module, described in OpenCL's words."""
 
     def number(self, space: str, name: str = "") -> ir.Value:
         unnamed = {"local": "private variable", "parameter": "struct parameter"}
@@ -100,7 +102,7 @@ class _Objects(Objects):
 
 class _Origins(Origins):
     def _find_loaded_arguments(self) -> dict[ir.Value, Argument]:
-        """A pointer inside a struct comes with no size."""
+        """Leaves out the pointers inside structs, which come with no size."""
         found = super()._find_loaded_arguments()
         return {value: found[value] for value in found if value in self._parameters}
 
@@ -120,7 +122,7 @@ class _Origins(Origins):
         )
 
     def _looked_up(self, value: ir.Value, definition: ir.Instruction | None) -> Bounds:
-        """It is checked against the object that it is in, if the function knows that one."""
+        """Builds the bounds of the object that a pointer is in, if the function knows it."""
         function, builder = self._function, self._after(definition)
         known = [*self._loaded_arguments, *self._objects.candidates(function)]
         known += (v.value for v in function.module.variables if v.address_space in (1, 2))

@@ -43,16 +43,21 @@ class _Check:
 
     @property
     def is_expected_to_hold(self) -> bool:
-        """If such a claim fails, the slowest variant runs. A mask often hides why one holds."""
+        """Whether its claim is seldom false.
+
+        If such a claim fails, the slowest variant runs. A mask often hides why one holds.
+        """
         return self.is_declared and not self.predicate
 
     @property
     def is_of_barrier(self) -> bool:
-        """Threads would wait for ever at an `mbarrier` whose operation was skipped."""
+        """Whether it checks an `mbarrier`, at which threads would hang if it were skipped."""
         return bool(self.site.mbarrier) and self.site.address is self.site.mbarrier
 
 
 class FunctionChecks:
+    """The checks of one function's accesses, and the claims that let a launch omit them."""
+
     def __init__(self, function: ir.Function, origins: Origins, context: Context) -> None:
         self._function, self._origins, self._context = function, origins, context
         self._checks: list[_Check] = []
@@ -90,7 +95,7 @@ class FunctionChecks:
                 self._checks.append(check)
 
     def add_late_use(self, site: Site, has_ended: ir.Value, description: ir.Value) -> None:
-        """A variable whose scope has ended is checked as an object with no room."""
+        """Checks a variable whose scope has ended, as an object with no room."""
         builder, zero = site.before(), ir.Value.integer(ir.I64, 0)
         length = site.build_size(builder)
         bounds = Bounds(zero, builder.select(has_ended, zero, length), description)
@@ -115,7 +120,7 @@ class FunctionChecks:
             check.bounds = Bounds(*(replaced.get(each, each) for each in check.bounds.values))
 
     def plan(self) -> dict[str, Any]:
-        """What the host must work out at each launch; it decides which checks are provable."""
+        """Returns what the host must work out at each launch, and marks the provable checks."""
         ranges = Ranges(self.conditions)
         alignments = [1] * len(self._origins.arguments)
         claims: dict[tuple[int, ...], int] = {}
@@ -159,7 +164,7 @@ class FunctionChecks:
         }
 
     def _plan_alignment(self, check: _Check, alignments: list[int]) -> bool:
-        """An aligned offset will do if the object's start is aligned too."""
+        """Returns whether an aligned offset will do, asking the host for an aligned start."""
         if self._is_root_aligned(check):
             return True
         arguments = [self._origins.argument_of(root) for root in check.roots]
@@ -213,7 +218,7 @@ class FunctionChecks:
 
 
 def _address_handed_on(site: Site) -> ir.Value | None:
-    """A pointer that is written to global memory is for others to use, such as cuBLAS."""
+    """Returns the pointer that a site writes to global memory, for cuBLAS or others to use."""
     store = site.instruction
     is_handed_on = store.opcode == "store" and site.space == "global"
     return store.operands[0] if is_handed_on and store.element_type == ir.PTR else None

@@ -21,7 +21,7 @@ class IndexArray:
     clears: list[ir.Instruction]
 
     def position(self, builder: ir.Builder, pointer: ir.Value) -> ir.Value:
-        """The number of the element that is pointed at, or `count` if that is outside."""
+        """Builds the number of the element that is pointed at, or `count` if it is outside."""
         address = ir.decompose(builder.function, pointer)
         offset = ir.Value.integer(ir.I64, address.constant)
         for index, stride in address.terms:

@@ -24,6 +24,8 @@ _LEAST_INPUT = {Sign.UNSIGNED: 0, Sign.UNKNOWN: LEAST_STEP}
 
 @dataclass(frozen=True)
 class Proof:
+    """The claims under which a term cannot overflow."""
+
     claims: list[tuple[Range, Range, Range]]
     """What must hold of the term itself. Those of its inputs are in their own proofs."""
     site: Site
@@ -33,7 +35,10 @@ class Proof:
 
 
 def prove(accesses: Iterable[tuple[Term, Site, bool]], ranges: Ranges) -> dict[Term, Proof]:
-    """Each access is an address, a site, and whether its bounds are expected to be proved."""
+    """Returns a proof for each term that can have one.
+
+    Each access is an address, a site, and whether its bounds are expected to be proved.
+    """
     reached: dict[Term, tuple[Site, bool]] = {}
 
     def further(term: Term) -> list[Term]:

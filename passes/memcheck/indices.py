@@ -30,6 +30,8 @@ _MOST_STEPS_TO_PRODUCT = 4
 
 
 class Role(Enum):
+    """The way in which a term is made from its inputs."""
+
     LEAF = auto()
     ARITHMETIC = auto()
     """A 32-bit sum, difference, product, left shift or `or`."""
@@ -86,7 +88,7 @@ class Term:
             each.users.append(self)
 
     def sign_of(self, given: Term) -> Sign:
-        """How it takes an input that is exact."""
+        """Returns how it takes an input that is exact."""
         if self.is_signed:
             return Sign.SIGNED
         sign = sign_of(given.function, given.value)
@@ -95,13 +97,13 @@ class Term:
         return Sign.SIGNED if _LEAST_LITERAL_STEP <= (given.value.as_int or 0) < 0 else sign
 
     def doubtful_inputs(self) -> list[Term]:
-        """The inputs through which an overflow may reach it."""
+        """Returns the inputs through which an overflow may reach it."""
         wants = self.is_inexact or self.role == Role.READING
         return [each for each in self.inputs if each.is_tainted or (wants and each.is_inexact)]
 
 
 def exact_users(term: Term) -> Iterator[Term]:
-    """The 32-bit terms whose wanted value is worked out from this one's."""
+    """Yields the 32-bit terms whose wanted value is worked out from this one's."""
     return (each for each in term.users if each.role in (Role.ARITHMETIC, *_MERGING))
 
 
@@ -117,7 +119,10 @@ class Indices:
         self._arrays: dict[tuple[ir.Instruction, ir.Type], Term | None] = {}
 
     def add(self, function: ir.Function, address: ir.Value, *, may_be_large: bool) -> Term:
-        """Arrays cost registers to follow, so that is done only towards a large object."""
+        """Returns an address's term.
+
+        Arrays cost registers to follow, so that is done only towards a large object.
+        """
         found = self._term(function, address)
         self._describe_pending()
         if may_be_large:
@@ -168,7 +173,7 @@ class Indices:
             term.is_inexact = True
         for term in closure(filter(_has_ambiguous_input, inexact), exact_users):
             term.is_ambiguous = True
-        for term in closure(filter(_scrambles, inexact), exact_users):
+        for term in closure(filter(_is_hash_product, inexact), exact_users):
             for user in (each for each in term.users if each.opcode == "udiv"):
                 user.role = Role.CARRIER
         readings = (user for term in inexact for user in term.users if user.role == Role.READING)
@@ -244,7 +249,10 @@ def returns(function: ir.Function) -> list[ir.Instruction]:
 
 
 def _holds_product(function: ir.Function, value: ir.Value, depth: int = 0) -> bool:
-    """Cutting anything else to 32 bits is how a packed field is taken out."""
+    """Returns whether a 64-bit value is a product, or a sum with one.
+
+    Cutting anything else to 32 bits is how a packed field is taken out.
+    """
     source = function.definition(value)
     if not source or value.type != ir.I64 or depth > _MOST_STEPS_TO_PRODUCT:
         return False
@@ -261,7 +269,10 @@ def _has_ambiguous_input(term: Term) -> bool:
     )
 
 
-def _scrambles(term: Term) -> bool:
-    """Dividing such a product is another way to take a hash's high bits."""
+def _is_hash_product(term: Term) -> bool:
+    """Returns whether the term multiplies as a hash does.
+
+    Dividing such a product is another way to take a hash's high bits.
+    """
     factors = (each.value.as_int or 0 for each in term.inputs)
     return term.opcode == "mul" and any(n % 2 and abs(n) > _LEAST_HASH_MULTIPLIER for n in factors)

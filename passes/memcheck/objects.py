@@ -30,12 +30,12 @@ class Objects:
         self._markers: set[ir.Instruction] = set()
 
     def keep_apart(self, function: ir.Function, variable: ir.Value) -> None:
-        """Have a stack slot live throughout its function, so that no other has its address."""
+        """Makes a stack slot live throughout its function, so that no other has its address."""
         users = function.users(variable) if variable.is_local else ()
         self._markers.update(u for u in users if (u.callee or "").startswith("llvm.lifetime."))
 
     def erase_markers(self) -> None:
-        """Carry out `keep_apart`. It is deferred, as other tools look for the markers too."""
+        """Carries out `keep_apart`. It is deferred, as other tools look for the markers too."""
         for marker in self._markers:
             marker.erase()
 
@@ -52,7 +52,7 @@ class Objects:
         )
 
     def candidates(self, function: ir.Function) -> list[ir.Value]:
-        """The stack slots and shared variables that a pointer of unknown origin may be into."""
+        """Returns the stack slots and shared variables that an unknown pointer may be into."""
         # Naming a shared variable makes each kernel that gets here allocate it, so only those
         # are named that all of them have already.
         kernels = self._calls.kernels_reaching(function, launches=False)
@@ -64,7 +64,7 @@ class Objects:
         return self.escaping_slots(function) + shared
 
     def escaping_slots(self, function: ir.Function) -> list[ir.Value]:
-        """The function's own variables whose addresses go where they cannot be followed."""
+        """Returns the function's own variables whose addresses escape."""
         return [each for each in self._escaping[function] if each.is_local]
 
     @cached_property
@@ -87,7 +87,7 @@ def _escaping(function: ir.Function) -> list[ir.Value]:
 
 
 def _handed_out(function: ir.Function) -> Iterator[ir.Value]:
-    """The pointers that go where their origin cannot be followed."""
+    """Yields the pointers that go where their origin cannot be followed."""
     for instruction in function.instructions:
         given: list[ir.Value] = []
         if instruction.opcode in ("store", "ptrtoint", "ret", "insertvalue", "insertelement"):

@@ -35,8 +35,10 @@ EXTRA_PARAMETERS = (ir.I64, ir.I64, ir.I32)
 
 @dataclass(frozen=True)
 class Bounds:
+    """The values that say where a pointer stands in its object."""
+
     offset: ir.Value
-    """From the object's start. Near 2**63 if the object is not known: see `shared.h`."""
+    """The distance from the object's start; near 2**63 if the object is unknown: see `shared.h`."""
     size: ir.Value
     object: ir.Value
     """A number from `Objects`, or -1 for an allocation."""
@@ -47,7 +49,7 @@ class Bounds:
 
 
 def find(builder: ir.Builder, pointer: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """The offset and size that the table of allocations gives for a pointer."""
+    """Builds the offset and size that the table of allocations gives for a pointer."""
     packed = builder.call("__memcheck_find", [builder.convert(pointer, ir.PTR)], _I128)
     return builder.convert(packed, ir.I64), builder.convert(
         builder.binary("lshr", packed, 64), ir.I64
@@ -55,6 +57,8 @@ def find(builder: ir.Builder, pointer: ir.Value) -> tuple[ir.Value, ir.Value]:
 
 
 class Origins:
+    """The provenance of one function's pointers, built as `Bounds` when first asked for."""
+
     def __init__(
         self, function: ir.Function, objects: Objects, passed: dict[ir.Value, Bounds]
     ) -> None:
@@ -83,12 +87,12 @@ class Origins:
         return kernel_arguments(self._function)
 
     def argument_of(self, pointer: ir.Value) -> int | None:
-        """The position in `arguments` of a pointer that comes straight from the host."""
+        """Returns the position in `arguments` of a pointer that comes straight from the host."""
         place = self._loaded_arguments.get(pointer)
         return self.arguments.index(place) if place in self.arguments else None
 
     def is_direct(self, root: ir.Value) -> bool:
-        """Whether a pointer's object is certain, given that the host resolved the arguments."""
+        """Returns whether a root's object is certain, once the host has resolved arguments."""
         return root in self._loaded_arguments or self.extent(root) is not None
 
     def bounds(self, pointer: ir.Value) -> Bounds:
@@ -101,7 +105,7 @@ class Origins:
         return found
 
     def _bounds(self, pointer: ir.Value) -> Bounds:
-        """Without recursion, because a chain of offsets can be thousands long."""
+        """Builds bounds without recursion, because a chain of offsets can be thousands long."""
         pending = [pointer]
         while pending:
             value = pending[-1]
@@ -125,7 +129,7 @@ class Origins:
         return earlier if all(isinstance(each.type, ir.PointerType) for each in earlier) else []
 
     def _pointers_in(self, integer: ir.Value) -> list[ir.Value]:
-        """The one pointer that an integer is made from by moving or masking, if there is one."""
+        """Returns the one pointer that an integer is made from by moving or masking, if any."""
         found, pending, steps = [], [(integer, True)], 0
         while pending and (steps := steps + 1) < 200:
             value, is_added = pending.pop()
@@ -171,7 +175,7 @@ class Origins:
         return first
 
     def extent(self, root: ir.Value) -> tuple[int | None, int] | None:
-        """The size, where it is constant, and alignment of an object that the IR declares."""
+        """Returns the size, if constant, and the alignment of an object that the IR declares."""
         definition, variable = self._function.definition(root), None
         if root.is_global and (variable := self._function.module.variable(root.name)):
             alignment = variable.alignment or 1
@@ -195,7 +199,7 @@ class Origins:
         return self._looked_up(value, definition)
 
     def _looked_up(self, value: ir.Value, definition: ir.Instruction | None) -> Bounds:
-        """For a pointer whose origin the IR does not show."""
+        """Builds the bounds of a pointer whose origin the IR does not show."""
         self.uses_table = True
         builder = self._after(definition)
         if value.type == ir.PointerType(GLOBAL_SPACE):
@@ -253,7 +257,7 @@ class Origins:
     def _among_candidates(
         self, builder: ir.Builder, pointer: ir.Value, candidates: list[ir.Value], found: Bounds
     ) -> Bounds:
-        """The table has no stack slots or shared variables, so those are tried one by one."""
+        """Tries stack slots and shared variables one by one, since the table has none."""
         address, tried = self._address(builder, pointer), []
         for candidate in candidates:
             own = self._bounds(candidate)
@@ -273,7 +277,7 @@ class Origins:
         return found
 
     def simplify(self) -> dict[ir.Value, ir.Value]:
-        """Remove the phis that merge one value with itself; returns what replaced each."""
+        """Removes the phis that merge one value with itself, and returns what replaced each."""
         replaced: dict[ir.Value, ir.Value] = {}
         made = {phi.value: phi for phi in self._made}
         for value, phi in made.items():
@@ -306,7 +310,7 @@ def _chosen(builder: ir.Builder, condition: ir.Value, first: Bounds, second: Bou
 
 
 def _moved(builder: ir.Builder, offset: ir.Value, step: ir.Address) -> ir.Value:
-    """One `add` to `offset`, so that a pointer that a loop moves is seen to have a step."""
+    """Moves `offset` by one `add`, so that a pointer that a loop moves is seen to have a step."""
     distance = ir.Value.integer(ir.I64, step.constant)
     for index, stride in step.terms:
         is_narrow = isinstance(index.type, ir.IntType) and index.type.bits < 64

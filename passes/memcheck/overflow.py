@@ -39,6 +39,8 @@ NO_OVERFLOW = Overflow(*(ir.Value.integer(type, 0) for type in (ir.I1, ir.I1, ir
 
 
 class Overflows:
+    """The 64-bit arithmetic and the tests that find overflow in a module's indices."""
+
     def __init__(
         self,
         context: Context,
@@ -52,7 +54,7 @@ class Overflows:
         self._wanted: dict[Term, Sequence[ir.Value]] = {}
         self._overflows: dict[Term, Overflow] = {}
         self._places: dict[Term, Callable[[ir.Builder, ir.Instruction], ir.Value]] = {}
-        """For a result or an array, where a call or a load of it finds what belongs to it."""
+        """The place where a call of a result, or a load from an array, finds its values."""
         self._sites: dict[tuple[ir.Function, str, int], Site] = {}
         self._unfinished: list[Callable[[], None]] = []
 
@@ -71,7 +73,7 @@ class Overflows:
             finish()
 
     def of(self, builder: ir.Builder, terms: Iterable[Term]) -> Overflow:
-        """The first overflow that went into any of the terms."""
+        """Builds the first overflow that went into any of the terms."""
         found = [self._overflows[each] for each in terms if each.is_tainted]
         return reduce(partial(_first_of, builder), found) if found else NO_OVERFLOW
 
@@ -99,7 +101,7 @@ class Overflows:
         return [builder.binary(term.opcode, *pair) for pair in zip(left, right, strict=True)]
 
     def _taken(self, builder: ir.Builder, user: Term, given: Term) -> Sequence[ir.Value]:
-        """The wanted value of an input, in each of the ways that its user is worked out."""
+        """Builds the wanted value of an input, in each way that its user is worked out."""
         if not given.is_inexact:
             ways = _widened(builder, given.value, user.sign_of(given))
         elif (is_proved := self._proof_of(given)) and is_proved != self._proof_of(user):
@@ -136,7 +138,7 @@ class Overflows:
         return self._objects.number("int" if reading.is_signed else "unsigned", " ".join(listed))
 
     def _site(self, instruction: ir.Instruction | None) -> Site:
-        """One site stands for all the arithmetic on its line."""
+        """Returns the one site that stands for all the arithmetic on a line."""
         assert instruction
         site = self._context.adopt(Site("call", instruction, instruction.opcode))
         file, line = (site.location.file, site.location.line) if site.location else ("", 0)
@@ -150,9 +152,9 @@ class Overflows:
         if term.role == Role.PARAMETER:
             return self._receive(term, types)
         if term.role == Role.RESULT:
-            return self._hand_back(term, types)
+            return self._return_in_slot(term, types)
         if term.role == Role.ARRAY:
-            return self._keep_beside(term, types)
+            return self._shadow_array(term, types)
         source = term.instruction
         assert source and source.block
         if term.role == Role.PHI:
@@ -166,10 +168,10 @@ class Overflows:
         condition = source.operands[0]
         if source.is_call:
             condition = builder.compare("eq", term.value, source.arguments[0])
-        first, second = (self._offered(builder, term, each) for each in term.inputs)
+        first, second = (self._incoming(builder, term, each) for each in term.inputs)
         return list(map(partial(builder.select, condition), first, second))
 
-    def _offered(self, builder: ir.Builder, merging: Term, given: Term) -> list[ir.Value]:
+    def _incoming(self, builder: ir.Builder, merging: Term, given: Term) -> list[ir.Value]:
         wanted = self._taken(builder, merging, given) if merging.is_inexact else []
         return [*wanted, *(self.of(builder, [given]) if merging.is_tainted else ())]
 
@@ -178,21 +180,21 @@ class Overflows:
         offers: dict[ir.Block, list[ir.Value]] = {}  # a switch may lead here by several edges
         for (_, block), given in zip(term.instruction.incoming, term.inputs, strict=True):
             if block not in offers:
-                offers[block] = self._offered(ir.Builder.before(block.terminator), term, given)
+                offers[block] = self._incoming(ir.Builder.before(block.terminator), term, given)
             for phi, value in zip(phis, offers[block], strict=True):
                 phi.add_incoming(value, block)
 
     def _receive(self, term: Term, types: Sequence[ir.Type]) -> list[ir.Value]:
         def send() -> None:
             for call, given in zip(self._calls[term.function], term.inputs, strict=True):
-                for value in self._offered(ir.Builder.before(call), term, given):
+                for value in self._incoming(ir.Builder.before(call), term, given):
                     call.add_argument(value)
 
         self._unfinished.append(send)
         return add_parameters(term.function, types)
 
-    def _hand_back(self, term: Term, types: Sequence[ir.Type]) -> list[ir.Value]:
-        """The function leaves the values in a slot of its caller's."""
+    def _return_in_slot(self, term: Term, types: Sequence[ir.Type]) -> list[ir.Value]:
+        """Makes the function leave the values in a slot of its caller's."""
         (place,) = add_parameters(term.function, [ir.PTR])
         slots = {call: _words(call.function, len(types)) for call in self._calls[term.function]}
         self._places[term] = lambda _, call: slots[call]
@@ -201,13 +203,13 @@ class Overflows:
             for call, slot in slots.items():
                 pass_slot(call, slot)
             for end, given in zip(returns(term.function), term.inputs, strict=True):
-                self._leave(ir.Builder.before(end), term, given, place)
+                self._store_incoming(ir.Builder.before(end), term, given, place)
 
         self._unfinished.append(send)
         return [ir.Value(each, "poison") for each in types]
 
-    def _keep_beside(self, term: Term, types: Sequence[ir.Type]) -> list[ir.Value]:
-        """A second array has the values for each element, and room for one that is outside."""
+    def _shadow_array(self, term: Term, types: Sequence[ir.Type]) -> list[ir.Value]:
+        """Adds a second array, with the values for each element and for one that is outside."""
         array = term.array
         assert array
         count = (array.count + 1) * len(types)
@@ -222,19 +224,21 @@ class Overflows:
                 _clear(ir.Builder.before(clear), slot, count)
             for store, given in zip(array.stores, term.inputs, strict=True):
                 builder = ir.Builder.before(store)
-                self._leave(builder, term, given, place(builder, store))
+                self._store_incoming(builder, term, given, place(builder, store))
 
         self._places[term] = place
         self._unfinished.append(send)
         return [ir.Value(each, "poison") for each in types]
 
-    def _leave(self, builder: ir.Builder, merging: Term, given: Term, place: ir.Value) -> None:
-        for index, value in enumerate(self._offered(builder, merging, given)):
+    def _store_incoming(
+        self, builder: ir.Builder, merging: Term, given: Term, place: ir.Value
+    ) -> None:
+        for index, value in enumerate(self._incoming(builder, merging, given)):
             builder.store(value, builder.offset(place, 8 * index))
 
 
 def _words(function: ir.Function, count: int) -> ir.Value:
-    """A stack slot that starts as zeros, since the code that fills it may be skipped."""
+    """Adds a stack slot that starts as zeros, since the code that fills it may be skipped."""
     builder = ir.Builder.at_start(function.blocks[0])
     slot = builder.alloca(ir.ArrayType(count, ir.I64))
     _clear(builder, slot, count)

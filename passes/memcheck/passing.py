@@ -26,16 +26,19 @@ def rewrite_call(call: ir.Instruction, callee: str, arguments: list[str]) -> Non
     call.metadata = metadata
 
 
-def direct_calls(calls: CallGraph) -> DirectCalls:
-    return {
-        function: own
-        for function, own in calls.calls_to.items()
-        if is_private(function) and function not in calls.address_taken
-    }
+def exposed_functions(module: ir.Module, calls: CallGraph) -> set[ir.Function]:
+    """Returns those that may be called other than by name, as one that is marked `used` may."""
+    listed = (name for variable in module.variables for name in variable.mentioned_symbols())
+    return calls.address_taken | {f for f in map(module.function, listed) if f and not f.is_kernel}
+
+
+def direct_calls(module: ir.Module, calls: CallGraph) -> DirectCalls:
+    exposed = exposed_functions(module, calls)
+    return {f: own for f, own in calls.calls_to.items() if is_private(f) and f not in exposed}
 
 
 def is_private(function: ir.Function) -> bool:
-    """Whether no other module names it, so that it may be given more parameters."""
+    """Returns whether no other module names it, so that it may be given more parameters."""
     return function.linkage == "internal" and not function.is_kernel and not function.type.variadic
 
 
@@ -46,13 +49,13 @@ def add_parameters(function: ir.Function, types: Sequence[ir.Type]) -> list[ir.V
 
 
 def pass_slot(call: ir.Instruction, slot: ir.Value) -> None:
-    """Add an argument that may point into the caller's stack, which a tail call must not have."""
+    """Adds an argument that may point into the caller's stack, which a tail call must not have."""
     call.text = _TAIL.sub(r"\1", call.text, count=1)
     call.add_argument(slot)
 
 
 def add_bounds_parameters(direct: DirectCalls) -> dict[ir.Function, dict[ir.Value, Bounds]]:
-    """A function that is only ever called directly is told the bounds of its pointer parameters."""
+    """Gives each function that is only called directly the bounds of its pointer parameters."""
     passed: dict[ir.Function, dict[ir.Value, Bounds]] = {}
     for function in direct:
         for parameter in function.parameters:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from instrument import Site, ir
-from instrument.analysis import Access, flow_forward, uses_of
+from instrument.analysis import PointerAccess, flow_forward, uses_of
 
 from .objects import Objects
 
@@ -16,11 +16,11 @@ class LateUse(NamedTuple):
     """An access that may reach a stack slot whose lifetime has ended."""
 
     slot: ir.Instruction
-    access: Access
+    access: PointerAccess
 
 
 def late_uses(function: ir.Function) -> list[LateUse]:
-    """The accesses that some path leads to from the end of their variable, and not by its start."""
+    """Returns the accesses that a path leads to from their variable's end, not by its start."""
     bits: dict[ir.Instruction, int] = {}
     markers: dict[ir.Instruction, tuple[int, bool]] = {}
     for each in function.instructions:
@@ -80,7 +80,7 @@ def _track(slot: ir.Instruction) -> ir.Value:
     return flag
 
 
-def _site(access: Access) -> Site:
+def _site(access: PointerAccess) -> Site:
     user = access.instruction
     site = Site("write" if access.is_write else "read", user, user.opcode, space="local")
     if user.is_call:

@@ -15,10 +15,12 @@ from instrument.analysis import thread_register
 _SIGNED_RESULTS = ("sext", "sdiv", "srem", "ashr", "fptosi")
 _UNSIGNED_RESULTS = ("zext", "udiv", "urem", "lshr", "fptoui")
 LEAST_STEP = -(1 << 30)
-"""Of a value whose sign is unknown, the lowest that a sum or product may take it for."""
+"""The lowest number that a sum or product may take a value of unknown sign for."""
 
 
 class Sign(Enum):
+    """The signedness of a value, as far as it is known."""
+
     SIGNED = auto()
     UNSIGNED = auto()
     UNKNOWN = auto()
@@ -54,7 +56,7 @@ def sign_of(function: ir.Function, value: ir.Value) -> Sign:
 
 @functools.lru_cache(16)
 def _declared_types(symbol: str) -> list[str]:
-    """The C++ types of a kernel's parameters, from its mangled name; none if that has none."""
+    """Returns the C++ types of a kernel's parameters, if its mangled name has them."""
     signature, types, depth = demangle(symbol), [], 0
     end = len(signature) - 1
     for index in range(end, -1, -1) if signature.endswith(")") else ():

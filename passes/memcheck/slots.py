@@ -11,21 +11,24 @@ from instrument.analysis import CallGraph, closure
 
 from .objects import Objects
 from .origins import DYNAMIC_SHARED_BYTES, SLOTS, Origins
-from .passing import add_parameters, is_private, pass_slot
+from .passing import add_parameters, exposed_functions, is_private, pass_slot
 
 _SLOT = ir.ArrayType(4, ir.I64)  # `Slot`, in slots.cuh
 _NULL = ir.Value(ir.PTR, "null")
 _GAP = (_NULL, ir.Value.integer(ir.I64, 0), ir.Value.integer(ir.I32, -1))
 
 
-def list_slots(calls: CallGraph, objects: Objects, origins: dict[ir.Function, Origins]) -> None:
+def list_slots(
+    module: ir.Module, calls: CallGraph, objects: Objects, origins: dict[ir.Function, Origins]
+) -> None:
+    exposed = exposed_functions(module, calls)
     # A call through a pointer has one signature, so all that it may reach must take the list.
-    can_all_take_it = all(map(is_private, calls.address_taken))
+    can_all_take_it = all(map(is_private, exposed))
     indirect = [call for call in calls.indirect_calls if can_all_take_it and not _is_variadic(call)]
-    targets = [each for each in origins if can_all_take_it and each in calls.address_taken]
+    targets = [each for each in origins if can_all_take_it and each in exposed]
 
     def takes_list(function: ir.Function) -> bool:
-        return is_private(function) and (can_all_take_it or function not in calls.address_taken)
+        return is_private(function) and (can_all_take_it or function not in exposed)
 
     def calls_with_list(function: ir.Function) -> list[ir.Instruction]:
         return calls.calls_to[function] if takes_list(function) else []
@@ -33,13 +36,13 @@ def list_slots(calls: CallGraph, objects: Objects, origins: dict[ir.Function, Or
     def callers(function: ir.Function) -> list[ir.Function]:
         return [call.function for call in calls_with_list(function)]
 
-    lookers = (function for function, own in origins.items() if own.uses_slots)
-    needy = closure([*lookers, *targets, *(call.function for call in indirect)], callers)
+    searching = (function for function, own in origins.items() if own.uses_slots)
+    listing = closure([*searching, *targets, *(call.function for call in indirect)], callers)
     heads = dict.fromkeys(origins, _NULL)
-    for function in needy:
+    for function in listing:
         given = add_parameters(function, [ir.PTR])[0] if takes_list(function) else None
         heads[function] = _add_own(function, given, objects, origins[function])
-    for call in (*indirect, *(call for function in needy for call in calls_with_list(function))):
+    for call in (*indirect, *(call for function in listing for call in calls_with_list(function))):
         pass_slot(call, heads[call.function])
     for function, head in heads.items():
         for call in function.blocks[0].instructions:

@@ -35,7 +35,7 @@ def _length(string: ir.Value, limit: ir.Value, origins: Origins, builder: ir.Bui
 
 
 def _strings(call: ir.Instruction) -> Iterator[tuple[ir.Value, ir.Value]]:
-    """Each comes with its precision, the most bytes that are read of it."""
+    """Yields each string that a call prints, with the most bytes that are read of it."""
     format = call.arguments[0]
     yield format, _NO_LIMIT
     start = ir.decompose(call.function, format)
@@ -55,7 +55,7 @@ def _strings(call: ir.Instruction) -> Iterator[tuple[ir.Value, ir.Value]]:
 
 
 def _arguments(call: ir.Instruction) -> list[ir.Value]:
-    """clang stores them in a struct, just before the call."""
+    """Returns the variadic arguments, which clang stores in a struct just before the call."""
     stored: dict[int, ir.Value] = {}
     earlier = call.previous
     while earlier and 0 not in stored:

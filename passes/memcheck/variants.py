@@ -63,7 +63,7 @@ def make_variants(
 
 
 def _clone(kernel: ir.Function, name: str) -> ir.Function:
-    """Older IR keeps launch bounds and the like in annotations, and not in attributes."""
+    """Copies a kernel with its annotations, where older IR keeps launch bounds and the like."""
     clone, metadata = kernel.module.clone(kernel, name), kernel.module.metadata
     for annotation in metadata.listed(_ANNOTATIONS):
         if annotation.items[:1] == (str(kernel.value),):

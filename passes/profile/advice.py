@@ -15,6 +15,8 @@ _FEW_LANES = 0.75 * LANES
 
 @dataclass(frozen=True)
 class Advice:
+    """A line's problem, in a few words and in full."""
+
     kind: str
     summary: str
     message: str
@@ -98,7 +100,7 @@ def _average(total: int, count: int) -> str:
 
 
 def _stride(line: Line) -> int | None:
-    """The distance between neighbouring lanes of the worst request, if nearly all agree on it."""
+    """Returns the distance between the worst request's neighbouring lanes, if most agree."""
     pairs = pairwise(sorted(line.sample.items()))
     steps = [(after - before) // (lane - other) for (other, before), (lane, after) in pairs]
     usual = max(steps, key=steps.count, default=None)

@@ -26,6 +26,8 @@ _PURE = (
 
 @dataclass(frozen=True, order=True)
 class Unknown:
+    """A variable of a polynomial: a value that is not looked into."""
+
     name: str
     is_uniform: bool = field(default=False, compare=False)
     """The same in all the lanes that compute it together."""
@@ -47,6 +49,8 @@ Product = tuple[Unknown, ...]
 
 @dataclass(frozen=True)
 class Polynomial:
+    """A sum of products of unknowns, each with an integer factor."""
+
     terms: frozenset[tuple[Product, int]] = frozenset()
 
     @staticmethod
@@ -94,7 +98,7 @@ class Polynomial:
         return pointers[0][0][0] if is_plain else None
 
     def varying_in(self, block: ir.Block) -> Polynomial:
-        """The terms that may differ between lanes."""
+        """Returns the terms that may differ between lanes."""
         return Polynomial(
             frozenset(t for t in self.terms if not all(u.is_uniform_in(block) for u in t[0]))
         )
@@ -214,7 +218,7 @@ class Algebra:
         return sum(terms, Polynomial.number(step.constant))
 
     def _induction(self, phi: ir.Instruction, block: ir.Block) -> Polynomial | None:
-        """Its first value, plus a distance that all the lanes have gone."""
+        """Returns a phi as its first value, plus a distance that all the lanes have gone."""
         loop = self._flow.loop_of(block)
         ends = _first_and_next(phi, loop) if loop and _is_wide(phi.type) else None
         if not loop or not ends:
@@ -236,7 +240,7 @@ class Algebra:
         return self[first] + Polynomial.of([((distance,), 1)])
 
     def _is_uniform_recurrence(self, phi: ir.Instruction, loop: ir.Loop | None) -> bool:
-        """Such as a stride that halves in each round."""
+        """Returns whether a phi is the same in all lanes, as a stride that keeps halving is."""
         pending, seen = [phi], {phi}
         while loop and pending:
             link = pending.pop()
@@ -262,7 +266,7 @@ class Algebra:
 
 
 def _first_and_next(phi: ir.Instruction, loop: ir.Loop) -> tuple[ir.Value, ir.Value] | None:
-    """The values that a phi of the loop's header has at first, and gets in each round."""
+    """Returns the values that a phi of the loop's header has at first, and gets in each round."""
     firsts = {value for value, source in phi.incoming if source not in loop.blocks}
     nexts = {value for value, source in phi.incoming if source in loop.blocks}
     is_simple = phi.block is loop.header and len(firsts) == len(nexts) == 1
@@ -281,7 +285,7 @@ def _unknown(
 
 
 def _placed_alignment(function: ir.Function) -> int:
-    """ptxas lays shared variables end to end, and uses the alignment that results."""
+    """Returns the alignment that shared variables get when ptxas lays them end to end."""
     module = function.module
     variables = filter(None, map(module.variable, function.mentioned_symbols()))
     sizes = [

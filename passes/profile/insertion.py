@@ -9,18 +9,20 @@ from typing import get_args
 from instrument import Context, Site, ir, sites
 
 from .plan import Pattern, Plan, Region, is_serial
-from .requests import Request, is_byte_loop
+from .requests import MemoryRequest, is_byte_loop
 
 SPACES: tuple[str, ...] = get_args(sites.Space)
 _KINDS = ("read", "write", "atomic")
 _RUN_TIME_SPACES = ("global", "shared", "local", "constant")
-_LONER_COUNTERS = 4
+_DYNAMIC_COUNTERS = 4
 _SUMS = ir.ArrayType(5, ir.I64)  # room for the structs of device.cu
 _STEP = ir.ArrayType(4, ir.I32)
 _UNMEASURED = -1
 
 
 class Insertion:
+    """The insertion of one function's plan."""
+
     def __init__(self, plan: Plan, context: Context) -> None:
         self._plan, self._context = plan, context
         self._start = ir.Builder.at_start(plan.function.blocks[0])
@@ -28,15 +30,15 @@ class Insertion:
         self._numbers: dict[tuple[object, ...], int] = {}
 
     def run(self, endings: Sequence[ir.Instruction]) -> None:
-        """A thread may not come back from any of `endings`."""
+        """Inserts all the calls. A thread may not come back from any of `endings`."""
         plan = self._plan
         if plan.regions:
             _call(self._start, "begin", self._sums)
         for index, region in enumerate(plan.regions):
             self._region(region, index)
             self._list(region)
-        for site, request in plan.loners:
-            self._loner(site, request)
+        for site, request in plan.dynamic_accesses:
+            self._measure_dynamically(site, request)
         kinds = sum(
             _KINDS.index(kind) << 2 * lane for (_, kind), lane in plan.traffic_lanes.items()
         )
@@ -87,7 +89,7 @@ class Insertion:
     def _measure(
         self, builder: ir.Builder, region: Region, patterns: Iterable[Pattern], step: ir.Value
     ) -> None:
-        """Patterns with the same distances between lanes share one test for being dense."""
+        """Measures patterns. Those with the same lane distances share one test for density."""
         families = defaultdict[object, list[Pattern]](list)
         for pattern in patterns:
             families[pattern.lanes, pattern.first.size, pattern.is_uniform].append(pattern)
@@ -114,12 +116,12 @@ class Insertion:
         description = _describe(first.site, first.site.space, first.size, copies, pattern)
         return builder.offset(first.address, first.offset), description
 
-    def _loner(self, site: Site, request: Request | None) -> None:
+    def _measure_dynamically(self, site: Site, request: MemoryRequest | None) -> None:
         spaces = _RUN_TIME_SPACES if site.space == "generic" else (site.space,)
-        first = self._plan.take_counters(_LONER_COUNTERS * len(spaces))
+        first = self._plan.take_counters(_DYNAMIC_COUNTERS * len(spaces))
         size = request.size if request else int(is_byte_loop(site))
         for index, space in enumerate(spaces):
-            counter = first + _LONER_COUNTERS * index
+            counter = first + _DYNAMIC_COUNTERS * index
             self._add_row(site, _describe(site, space, size), counter, counter + 2)
 
         with site.when_active() as builder:
@@ -139,7 +141,7 @@ class Insertion:
         if region.branch:
             self._context.data["branches"].append([self._number(region.branch), region.counter])
 
-    def _tally(self, requests: Sequence[Request]) -> Iterator[tuple[Request, int]]:
+    def _tally(self, requests: Sequence[MemoryRequest]) -> Iterator[tuple[MemoryRequest, int]]:
         keys = [(self._number(each.site), each.size) for each in requests]
         examples = dict(zip(keys, requests, strict=True))
         return ((examples[key], copies) for key, copies in Counter(keys).items())
@@ -148,7 +150,7 @@ class Insertion:
         self._context.data["requests"].append([self._number(site), description, region, pattern])
 
     def _number(self, site: Site) -> int:
-        """The copies that unrolling made share one entry in the site table."""
+        """Returns a site's number, which the copies that unrolling made share."""
         key = site.kind, site.space, site.operation, site.stack
         if key not in self._numbers:
             self._numbers[key] = self._context.site_number(site, self._start).as_int or 0
@@ -164,7 +166,7 @@ def _diverges(builder: ir.Builder, branch: Site, lanes: ir.Value | int) -> ir.Va
 def _describe(
     site: Site, space: str, size: int, copies: int = 1, pattern: Pattern | None = None
 ) -> int:
-    """What `Shape` unpacks, in protocol.h."""
+    """Returns the bits that `Shape` unpacks, in protocol.h."""
     return (
         size
         | SPACES.index(space) << 6
@@ -188,7 +190,7 @@ def _holds(builder: ir.Builder, name: str, *arguments: ir.Value | int) -> ir.Val
 
 
 def _either(builder: ir.Builder, condition: ir.Value) -> tuple[ir.Builder, ir.Builder]:
-    """Builders for the two arms of an `if`, of which the first is the likely one."""
+    """Returns builders for the two arms of an `if`, of which the first is the likely one."""
     head = builder.block
     with builder.when(condition, likely=True) as then:
         return then, ir.Builder.on_edge(head, builder.block)

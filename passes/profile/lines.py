@@ -36,6 +36,8 @@ class Line:
 
 
 class Lines:
+    """The totals of all the lines in a run."""
+
     def __init__(self, costs: Iterable[Any], branches: Iterable[Any]) -> None:
         self._lines: dict[tuple[object, ...], Line] = {}
         for record in costs:
@@ -51,7 +53,7 @@ class Lines:
             line.ideal += record.executions
 
     def add_samples(self, records: Iterable[Any]) -> None:
-        """Those of one process."""
+        """Adds the sampled requests of one process."""
         for _, group in groupby(records, lambda record: record.sample):
             lanes = list(group)
             first, line = lanes[0], self._line(_as_requested(lanes[0]))
@@ -69,7 +71,10 @@ class Lines:
 
 
 def _near(address: int, other: int) -> int:
-    """Only the low halves of addresses are kept, and a request may cross a multiple of 4 GiB."""
+    """Returns the address with these low bits that is nearest to `other`.
+
+    Only the low halves of addresses are kept, and a request may cross a multiple of 4 GiB.
+    """
     return other + (address - other + (1 << 31)) % (1 << 32) - (1 << 31)
 
 

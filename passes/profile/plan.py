@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from instrument import Site, ir
 
 from .algebra import Algebra, Polynomial, Unknown
-from .requests import Request, Selection, is_byte_loop
+from .requests import MemoryRequest, Selection, is_byte_loop
 
 LANES = 32
 BANKS = 2  # of `Sums`, in device.cu
@@ -28,16 +28,18 @@ _MEASURED = ("global", "shared")
 
 @dataclass(eq=False)
 class Pattern:
-    requests: list[Request]
+    """The requests of a region that must cost the same."""
+
+    requests: list[MemoryRequest]
     lanes: Polynomial
     """The part of the address that differs between lanes."""
     traffic_lane: int | None = None
-    """For global memory, the lane that adds up the traffic through its base pointer."""
+    """The lane that adds up the traffic through its base pointer, if that is to global memory."""
     is_remembered: bool = False
     counter: int = 0
 
     @property
-    def first(self) -> Request:
+    def first(self) -> MemoryRequest:
         return self.requests[0]
 
     @property
@@ -54,7 +56,7 @@ class Pattern:
 
     @property
     def period(self) -> int:
-        """Moving every lane's address by a multiple of this leaves the cost as it is."""
+        """The distance by which every lane's address can move and leave the cost as it is."""
         return SECTOR if not self.is_shared else _WORD if self.first.size < _WORD else 1
 
 
@@ -65,15 +67,15 @@ class Region:
     end: ir.Instruction
     loop: ir.Loop | None
     patterns: list[Pattern] = field(default_factory=list)
-    unmeasured: list[Request] = field(default_factory=list)
+    unmeasured: list[MemoryRequest] = field(default_factory=list)
     branch: Site | None = None
     loop_entries: list[ir.Instruction] = field(default_factory=list)
-    """Where remembered costs go out of date."""
-    drifts: list[Request] = field(default_factory=list)
-    """They also go out of date when the low bits of these addresses change."""
+    """The branches at which remembered costs go out of date."""
+    drifts: list[MemoryRequest] = field(default_factory=list)
+    """The requests whose low address bits must stay the same for remembered costs to hold."""
     counter: int = 0
     bank: int | None = None
-    """Without a bank, its counts go to memory at once."""
+    """The bank of its counters. With none, its counts go to memory at once."""
     lane: int = 0
 
     @property
@@ -82,6 +84,8 @@ class Region:
 
 
 class Plan:
+    """The regions and counters of one function."""
+
     def __init__(
         self,
         function: ir.Function,
@@ -91,7 +95,7 @@ class Plan:
     ) -> None:
         self.function = function
         self.regions: list[Region] = []
-        self.loners: list[tuple[Site, Request | None]] = []
+        self.dynamic_accesses: list[tuple[Site, MemoryRequest | None]] = []
         """Accesses whose lanes, space or size show only at run time."""
         self.bank_counters: list[int] = []
         self.traffic_lanes: dict[tuple[Unknown, str], int] = {}
@@ -100,8 +104,9 @@ class Plan:
         flow = self._flow = ir.ControlFlow(function)
         by_block: dict[ir.Block, list[Site]] = {block: [] for block in flow.order}
         for site in sites:
-            if site.instruction.block in by_block and site.kind not in ("block", "entry"):
-                by_block[site.instruction.block] += [site] * (site.space != "param")
+            is_counted = site.kind not in ("block", "entry") and site.space != "param"
+            if is_counted and site.instruction.block in by_block:
+                by_block[site.instruction.block].append(site)
         self.addresses = {
             site: site.address(site.before())
             for own in by_block.values()
@@ -122,13 +127,13 @@ class Plan:
         self._number_counters()
 
     def take_counters(self, count: int) -> int:
-        """Each run starts a sector, so that a warp's update touches few."""
+        """Reserves a run of counters that starts a sector, so that a warp touches few."""
         first = self.next_counter
         self.next_counter += -(-count // 4) * 4
         return first
 
     def _plan_block(self, block: ir.Block, sites: Sequence[Site]) -> None:
-        requests = defaultdict[Site, list[Request]](list)
+        requests = defaultdict[Site, list[MemoryRequest]](list)
         for request in self._selection.requests(sites):
             requests[request.site].append(request)
         region = Region(block.terminator, self._flow.loop_of(block))
@@ -148,9 +153,9 @@ class Plan:
                 if self._algebra[site.instruction.operands[0]].varying_in(block).terms:
                     region.branch = site
             elif site.address and (is_byte_loop(site) or site.transfer == "bulk"):
-                self.loners.append((site, None))
+                self.dynamic_accesses.append((site, None))
             elif site.predicate or site.space == "generic":
-                self.loners += ((site, request) for request in requests[site])
+                self.dynamic_accesses += ((site, request) for request in requests[site])
             else:
                 for request in requests[site]:
                     if not self._add(region, request, block):
@@ -158,13 +163,13 @@ class Plan:
                         self._add(region, request, block)
         close(block.terminator)
 
-    def _add(self, region: Region, request: Request, block: ir.Block) -> bool:
+    def _add(self, region: Region, request: MemoryRequest, block: ir.Block) -> bool:
         if request.site.space not in _MEASURED:
             region.unmeasured.append(request)
             return True
         new = Pattern([request], request.form.varying_in(block))
         for pattern in region.patterns:
-            if _likeness(pattern) == _likeness(new):
+            if _cost_key(pattern) == _cost_key(new):
                 pattern.requests.append(request)
                 return True
         if len(region.patterns) == _MOST_PATTERNS:
@@ -179,7 +184,7 @@ class Plan:
         return True
 
     def _remember_costs(self, region: Region) -> None:
-        """A loop that moves all its lanes alike is measured in its first round."""
+        """Lets a loop that moves all its lanes alike be measured only in its first round."""
         loop = region.loop
         assert loop
         steady = [
@@ -189,7 +194,7 @@ class Plan:
         ]
         while loop.parent and all(_is_steady(each, loop.parent) for each in steady):
             loop = loop.parent
-        drifts: dict[Polynomial, Request] = {}
+        drifts: dict[Polynomial, MemoryRequest] = {}
         for pattern in steady:
             drift = pattern.first.form.changing_in(loop).modulo(pattern.period)
             if drift.terms and len(drifts) < _MOST_DRIFTS:
@@ -222,13 +227,13 @@ class Plan:
 
 
 def is_serial(site: Site) -> bool:
-    """Whether lanes take turns at one shared word. Increments are counted in one step."""
+    """Returns whether lanes take turns at one shared word. Increments take only one step."""
     adds = site.update == "add" and site.instruction.opcode == "atomicrmw"
     is_increment = adds and site.instruction.operands[1].as_int == 1
     return site.kind == "atomic" and not (is_increment and site.size == _WORD)
 
 
-def _likeness(pattern: Pattern) -> tuple[object, ...]:
+def _cost_key(pattern: Pattern) -> tuple[object, ...]:
     first, site = pattern.first, pattern.first.site
     place = pattern.lanes, first.form.modulo(pattern.period), first.form.base
     return site.space, site.kind, is_serial(site), first.size, *place

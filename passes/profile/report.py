@@ -80,7 +80,7 @@ def kernels(lines: Sequence[Line]) -> Iterator[Table]:
 
 
 def allocations(processes: Sequence[tuple[int, Sequence[Any], Sequence[Any]]]) -> Iterator[Table]:
-    """Each process has its id, and its records of traffic and of variables' names."""
+    """Yields the table of traffic, from each process's id, traffic and variables' names."""
     rows: list[list[Any]] = []
     for pid, traffic, names in processes:
         letters = {(each.row, each.position): each.letters for each in names}

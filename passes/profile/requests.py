@@ -1,4 +1,4 @@
-"""From accesses in the IR to the instructions that a GPU runs, which may be fewer or more."""
+"""Turns accesses in the IR into the instructions that a GPU runs, which may be fewer or more."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _PLAIN = ("load", "store")
 
 
 @dataclass(frozen=True)
-class Request:
+class MemoryRequest:
     """One instruction's access, `offset` bytes past its site's address."""
 
     site: Site
@@ -39,7 +39,7 @@ def is_byte_loop(site: Site) -> bool:
 
 
 class Selection:
-    """Follows LLVM's load-store vectoriser and ptxas through the accesses of one basic block."""
+    """A model of how LLVM's load-store vectoriser and ptxas merge one block's accesses."""
 
     def __init__(
         self, function: ir.Function, algebra: Algebra, addresses: Mapping[Site, ir.Value]
@@ -47,8 +47,8 @@ class Selection:
         self._algebra, self._addresses = algebra, addresses
         self._restricted = {p.reference for p in function.parameters if "noalias" in p.attributes}
 
-    def requests(self, sites: Sequence[Site]) -> list[Request]:
-        """`sites` are in order. Nothing moves across one that is not a plain access."""
+    def requests(self, sites: Sequence[Site]) -> list[MemoryRequest]:
+        """Returns the requests of sites in order. None moves past what is not a plain access."""
         chains: list[_Chain] = []
         open_chains: list[_Chain] = []
         for site in sites:
@@ -60,13 +60,14 @@ class Selection:
                 open_chains = [each for each in open_chains if self._stays_open(each, piece)]
                 if not own:
                     chains.append(own := _Chain())
-                    open_chains += [own] * piece.may_merge
+                    if piece.may_merge:
+                        open_chains.append(own)
                 own.members.append(piece)
             if site.ordering != "plain":
                 open_chains = []
         return [request for chain in chains for request in _merge(chain.members)]
 
-    def _pieces(self, site: Site, neighbours: Sequence[Site]) -> Iterator[Request]:
+    def _pieces(self, site: Site, neighbours: Sequence[Site]) -> Iterator[MemoryRequest]:
         address, is_plain = self._addresses[site], site.instruction.opcode in _PLAIN
         ends = [site] if is_plain else [s for s in neighbours if s.instruction is site.instruction]
         # An asynchronous copy may read less than it writes, but it asks for as much.
@@ -86,10 +87,12 @@ class Selection:
             if site.space == "shared":
                 alignment = max(alignment, form.alignment)
             is_whole = size == whole or site.space == "shared"
-            yield Request(site, address, offset, size, alignment, form, may_merge and is_whole)
+            yield MemoryRequest(
+                site, address, offset, size, alignment, form, may_merge and is_whole
+            )
             offset += size
 
-    def _may_join(self, chain: _Chain, piece: Request) -> bool:
+    def _may_join(self, chain: _Chain, piece: MemoryRequest) -> bool:
         first = chain.members[0]
         return (
             piece.may_merge
@@ -99,15 +102,18 @@ class Selection:
             and not any(self._may_overlap(piece, write) for write in chain.writes_passed)
         )
 
-    def _stays_open(self, chain: _Chain, piece: Request) -> bool:
-        """A merged read takes the place of the first, and a merged write that of the last."""
+    def _stays_open(self, chain: _Chain, piece: MemoryRequest) -> bool:
+        """Returns whether a chain can still grow after a piece.
+
+        A merged read takes the place of the first, and a merged write that of the last.
+        """
         if chain.members[0].site.kind == "write":
             return not any(self._may_overlap(piece, each) for each in chain.members)
         if piece.site.kind != "read":
             chain.writes_passed.append(piece)
         return True
 
-    def _may_overlap(self, one: Request, other: Request) -> bool:
+    def _may_overlap(self, one: MemoryRequest, other: MemoryRequest) -> bool:
         spaces = {one.site.space, other.site.space}
         if len(spaces) > 1 and "generic" not in spaces:
             return False
@@ -120,11 +126,11 @@ class Selection:
 
 @dataclass
 class _Chain:
-    members: list[Request] = field(default_factory=list)
-    writes_passed: list[Request] = field(default_factory=list)
+    members: list[MemoryRequest] = field(default_factory=list)
+    writes_passed: list[MemoryRequest] = field(default_factory=list)
 
 
-def _merge(members: Sequence[Request]) -> Iterator[Request]:
+def _merge(members: Sequence[MemoryRequest]) -> Iterator[MemoryRequest]:
     pending = sorted(members, key=lambda each: each.start)
     while pending:
         first, width = pending[0], WIDEST
@@ -137,8 +143,8 @@ def _merge(members: Sequence[Request]) -> Iterator[Request]:
         pending = [each for each in pending[1:] if each.start + each.size > first.start + width]
 
 
-def _fills(pending: Sequence[Request], width: int) -> bool:
-    """A read may also fetch one element in four that it does not need."""
+def _fills(pending: Sequence[MemoryRequest], width: int) -> bool:
+    """Returns whether the requests fill a width. A read may fetch one needless element in four."""
     first = pending[0]
     inside = sum(each.size for each in pending if each.start + each.size <= first.start + width)
     return inside >= width or (first.site.kind == "read" and 4 * inside >= 3 * width)

@@ -18,7 +18,7 @@ _ATOMIC_SIZES_SHIFT = 5
 
 
 class Uses(IntFlag):
-    """How some memory is used. layout.h has the same."""
+    """The ways in which some memory is used. layout.h has the same."""
 
     READ = 1
     WRITE = 2
@@ -29,7 +29,7 @@ class Uses(IntFlag):
 
 
 class Detail(IntFlag):
-    """What `Detail` in thread.h reads. The lowest five bits are the root."""
+    """The flags that `Detail` in thread.h reads. The lowest five bits are the root."""
 
     GENERIC = 1 << 5
     WRITES = 1 << 6
@@ -49,7 +49,7 @@ class Detail(IntFlag):
 
 
 def ordering_of(site: Site) -> Detail:
-    """The order and scope of a fence, a barrier or an access."""
+    """Returns the order and scope of a fence, a barrier or an access."""
     both = ("acq_rel", "seq_cst")
     return _joined(
         (Detail.ACQUIRES, site.ordering in ("acquire", *both) and site.kind != "write"),
@@ -72,6 +72,8 @@ def can_race(site: Site) -> bool:
 
 @dataclass(eq=False)
 class Access:
+    """An access that can race, with what racecheck has found out about it."""
+
     site: Site
     is_flag: bool
     """A volatile write, or a strong read whose value the thread acts on."""
@@ -157,10 +159,10 @@ class Access:
         return root | int(flags | ordering_of(site))
 
     def mark(self, number: int) -> int:
-        """The kind, the site's number and an atomic's traits, as they stand in a `Stamp`."""
-        kind, traits = 4 * self.is_flag, 0
+        """Returns the kind, site number and an atomic's traits, as they stand in a `Stamp`."""
+        kind, traits = (4 if self.is_flag else 0), 0
         if self.is_atomic:
-            kind |= (self.site.kind != "read") | 2 * bool(self.uses & Uses.NARROW)
+            kind |= (self.site.kind != "read") | (2 if self.uses & Uses.NARROW else 0)
             traits = self.atomic_size << 1 | (self.site.scope == "block")
         return kind << _KIND_SHIFT | int(f"{number:0{_KIND_SHIFT}b}"[::-1], 2) | traits
 
@@ -174,7 +176,7 @@ class Access:
 
 
 def conflict(first: Uses, second: Uses) -> bool:
-    """Whether two threads of one block need an order between such accesses."""
+    """Returns whether two threads of one block need an order between such accesses."""
     mixes_sizes = ((first | second) & Uses.ATOMIC_SIZES).bit_count() > 1
     return any(
         (one & Uses.WRITE and other)

@@ -13,7 +13,7 @@ from .program import is_cluster_barrier
 
 
 def signals(site: Site) -> bool:
-    """Whether it arrives, or is a copy that completes an `mbarrier` once it is done."""
+    """Returns whether it arrives, or is a copy that completes an `mbarrier` once it is done."""
     arrives = site.role in ("sync", "arrive", "complete") and not site.is_block_barrier
     return arrives or _is_copy(site)
 
@@ -27,7 +27,7 @@ def _is_copy(site: Site) -> bool:
 
 
 def detail_of(site: Site) -> Detail:
-    """Its order and scope.
+    """Returns its order and scope.
 
     Programs arrive at another block's `mbarrier`, and wait for such arrivals, with the default
     scope of a block, which GPUs honour.

@@ -34,7 +34,7 @@ class Flags:
         self.roots = Roots(function)
 
     def is_flag(self, site: Site) -> bool:
-        """Whether it is a volatile write, or a strong read whose value the thread acts on."""
+        """Returns whether it is a volatile write, or a strong read that the thread acts on."""
         if site.ordering == "plain" or site.kind == "write" or site.scope == "thread":
             return site.ordering == "volatile"
         if site.kind == "atomic":
@@ -68,7 +68,7 @@ class Flags:
         }
 
     def _is_tested_once(self, read: Site) -> bool:
-        """Whether a branch on it takes up a release, or spares the thread an update of the word."""
+        """Returns whether a branch on it acquires, or spares the thread an update of the word."""
         reachable = set(self._flow.order)
         branches = [
             each.block
@@ -121,7 +121,7 @@ def _is_shared_write(site: Site) -> bool:
 
 
 def _updates(site: Site, read: Site, roots: Roots) -> bool:
-    """Whether it is an atomic on the memory that was read, or a volatile write of the very word."""
+    """Returns whether it is an atomic on the memory read, or a volatile write of that word."""
     if site.kind == "atomic":
         return roots.may_alias(site, read)
     if (site.instruction.opcode, read.instruction.opcode) != ("store", "load"):
@@ -131,7 +131,7 @@ def _updates(site: Site, read: Site, roots: Roots) -> bool:
 
 
 def _are_equal(function: ir.Function, first: ir.Value, second: ir.Value, depth: int = 8) -> bool:
-    """Whether both are computed in the same way, since nothing has merged repeated code yet."""
+    """Returns whether both are computed alike, since nothing has merged repeated code yet."""
     one, other = function.definition(first), function.definition(second)
     if first == second or not (one and other and depth) or one.opcode == "phi":
         return first == second

@@ -22,7 +22,7 @@ _MOST_INLINED_WRITES = 6
 
 
 class Needs(IntFlag):
-    """What `Needs` in thread.h reads."""
+    """The flags that `Needs` in thread.h reads."""
 
     CLOCKS = 1
     LEASE = 2
@@ -45,7 +45,7 @@ def uses_clusters(sites: Iterable[Site]) -> bool:
 
 
 @dataclass
-class Code:
+class FunctionPlan:
     """A function, and what racecheck does in it."""
 
     function: ir.Function
@@ -68,7 +68,7 @@ class Code:
         )
 
 
-def unsupported_in(codes: Sequence[Code]) -> str | None:
+def unsupported_in(codes: Sequence[FunctionPlan]) -> str | None:
     for code in codes:
         if any(is_warp_barrier(site) and not site.value for site in code.sites):
             return "has a warp barrier whose mask cannot be read"
@@ -80,8 +80,8 @@ def launches(symbols: Iterable[str]) -> bool:
     return any(name.startswith("__cudaCDP2Launch") for name in symbols)
 
 
-def plan_kernel(kernel: Code, callees: Sequence[Code]) -> dict[str, Any]:
-    """Also narrows `kernel.checked`, and sets its needs."""
+def plan_kernel(kernel: FunctionPlan, callees: Sequence[FunctionPlan]) -> dict[str, Any]:
+    """Returns a kernel's plan for the host, narrows `kernel.checked`, and sets its needs."""
     module, codes = kernel.function.module, [kernel, *callees]
     sites = [site for code in codes for site in code.sites]
     mentioned = (
@@ -130,7 +130,7 @@ def plan_kernel(kernel: Code, callees: Sequence[Code]) -> dict[str, Any]:
     }
 
 
-def _drop_separated(kernel: Code) -> bool:
+def _drop_separated(kernel: FunctionPlan) -> bool:
     """Returns whether that relied on all threads meeting at the same barriers."""
     shared = [each for each in kernel.checked if each.site.space != "global"]
     if not shared:
@@ -170,7 +170,7 @@ def _group_by_root(accesses: Sequence[Access]) -> dict[Argument | None, list[Acc
 
 
 def _summary(accesses: Iterable[Access]) -> list[int]:
-    """How some memory is used, and the logarithm of its granule."""
+    """Returns how some memory is used, and the logarithm of its granule."""
     listed = list(accesses)
     uses = reduce(or_, (each.uses for each in listed), Uses(0))
     return [int(uses), min((each.shift for each in listed), default=COARSEST_SHIFT)]

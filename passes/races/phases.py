@@ -19,6 +19,8 @@ _MOST_BARRIERS = 200
 
 
 class Phases:
+    """The phases that each site of a kernel may run in."""
+
     def __init__(self, kernel: ir.Function, sites: Sequence[Site]) -> None:
         barriers = [site for site in sites if site.is_block_barrier and not site.predicate]
         self.numbers = {site: number for number, site in enumerate(barriers, _START + 1)}
@@ -29,11 +31,11 @@ class Phases:
         is_regular = len(barriers) == sum(site.is_block_barrier for site in sites)
         if not is_regular or len(barriers) > _MOST_BARRIERS:
             self.numbers = {}
-        self._spread()
+        self._propagate()
         while self._merge_alternatives():
-            self._spread()
+            self._propagate()
 
-    def _spread(self) -> None:
+    def _propagate(self) -> None:
         by_block: dict[ir.Block | None, list[Site]] = defaultdict(list)
         for site in self._sites:
             by_block[site.instruction.block].append(site)
@@ -67,7 +69,7 @@ class Phases:
         return False
 
     def at_risk(self, accesses: Sequence[Access]) -> list[Access]:
-        """Those of a kernel's shared accesses that share a phase with one that conflicts."""
+        """Returns the shared accesses that share a phase with one that conflicts."""
         uses: dict[int, dict[object, Uses]] = defaultdict(lambda: defaultdict(lambda: Uses(0)))
         for access in accesses:
             for start in self._starts.get(access.site, ()):
@@ -82,7 +84,7 @@ class Phases:
 
 
 def _memory_of(access: Access) -> object:
-    """None if it may be any. All `extern` arrays start at the same place."""
+    """Returns a key for its variable, or None for any. All `extern` arrays are one."""
     if not isinstance(access.root, ir.Variable):
         return None
     return "dynamic" if access.root.is_declaration else access.root

@@ -15,6 +15,8 @@ _CASTS = ("trunc", "zext", "sext")
 
 
 class PollingLoop:
+    """A loop that may be waiting for another thread."""
+
     def __init__(
         self,
         flow: ir.ControlFlow,
@@ -28,9 +30,9 @@ class PollingLoop:
         self._is_counted = False
 
     def polls_among(self, reads: Sequence[Site]) -> list[Site]:
-        """Those that it polls, and any before it that give it the first value to test."""
-        steering = self._steering()
-        reads = [read for read in reads if read.instruction in steering]
+        """Returns the reads that it polls, and earlier ones that give it its first value."""
+        exit_inputs = self._exit_inputs()
+        reads = [read for read in reads if read.instruction in exit_inputs]
         polls = [read for read in reads if self._holds(read.instruction) and self._repeats(read)]
         before = (read for read in reads if not self._holds(read.instruction))
         return polls + [
@@ -48,10 +50,12 @@ class PollingLoop:
             return False
         assert read.instruction.block
         is_nested = self._flow.loop_of(read.instruction.block) is not self._loop
-        return read.instruction not in self._advancing and not (is_nested and self._is_counted)
+        return read.instruction not in self._induction_values and not (
+            is_nested and self._is_counted
+        )
 
     @cached_property
-    def _advancing(self) -> dict[ir.Instruction, None]:
+    def _induction_values(self) -> dict[ir.Instruction, None]:
         """The variables that step in every round, and what is computed from them."""
 
         def computed_from(source: ir.Instruction) -> Iterator[ir.Instruction]:
@@ -72,15 +76,15 @@ class PollingLoop:
             each and each.opcode in _STEPS and phi in map(uncast, each.operands) for each in updates
         )
 
-    def _steering(self) -> dict[ir.Instruction, None]:
-        """What decides whether it goes round again, apart from a bound on the rounds."""
+    def _exit_inputs(self) -> dict[ir.Instruction, None]:
+        """Returns what decides whether it goes round again, apart from a bound on the rounds."""
         blocks = self._loop.blocks
         exits = (block for block in blocks if not blocks.issuperset(block.successors))
         branches = (branch for block in exits for branch in self._leading_to(block, None))
         return closure(branches, self._inputs)
 
     def _leading_to(self, block: ir.Block, top: ir.Block | None) -> Iterator[ir.Instruction]:
-        """The branch that ends a block, and those from `top` on that may pass the block by."""
+        """Yields the branch that ends a block, and those from `top` on that may pass it by."""
         yield block.terminator
         for above in self._flow.dominators(block) if block is not top else ():
             if above not in self._loop.blocks:
@@ -92,7 +96,7 @@ class PollingLoop:
                 return
 
     def _inputs(self, user: ir.Instruction) -> Iterator[ir.Instruction]:
-        if user.opcode == "icmp" and user in self._advancing:
+        if user.opcode == "icmp" and user in self._induction_values:
             self._is_counted = True
         elif user.opcode == "load":
             yield from self._stores_for(user)
@@ -107,7 +111,10 @@ class PollingLoop:
             yield from self._leading_to(user.block, None)
 
     def _stores_for(self, load: ir.Instruction) -> Iterator[ir.Instruction]:
-        """One thread may poll for its block, and pass on what it saw through a variable."""
+        """Yields the loop's stores that a load may read.
+
+        One thread may poll for its block, and pass on what it saw through a variable.
+        """
         if not self._holds(load):
             return
         base = ir.decompose(self._function, load.operands[0]).base

@@ -24,13 +24,13 @@ def is_cluster_barrier(site: Site) -> bool:
 
 
 def is_fence(site: Site) -> bool:
-    """Whether it is a fence that orders ordinary accesses for other threads."""
+    """Returns whether it is a fence that orders ordinary accesses for other threads."""
     return site.kind == "fence" and site.scope not in ("none", "thread") and not site.barrier
 
 
 @contextmanager
 def around(site: Site) -> Iterator[tuple[ir.Builder, ir.Builder]]:
-    """Builders before and after a site, whose code runs only in the threads that execute it."""
+    """Gives builders before and after a site, for only the threads that execute it."""
     if not site.predicate:
         yield site.before(), site.after()
         return

@@ -14,7 +14,7 @@ from ..undefined import drop_assumptions
 from . import barriers, kernels
 from .accesses import Access, Detail, can_race, ordering_of
 from .flags import Flags
-from .kernels import Code, Needs
+from .kernels import FunctionPlan, Needs
 from .program import (
     around,
     i32,
@@ -48,7 +48,7 @@ class Racecheck(Tool):
     def run(self, module: ir.Module, context: Context) -> None:
         context.require_all_accesses()
         sites = sites_by_function(module, context.sites)
-        codes = {function: self._study(function, own) for function, own in sites.items()}
+        codes = {function: self._plan_function(function, own) for function, own in sites.items()}
         functions = [
             code for code in codes.values() if not code.function.is_kernel and code.matters
         ]
@@ -85,14 +85,16 @@ class Racecheck(Tool):
             context.inside_guards(partial(_insert, context, functions, instrumented))
             context.defer(partial(drop_assumptions, module))
 
-    def _study(self, function: ir.Function, sites: list[Site]) -> Code:
+    def _plan_function(self, function: ir.Function, sites: list[Site]) -> FunctionPlan:
         flags = Flags(function, sites)
         accesses = [Access.of(site, flags) for site in sites if can_race(site)]
-        return Code(function, sites, accesses, [a for a in accesses if self.selects(a.site)])
+        return FunctionPlan(
+            function, sites, accesses, [a for a in accesses if self.selects(a.site)]
+        )
 
 
-def _identify_barriers(codes: list[Code]) -> None:
-    """If one of a kernel's cannot be told from the others, then all count as one."""
+def _identify_barriers(codes: list[FunctionPlan]) -> None:
+    """Tells barriers apart. If one of a kernel's cannot be, then all count as one."""
     unknown, is_shared = set(), False
     for code in codes:
         for site in code.sites:
@@ -105,7 +107,7 @@ def _identify_barriers(codes: list[Code]) -> None:
 
 
 def _describe(access: Access) -> list[object]:
-    """Its site, what it does, and the variable if that is known."""
+    """Returns its site, what it does, and the variable if that is known."""
     variable, name = access.root, ""
     if isinstance(variable, ir.Variable):
         is_shared = variable.address_space == SHARED_SPACE
@@ -114,7 +116,9 @@ def _describe(access: Access) -> list[object]:
     return [access.site.index, access.description, name]
 
 
-def _insert(context: Context, functions: list[Code], instrumented: list[Code]) -> None:
+def _insert(
+    context: Context, functions: list[FunctionPlan], instrumented: list[FunctionPlan]
+) -> None:
     _identify_barriers([*functions, *instrumented])
     count = 0
     for code in functions:
@@ -138,7 +142,7 @@ def _insert(context: Context, functions: list[Code], instrumented: list[Code]) -
 class _Calls:
     """Puts racecheck's calls into one function."""
 
-    def __init__(self, code: Code, thread: ir.Value) -> None:
+    def __init__(self, code: FunctionPlan, thread: ir.Value) -> None:
         self._code, self._thread, self._needs = code, thread, i32(code.needs)
         self._tracks_releases = bool(code.needs & (Needs.RELEASES | Needs.CALLS))
 
@@ -219,7 +223,7 @@ class _Calls:
 
 
 def _words(builder: ir.Builder, value: ir.Value) -> tuple[ir.Value, ir.Value] | None:
-    """A value's first 16 bytes, unless it is an aggregate or a vector of pointers."""
+    """Builds a value's first 16 bytes, unless it is an aggregate or a vector of pointers."""
     type = builder.module.layout.resolve(value.type)
     has_pointers = isinstance(type, ir.VectorType) and isinstance(type.element, ir.PointerType)
     if has_pointers or isinstance(type, ir.StructType | ir.ArrayType):

@@ -10,7 +10,7 @@ _WORK = ("write", "atomic", "barrier", "warp", "call")
 
 
 def early_returns(kernel: ir.Function, sites: Sequence[Site]) -> Iterator[ir.Block]:
-    """The blocks that start a way out of their own, on which no barrier lies."""
+    """Yields the blocks that start a way out of their own, on which no barrier lies."""
     flow = ir.ControlFlow(kernel)
     working = {
         site.instruction.block for site in sites if site.kind in _WORK and site.space != "local"
@@ -32,7 +32,7 @@ def early_returns(kernel: ir.Function, sites: Sequence[Site]) -> Iterator[ir.Blo
 
 
 def _ends_loop(flow: ir.ControlFlow, source: ir.Block, target: ir.Block) -> bool:
-    """Whether the edge is taken when a loop's own condition fails."""
+    """Returns whether the edge is taken when a loop's own condition fails."""
     loop = flow.loop_of(source)
     if not loop or target in loop.blocks:
         return False
@@ -40,7 +40,10 @@ def _ends_loop(flow: ir.ControlFlow, source: ir.Block, target: ir.Block) -> bool
 
 
 def _onward(start: ir.Block) -> Iterator[ir.Block]:
-    """What a thread can reach. A `return` leaves nested scopes through switches on a constant."""
+    """Yields the blocks that a thread can reach.
+
+    A `return` leaves nested scopes through switches on a constant, so those are followed.
+    """
     pending: list[tuple[ir.Block, frozenset[tuple[ir.Value, int]]]] = [(start, frozenset())]
     seen = set(pending)
     while pending:

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from instrument import ir
-from instrument.analysis import Uses, alloca_size, closure, roots, uses_of
+from instrument.analysis import PointerUses, alloca_size, closure, roots, uses_of
 
 _LARGEST_SLOT = 4096
 
@@ -22,11 +22,11 @@ class Slot:
 
 
 class Slots:
-    """Those of one function. `calls` holds the instructions that a variable escapes through."""
+    """The local variables of one function. They escape through the instructions in `calls`."""
 
     def __init__(self, function: ir.Function, calls: Container[ir.Instruction]) -> None:
         self._function, self._calls = function, calls
-        self._uses: dict[ir.Instruction, Uses] = {}
+        self._uses: dict[ir.Instruction, PointerUses] = {}
         self._by_base: dict[ir.Value, Slot | None] = {}
 
     def at(self, pointer: ir.Value) -> Slot | None:

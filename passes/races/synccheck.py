@@ -21,7 +21,7 @@ from .program import (
 )
 from .returns import early_returns
 from .shuffles import MODES, inputs_of, is_shuffle
-from .spread import Spread, spread_from_shuffles
+from .taint_analysis import TaintAnalysis, analyse_shuffles
 from .taints import Exchange, Taints, exchange_taint
 
 
@@ -51,7 +51,7 @@ class Synccheck(Tool):
 
 
 def _meetings(sites: Sequence[Site]) -> dict[Site, Site]:
-    """Where all of a block's threads must arrive, and where each then waits for the others."""
+    """Maps each site where all of a block must arrive to the site where it then waits."""
     found = {site: site for site in sites if site.is_block_barrier}
     barriers = [site for site in sites if site.kind == "barrier"]
     pairs = {
@@ -84,12 +84,12 @@ def _insert(
                 check.barrier(site, meetings[site])
             elif site.has_mask:
                 check.mask(site)
-    spreads = spread_from_shuffles(sites)
-    returning = {function for function, spread in spreads.items() if spread.returns}
+    analyses = analyse_shuffles(sites)
+    returning = {function for function, taintable in analyses.items() if taintable.returns}
     for function, check in checks.items():
-        if function in spreads or check.exchanges:
-            spread = spreads.get(function) or Spread(function, sites[function])
-            Taints(spread, check.posts, check.number, check.exchanges, returning).insert()
+        if function in analyses or check.exchanges:
+            taintable = analyses.get(function) or TaintAnalysis(function, sites[function])
+            Taints(taintable, check.posts, check.number, check.exchanges, returning).insert()
 
 
 class _Checks:

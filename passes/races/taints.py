@@ -17,7 +17,7 @@ from instrument.analysis import access_size, is_bulk
 from .program import i32
 from .shuffles import ShuffleInputs
 from .slots import Slot
-from .spread import Spread
+from .taint_analysis import TaintAnalysis
 
 _CLEAN = i32(0)
 _RESULT = 31  # the bit for what a function returns; those below it are for its arguments
@@ -29,7 +29,7 @@ Exchange = tuple[Site, ShuffleInputs, ir.Value]
 def exchange_taint(
     builder: ir.Builder, posts: ir.Value, site: ir.Value, members: ir.Value, *operands: ir.Value
 ) -> ir.Value:
-    """`operands` are the mode, the lane, the clamp, and the taint of what the thread sends."""
+    """Builds a shuffle's taint. `operands` are the mode, lane, clamp and the taint that is sent."""
     return builder.call("synccheck_shuffle", [posts, site, members, *operands], ir.I32)
 
 
@@ -38,30 +38,30 @@ class Taints:
 
     def __init__(
         self,
-        spread: Spread,
+        taintable: TaintAnalysis,
         posts: ir.Value,
         number: Callable[[Site], ir.Value],
         exchanges: Mapping[ir.Instruction, list[Exchange]],
         returning: Collection[ir.Function],
     ) -> None:
-        self._spread, self._function, self._posts = spread, spread.function, posts
+        self._taintable, self._function, self._posts = taintable, taintable.function, posts
         self._number, self._exchanges, self._returning = number, exchanges, returning
         self._taints: dict[ir.Value, ir.Value] = {}
         self._shadows: dict[Slot, ir.Value] = {}
         self._choices: dict[ir.Instruction, ir.Value] = {}
-        """For each branch, a variable with its taint, from the branch to where its ways join."""
+        """The variable that holds each branch's taint, until the branch's ways join."""
         self._under: dict[ir.Block | None, list[ir.Value]] = defaultdict(list)
         self._joined: dict[ir.Block | None, list[ir.Value]] = defaultdict(list)
 
     def insert(self) -> None:
-        code = {block: block.instructions for block in self._spread.flow.order}
+        code = {block: block.instructions for block in self._taintable.flow.order}
         entered = self._function.definition(self._posts)
         assert entered
         self._start(ir.Builder.after(entered))
         merges: dict[ir.Instruction, ir.Instruction] = {}
         for block, instructions in code.items():
             start = ir.Builder.at_start(block)
-            for phi in (each for each in block.phis if each.value in self._spread.values):
+            for phi in (each for each in block.phis if each.value in self._taintable.values):
                 merges[phi] = start.phi(ir.I32)
                 choices = self._load(start, self._under[block] + self._joined[block])
                 self._taints[phi.value] = self._union(start, [merges[phi].value, *choices])
@@ -74,13 +74,13 @@ class Taints:
                 merge.add_incoming(self._of(value), source)
 
     def _start(self, builder: ir.Builder) -> None:
-        for slot in self._spread.slots:
+        for slot in self._taintable.slots:
             type = ir.ArrayType(3 * slot.size // slot.granule, ir.I32)
             self._shadows[slot] = builder.alloca(type)
             size = ir.Value.integer(ir.I64, 4 * type.count)
             zero, no = ir.Value.integer(ir.I8, 0), ir.Value.integer(ir.I1, 0)
             builder.call("llvm.memset.p0.i64", [self._shadows[slot], zero, size, no])
-        for branch, region in self._spread.regions.items():
+        for branch, region in self._taintable.regions.items():
             if not region.effect:
                 choice = self._choices[branch] = builder.alloca(ir.I32)
                 builder.store(_CLEAN, choice)
@@ -88,37 +88,37 @@ class Taints:
                 for block in region.blocks:
                     self._under[block].append(choice)
         parameters = enumerate(each.value for each in self._function.parameters)
-        given = {value: index for index, value in parameters if value in self._spread.values}
+        given = {value: index for index, value in parameters if value in self._taintable.values}
         for value, index in given.items():
             self._taints[value] = self._take(builder, min(index, _RESULT - 1))
         if given:
             self._pass(builder, [])
 
     def _visit(self, instruction: ir.Instruction) -> None:
-        spread, builder = self._spread, ir.Builder.before(instruction)
+        taintable, builder = self._taintable, ir.Builder.before(instruction)
         operands = list(instruction.operands)
         choices = self._under[instruction.block]
-        if choices and (effect := spread.effect_at(instruction)):
+        if choices and (effect := taintable.effect_at(instruction)):
             self._use(builder, effect, self._load(builder, choices))
         if choice := self._choices.get(instruction):
             taint = self._union(builder, [builder.load(ir.I32, choice), self._of(operands[0])])
             builder.store(taint, choice)
-        elif (region := spread.regions.get(instruction)) and region.effect:
+        elif (region := taintable.regions.get(instruction)) and region.effect:
             builder.call("synccheck_use", [self._number(region.effect), self._of(operands[0])])
         elif instruction.opcode == "ret":
-            if spread.returns:
+            if taintable.returns:
                 self._pass(builder, [(_RESULT, self._of(operands[0]))])
-        elif callee := spread.callee_of(instruction):
+        elif callee := taintable.callee_of(instruction):
             self._call(builder, instruction, callee)
         elif instruction in self._exchanges:
             self._shuffle(builder, instruction)
         elif instruction.opcode in ("load", "store") or is_bulk(instruction):
             self._access(builder, instruction)
-        elif use := spread.use_at(instruction):
+        elif use := taintable.use_at(instruction):
             self._use(
                 builder, use, [*map(self._of, operands), *self._printed(builder, instruction)]
             )
-        elif instruction.reference and instruction.value in spread.values:
+        elif instruction.reference and instruction.value in taintable.values:
             self._taints[instruction.value] = self._computed(builder, instruction)
 
     def _computed(self, builder: ir.Builder, instruction: ir.Instruction) -> ir.Value:
@@ -179,15 +179,15 @@ class Taints:
                 builder.store(
                     self._union(builder, data[first : max(last, first + 1)] + choices), cell
                 )
-        elif self._spread.effect_at(access):
+        elif self._taintable.effect_at(access):
             matters += data
-        if use := self._spread.use_at(access):
+        if use := self._taintable.use_at(access):
             self._use(builder, use, matters)
 
     def _read(
         self, builder: ir.Builder, pointer: ir.Value, size: int
     ) -> tuple[list[ir.Value], list[ir.Value]]:
-        """The taints of the data, and of the address. A choice of pointers is one of data."""
+        """Builds the taints of the data and of the address. A choice of pointers counts as data."""
         data = self._load(builder, self._cells(builder, pointer, size))
         address = ir.decompose(self._function, pointer)
         base = self._function.definition(address.base)
@@ -197,18 +197,18 @@ class Taints:
         return data, [self._of(index) for index, _ in address.terms]
 
     def _printed(self, builder: ir.Builder, call: ir.Instruction) -> list[ir.Value]:
-        slot = self._spread.slot_at(call.arguments[1]) if call.callee == "vprintf" else None
+        slot = self._taintable.slot_at(call.arguments[1]) if call.callee == "vprintf" else None
         size = len(slot.extents.get(call.arguments[1], ())) if slot else 0
         return self._load(builder, self._cells(builder, call.arguments[1], size)) if size else []
 
     def _cells(
         self, builder: ir.Builder, pointer: ir.Value, size: int, *, writes: bool = False
     ) -> list[ir.Value]:
-        """Where the taints of some bytes of a local variable are.
+        """Builds the addresses of the taints of some bytes of a local variable.
 
         A shadow has two spare parts, for the reads and the writes that miss all its variables.
         """
-        slot = self._spread.slot_at(pointer)
+        slot = self._taintable.slot_at(pointer)
         if not slot or slot not in self._shadows:
             return []
         address, size = ir.decompose(self._function, pointer), min(size, slot.size)
@@ -257,7 +257,10 @@ class Taints:
 def _distance(
     builder: ir.Builder, pointer: ir.Value, address: ir.Address, variable: ir.Value
 ) -> ir.Value:
-    """Where it can, it leaves the variable's address alone, which would keep that in memory."""
+    """Builds a pointer's offset in a variable.
+
+    Where it can, it leaves the variable's address alone, which would keep that in memory.
+    """
     if address.base != variable:
         ends = (
             builder.convert(builder.convert(each, ir.PTR), ir.I64) for each in (pointer, variable)

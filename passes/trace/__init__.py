@@ -97,7 +97,7 @@ class Trace(Tool):
             for space, count in zip(_SPACES, counts, strict=True):
                 if count:
                     yield site.measurement(space=space, count=count)
-        yield from report.exhibits(results)
+        yield from report.tables_and_pictures(results)
 
     def write_parquet(self, results: Results, folder: Path) -> None:
         from .reader import Traces
@@ -106,7 +106,7 @@ class Trace(Tool):
 
 
 class BufferTrace(Trace):
-    """For OpenCL: each work-item sends its own accesses, which the host takes after the launch."""
+    """Trace an OpenCL kernel, whose work-items each leave their accesses for the host to take."""
 
     name = "trace"
     cuda = Path("buffered.cu")
@@ -114,7 +114,7 @@ class BufferTrace(Trace):
     before_host_access = after_host_read = None  # type: ignore[assignment]
 
     def _add_to_kernels(self, module: ir.Module, context: Context) -> None:
-        """Only a kernel knows where its buffers are."""
+        """Makes each kernel record where its buffers are, which only it knows."""
         for site in context.sites:
             if site.kind == "entry" and site.function.is_kernel:
                 builder = site.before()

@@ -20,12 +20,14 @@ _NEVER = 1 << 32
 
 @dataclass(frozen=True)
 class Allocation:
+    """An allocation in a trace."""
+
     made: dict[str, Any]
     freed: dict[str, Any] | None
 
 
 class Timeline:
-    """Which allocations were live at each launch."""
+    """The allocations that were live at each launch."""
 
     def __init__(self, file: TraceFile) -> None:
         frees: dict[int, dict[str, Any]] = {}
@@ -50,7 +52,7 @@ class Timeline:
         self._by_address = np.argsort(self.starts, kind="stable")
 
     def moments(self, shapes: NDArray[np.void]) -> NDArray[np.int64]:
-        """How many events came before each shape's accesses; NOWHERE outside allocated memory."""
+        """Counts the events before each shape's accesses; NOWHERE is outside allocated memory."""
         numbers, places = np.unique(shapes["launch"], return_inverse=True)
         events = np.array([self._launch_events.get(int(n), NOWHERE) for n in numbers], np.int64)
         on_device = np.where(shapes["space"] == _GLOBAL, events[places], NOWHERE)
@@ -103,7 +105,7 @@ class Accesses:
         return self._listed(self.field("size"), is_listed, self.field("form") == LISTED)
 
     def value(self, word: int) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
-        """One word of each value, and whether it was recorded."""
+        """Returns one word of each value, and whether it was recorded."""
         is_recorded = self.field("value_words") > word
         earlier = (self.field("form") == LISTED) + self.field("has_sizes") + word
         return self._listed(np.zeros_like(self.lane), is_recorded, earlier), is_recorded

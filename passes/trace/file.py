@@ -53,6 +53,8 @@ _MEMBERS = {
 
 @dataclass(frozen=True)
 class Chunk:
+    """The place of a run of records in a trace file."""
+
     offset: int
     words: int
     shapes: int
@@ -79,7 +81,7 @@ class Records:
 
 
 class TraceFile:
-    """Opening it reads the events and finds the chunks; `read` then checks and decodes one."""
+    """A trace file. Opening it finds the events and chunks; `read` checks and decodes a chunk."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -96,7 +98,9 @@ class TraceFile:
     @property
     def reasons(self) -> list[str]:
         reasons = [event["reason"] for event in self.events["incomplete"]]
-        return reasons + [f"the trace {self.path.name} is cut short"] * (not self._is_whole)
+        if not self._is_whole:
+            reasons.append(f"the trace {self.path.name} is cut short")
+        return reasons
 
     def read(self, chunk: Chunk) -> Records:
         with self._opened() as file:
@@ -148,7 +152,7 @@ class TraceFile:
         return True
 
     def _find_chunks(self, file: BinaryIO) -> None:
-        """A last chunk that is not all there is left out."""
+        """Finds the chunks, leaving out a last one that is not all there."""
         offset = _HEADER.size
         while offset + _CHUNK.size <= self.bytes:
             file.seek(offset)

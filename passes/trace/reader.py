@@ -24,13 +24,15 @@ _RISING = ("record", "block", "address")
 
 
 def open_trace(path: str | os.PathLike[str]) -> Traces:
-    """A results folder, with a trace for each process; or one `.trace` file."""
+    """Opens a results folder, with a trace for each process, or one `.trace` file."""
     if Path(path).is_file():
         return Traces([TraceFile(Path(path))])
     return Traces.of(Results.open(Path(path), "trace"))
 
 
 class Traces:
+    """The traces of all the processes of a run, as tables."""
+
     def __init__(self, files: Sequence[TraceFile], reasons: Sequence[str] = ()) -> None:
         self._files = files
         self.reasons = list(dict.fromkeys([*reasons, *(r for f in files for r in f.reasons)]))
@@ -50,7 +52,7 @@ class Traces:
         return not self.reasons
 
     def batches(self, table: str = "accesses") -> pa.RecordBatchReader:
-        """A stream that holds one batch in memory at a time, and can be read once."""
+        """Returns a stream that holds one batch in memory at a time, and can be read once."""
         if table not in tables.SCHEMAS:
             known = ", ".join(tables.SCHEMAS)
             raise InstrumentError(f"a trace has no table {table!r}", f"choose from {known}")
@@ -63,7 +65,7 @@ class Traces:
             yield from tables.batches(table, file, process)
 
     def write_parquet(self, folder: str | os.PathLike[str]) -> None:
-        """`TABLE.parquet` for each table. No file is replaced until all are written."""
+        """Writes `TABLE.parquet` for each table. No file is replaced until all are written."""
         folder = Path(folder)
         drafts = {name: folder / f".{name}.{os.getpid()}.tmp" for name in _EXPORTED}
         try:
@@ -95,7 +97,7 @@ class Traces:
 
 
 def find_files(results: Results) -> tuple[list[TraceFile], list[str]]:
-    """The files that are there, and a reason for each that is not."""
+    """Returns the files that are there, and a reason for each that is not."""
     paths = {each.file("trace"): each.pid for each in results.processes}
     missing = [f"process {pid} left no trace" for path, pid in paths.items() if not path.exists()]
     return [TraceFile(path) for path in paths if path.exists()], missing

@@ -19,7 +19,7 @@ _MOST_CHUNKS, _MOST_RECORDS = 192, 1 << 15  # so that a report takes a second at
 _COLUMNS, _ROWS, _MOST_ALLOCATIONS = 96, 64, 16
 
 
-def exhibits(results: Results) -> Iterator[Table | Picture]:
+def tables_and_pictures(results: Results) -> Iterator[Table | Picture]:
     files, missing = find_files(results)
     for reason in (*missing, *(reason for file in files for reason in file.reasons)):
         results.mark_incomplete(reason)
@@ -61,7 +61,8 @@ def _heat_map(file: TraceFile, suffix: str) -> Picture:
         labels += (f"#{number}{place} +{offset:,}" for offset in range(0, made["size"], band))
     for number in np.unique(space[row == NOWHERE]):
         row[(row == NOWHERE) & (space == number)] = len(labels)
-        labels.append(f"{'other ' * (SPACES[number] in ('global', 'host'))}{SPACES[number]} memory")
+        label = f"{SPACES[number]} memory"
+        labels.append(f"other {label}" if SPACES[number] in ("global", "host") else label)
 
     cells = np.zeros((len(labels), columns))
     np.add.at(cells, (row, column), 1)
@@ -76,12 +77,14 @@ def _heat_map(file: TraceFile, suffix: str) -> Picture:
         row_title="allocation and offset",
         column_title="record",
         unit="accesses",
-        caption=f"Estimated from {seen.sum():,} of {file.records:,} records." * int(is_estimate),
+        caption=f"Estimated from {seen.sum():,} of {file.records:,} records."
+        if is_estimate
+        else "",
     )
 
 
 def _sample(file: TraceFile, timeline: Timeline, columns: int) -> tuple[NDArray[np.int64], ...]:
-    """The column, space, allocation and address of accesses; and the records read for a column."""
+    """Returns accesses' columns, spaces, allocations and addresses, and each column's records."""
     firsts = [chunk.first_record for chunk in file.chunks]
     spaced = np.searchsorted(firsts, np.linspace(0, file.records - 1, _MOST_CHUNKS), "right") - 1
     is_small = len(firsts) <= _MOST_CHUNKS or file.records <= _MOST_RECORDS

@@ -24,8 +24,8 @@ class Region:
     """Something lasting that this branch alone decides on."""
 
 
-class Spread:
-    """Of one function. It grows as `add` is told of more tainted values."""
+class TaintAnalysis:
+    """The parts of one function that may be tainted. They grow as `add` is given more values."""
 
     def __init__(self, function: ir.Function, sites: Sequence[Site]) -> None:
         self.function = function
@@ -55,13 +55,13 @@ class Spread:
                     pending += self._tainted_by(user, value)
 
     def callee_of(self, call: ir.Instruction) -> ir.Function | None:
-        """The function of the program's own that it calls."""
+        """Returns the function of the program's own that it calls."""
         is_call = any(site.kind == "call" for site in self.sites_at.get(call, ()))
         callee = self.function.module.function(call.callee) if is_call else None
         return callee if callee and not callee.is_declaration else None
 
     def use_at(self, instruction: ir.Instruction) -> Site | None:
-        """Its site, if any operand matters: it is stored, forms an address, or is told others."""
+        """Returns its site, if an operand matters: it is stored, is an address, or is sent."""
         for site in self.sites_at.get(instruction, ()):
             is_pure = is_shuffle(site) or (instruction.callee or "").startswith("__nv_")
             if site.kind != "exit" and not is_pure and not self.callee_of(instruction):
@@ -69,7 +69,7 @@ class Spread:
         return None
 
     def effect_at(self, instruction: ir.Instruction) -> Site | None:
-        """Its site, if it matters whether it runs."""
+        """Returns its site, if it matters whether it runs."""
         for site in self.sites_at.get(instruction, ()):
             is_lasting = site.kind in ("write", "atomic", "barrier") and site.space != "local"
             is_call = site.kind == "call" and not (instruction.callee or "").startswith("__nv_")
@@ -134,7 +134,7 @@ class Spread:
 
     @cached_property
     def _joins(self) -> dict[ir.Block | None, ir.Block | None]:
-        """Post-dominators among the paths that return. clang gives most switches a dead end."""
+        """The post-dominators among paths that return, as clang gives switches dead ends."""
         import networkx
 
         reverse: networkx.DiGraph[ir.Block | None] = networkx.DiGraph()
@@ -146,19 +146,21 @@ class Spread:
         return {block: None if after is end else after for block, after in found.items()}
 
 
-def spread_from_shuffles(sites: dict[ir.Function, list[Site]]) -> dict[ir.Function, Spread]:
+def analyse_shuffles(sites: dict[ir.Function, list[Site]]) -> dict[ir.Function, TaintAnalysis]:
     """Follows shuffled values through all the functions, and gives those that they reach."""
-    spreads = {function: Spread(function, own) for function, own in sites.items()}
+    analyses = {function: TaintAnalysis(function, own) for function, own in sites.items()}
     for function, own in sites.items():
         calls = (site.instruction for site in own if is_shuffle(site))
-        spreads[function].add(call.value for call in calls if call.reference)
+        analyses[function].add(call.value for call in calls if call.reference)
     count = 0
-    while count < (count := sum(len(each.values) for each in spreads.values())):
-        for spread in spreads.values():
-            for callee, index in list(spread.passed):
-                if callee in spreads:
-                    spreads[callee].add(each.value for each in callee.parameters[index : index + 1])
-            returning = {function for function, each in spreads.items() if each.returns}
-            calls = (call for call in spread.sites_at if spread.callee_of(call) in returning)
-            spread.add([call.value for call in calls] if returning else ())
-    return {function: spread for function, spread in spreads.items() if spread.values}
+    while count < (count := sum(len(each.values) for each in analyses.values())):
+        for taintable in analyses.values():
+            for callee, index in list(taintable.passed):
+                if callee in analyses:
+                    analyses[callee].add(
+                        each.value for each in callee.parameters[index : index + 1]
+                    )
+            returning = {function for function, each in analyses.items() if each.returns}
+            calls = (call for call in taintable.sites_at if taintable.callee_of(call) in returning)
+            taintable.add([call.value for call in calls] if returning else ())
+    return {function: taintable for function, taintable in analyses.items() if taintable.values}
