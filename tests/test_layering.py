@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md."""
 
 import ast
+import functools
 import re
 
 from support import ROOT
@@ -15,8 +16,10 @@ LAYERS = [
 ]
 
 
+@functools.cache
 def imports(folder):
-    """Yields each file with each name that it imports, such as `instrument.ir.Module`."""
+    """Pairs each file with each name that it imports, such as `instrument.ir.Module`."""
+    found = []
     for file in sorted((ROOT / folder).rglob("*.py")):
         path = file.relative_to(ROOT)
         installed = ("instrument", *path.parts) if path.parts[0] == "passes" else path.parts
@@ -25,7 +28,8 @@ def imports(folder):
                 prefix = []
                 if isinstance(node, ast.ImportFrom):
                     prefix = [*installed[: -node.level], *filter(None, [node.module])]
-                yield from ((str(path), ".".join([*prefix, n.name])) for n in node.names)
+                found += ((str(path), ".".join([*prefix, n.name])) for n in node.names)
+    return found
 
 
 def importers(package, *folders):
@@ -83,7 +87,7 @@ def test_tools_use_only_the_public_api():
 
 
 def test_the_runtime_depends_on_nothing_else():
-    assert list(imports("runtime")) == []
+    assert imports("runtime") == []
     for file in (ROOT / "runtime").rglob("*"):
         if file.suffix in (".h", ".cpp", ".cu"):
             for name in re.findall(r'#include "(.*)"', file.read_text()):
