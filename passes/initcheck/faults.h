@@ -3,8 +3,6 @@
 
 #include <instrument/host.h>
 
-#include <sstream>
-
 #include "objects.h"
 
 namespace initcheck {
@@ -50,14 +48,11 @@ class Faults {
 
  private:
   instrument::Finding describe(unsigned site, const Fault& fault) const {
-    auto position = [](const unsigned* at) {
-      return "(" + std::to_string(at[0]) + "," + std::to_string(at[1]) + "," +
-             std::to_string(at[2]) + ")";
-    };
+    using instrument::coordinates;
     instrument::Finding finding;
     finding.tool = "initcheck", finding.kind = "uninitialized-read", finding.site = site;
     std::string thread =
-        " by thread " + position(fault.thread) + " of block " + position(fault.block);
+        " by thread " + coordinates(fault.thread) + " of block " + coordinates(fault.block);
     if (fault.owner == kLocalMemory) {
       static constexpr const char* kUses[] = {"decides a branch", "forms an address", "is stored",
                                               "is passed to a function", "is returned"};
@@ -88,16 +83,13 @@ class Faults {
   }
 
   std::string global_place(uint64_t address, Owner owner) const {
-    std::ostringstream text;
-    if (auto object = objects_.blame(address, owner)) {
-      text << "offset " << address - object->address << " of "
-           << (object->name.empty() ? "an allocation" : object->name) << " (" << object->size
-           << " bytes)";
-    } else {
-      text << "address 0x" << std::hex << address
-           << (owner == kDeviceHeap ? " in the device heap" : "");
-    }
-    return text.str();
+    std::optional<Object> object = objects_.blame(address, owner);
+    if (!object)
+      return "address " + instrument::hexadecimal(address) +
+             (owner == kDeviceHeap ? " in the device heap" : "");
+    return "offset " + std::to_string(address - object->start) + " of " +
+           (object->name.empty() ? "an allocation" : object->name) + " (" +
+           std::to_string(object->size) + " bytes)";
   }
 
   const Objects& objects_;

@@ -25,12 +25,12 @@ bool is_host_visible(const std::optional<Object>& object) {
 }
 
 Task whole(Task::Operation operation, const Object& object) {
-  return {operation, operation == Task::release ? 0 : object.owner, object.address, object.size};
+  return {operation, operation == Task::release ? 0 : object.owner, object.start, object.size};
 }
 
 // Fills whole words, as the device does; allocations are aligned to far more than that.
 void poison_from_host(const Object& object) {
-  std::fill_n(reinterpret_cast<uint32_t*>(object.address), (object.size + 3) / 4, kPoison);
+  std::fill_n(reinterpret_cast<uint32_t*>(object.start), (object.size + 3) / 4, kPoison);
 }
 
 class Initcheck final : public instrument::Observer {
@@ -79,8 +79,7 @@ class Initcheck final : public instrument::Observer {
       void* address = module.address(variable.symbol);
       if (!address) continue;
       std::lock_guard lock(mutex_);
-      variables_[number_of(address)] = {number_of(address), variable.size, kVariable, device, 0,
-                                        variable.name};
+      variables_.insert({number_of(address), variable.size, kVariable, device, 0, variable.name});
       if (module.tenant()) addresses_.emplace(&module, number_of(address));
     }
   }
@@ -110,8 +109,7 @@ class Initcheck final : public instrument::Observer {
     objects_.remove_all_on(device);
     std::lock_guard lock(mutex_);
     shadows_.erase(device);
-    for (auto next = variables_.begin(); next != variables_.end();)
-      next = next->second.device == device ? variables_.erase(next) : std::next(next);
+    variables_.erase_if([&](const Object& each) { return each.device == device; });
   }
 
  private:
@@ -147,7 +145,7 @@ class Initcheck final : public instrument::Observer {
 
     // Whatever lay here was freed where we could not see it, or by a thread that has yet to say so.
     std::unique_lock lock(lifetime_mutex_);
-    while (auto stale = objects_.overlapping(object.address, object.size)) drop(*stale);
+    while (auto stale = objects_.overlapping(object.start, object.size)) drop(*stale);
     lock.unlock();
     if (!shadow->retain(object, event.is_asynchronous)) return;
     objects_.add(object);
@@ -173,7 +171,7 @@ class Initcheck final : public instrument::Observer {
 
   void before_free(const Event& event) {
     std::optional<Object> object = objects_.overlapping(number_of(event.address), 1);
-    bool is_valid = object && object->address == number_of(event.address) && object->name.empty();
+    bool is_valid = object && object->start == number_of(event.address) && object->name.empty();
     being_freed() = is_valid ? object : std::nullopt;
     if (!is_valid || !event.is_asynchronous || object->device != current_context()) return;
     if (auto shadow = shadow_of(object->device))
@@ -199,10 +197,8 @@ class Initcheck final : public instrument::Observer {
   std::optional<Object> holder(const void* start, const Event& event, size_t pitch,
                                size_t slice_pitch) {
     if (!start || !event.size || !event.rows || !event.slices) return {};
-    auto extent = __uint128_t(event.slices - 1) * slice_pitch +
-                  __uint128_t(event.rows - 1) * pitch + event.size;
     std::optional<Object> object = objects_.overlapping(number_of(start), 1);
-    bool fits = object && !(extent >> 64) && object->holds(number_of(start), extent);
+    bool fits = object && object->holds(number_of(start), event.extent(pitch, slice_pitch));
     return fits && object->device == current_context() ? object : std::nullopt;
   }
 
@@ -218,9 +214,10 @@ class Initcheck final : public instrument::Observer {
   void adopt_variable_at(uint64_t address) {
     std::lock_guard adopting(lifetime_mutex_);
     std::unique_lock lock(mutex_);
-    auto after = variables_.upper_bound(address);
-    if (after == variables_.begin() || !std::prev(after)->second.holds(address, 1)) return;
-    Object variable = std::move(variables_.extract(std::prev(after)).mapped());
+    const Object* found = variables_.holding(address);
+    if (!found) return;
+    Object variable = *found;
+    variables_.erase(variable.start);
     lock.unlock();
     std::shared_ptr<Shadow> shadow = shadow_of(variable.device);
     if (!shadow || variable.device != current_context() || !shadow->retain(variable, true)) return;
@@ -348,7 +345,7 @@ class Initcheck final : public instrument::Observer {
   std::mutex lifetime_mutex_;  // an address's old object must be gone before its new one comes
   std::mutex mutex_;           // never held while the runtime is called
   std::map<int, std::shared_ptr<Shadow>> shadows_;
-  std::map<uint64_t, Object> variables_;  // those that have no shadow yet
+  instrument::AddressMap<Object> variables_;  // those that have no shadow yet
   std::set<Signature> captured_;
   std::multimap<instrument::Module*, uint64_t> addresses_;
   std::atomic<bool> has_missed_allocations_{false};

@@ -1,8 +1,9 @@
 // The allocations and variables that are tracked, by address.
 #pragma once
 
+#include <instrument/address_map.h>
+
 #include <deque>
-#include <map>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -12,14 +13,14 @@
 namespace initcheck {
 
 struct Object {
-  uint64_t address, size;
+  uint64_t start, size;
   Owner owner;
   int device;           // the number of its context, which for a primary one is the device's
   uint64_t serial = 0;  // tells it from a later object at the same address
   std::string name = "";
 
-  bool holds(uint64_t start, uint64_t bytes) const {
-    return start - address < size && bytes <= size - (start - address);
+  bool holds(uint64_t address, uint64_t bytes) const {
+    return address - start < size && bytes <= size - (address - start);
   }
 };
 
@@ -29,23 +30,23 @@ class Objects {
   void add(Object object) {
     std::lock_guard lock(mutex_);
     object.serial = ++last_serial_;
-    live_[object.address] = std::move(object);
+    live_.insert(std::move(object));
   }
 
+  // Returns the last one that has any of these bytes.
   std::optional<Object> overlapping(uint64_t address, uint64_t size) const {
     std::lock_guard lock(mutex_);
-    auto after = live_.lower_bound(address + size);
-    if (after == live_.begin()) return {};
-    const Object& last = std::prev(after)->second;
-    return last.address + last.size > address ? std::optional(last) : std::nullopt;
+    auto found = live_.overlapping(address, address + size);
+    if (found.empty()) return {};
+    return std::prev(found.last)->second;
   }
 
   // False if it was gone already.
   bool remove(const Object& object) {
     std::lock_guard lock(mutex_);
-    auto found = live_.find(object.address);
-    if (found == live_.end() || found->second.serial != object.serial) return false;
-    live_.erase(found);
+    const Object* found = live_.starting_at(object.start);
+    if (!found || found->serial != object.serial) return false;
+    live_.erase(object.start);
     freed_.push_front(object);
     if (freed_.size() > kRemembered) freed_.pop_back();
     return true;
@@ -53,8 +54,7 @@ class Objects {
 
   void remove_all_on(int device) {
     std::lock_guard lock(mutex_);
-    for (auto next = live_.begin(); next != live_.end();)
-      next = next->second.device == device ? live_.erase(next) : std::next(next);
+    live_.erase_if([&](const Object& each) { return each.device == device; });
   }
 
   // A fault may arrive after its object was freed.
@@ -69,7 +69,7 @@ class Objects {
  private:
   static constexpr size_t kRemembered = 4096;
   mutable std::mutex mutex_;
-  std::map<uint64_t, Object> live_;
+  mutable instrument::AddressMap<Object> live_;
   std::deque<Object> freed_;
   uint64_t last_serial_ = 0;
 };

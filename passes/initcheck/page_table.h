@@ -1,7 +1,7 @@
 // The host's side of the page table that leads from an address to its shadow.
 #pragma once
 
-#include <instrument/host.h>
+#include <instrument/device_state.h>
 
 #include <algorithm>
 #include <map>
@@ -11,10 +11,7 @@
 
 namespace initcheck {
 
-template <class T>
-T* allocate_zeroed(size_t count) {
-  return static_cast<T*>(instrument::allocate_on_device(count * sizeof(T)));
-}
+using instrument::allocate_zeroed;
 
 class PageTable {
  public:

@@ -15,10 +15,7 @@
 namespace initcheck {
 
 inline bool succeeded(cudaError_t status) {
-  if (status)
-    instrument::mark_incomplete(std::string("initcheck could not update its shadow: ") +
-                                cudaGetErrorString(status));
-  return !status;
+  return instrument::succeeded(status, "initcheck could not update its shadow");
 }
 
 // The runtime holds a lock of its own around `bind`, which it also takes to allocate and copy. So
@@ -102,18 +99,18 @@ class Shadow {
 
   bool retain(const Object& object, bool is_permanent) {
     std::lock_guard lock(pages_mutex_);
-    if (!pages_.retain(object.address, object.size)) {
+    if (!pages_.retain(object.start, object.size)) {
       instrument::mark_incomplete("initcheck had no memory for the shadow of an allocation");
       return false;
     }
-    if (is_permanent) pages_.make_permanent(object.address, object.size);
+    if (is_permanent) pages_.make_permanent(object.start, object.size);
     return true;
   }
 
   void release(const Object& object, bool is_permanent) {
     std::lock_guard lock(pages_mutex_);
-    if (is_permanent) pages_.make_permanent(object.address, object.size);
-    pages_.release(object.address, object.size);
+    if (is_permanent) pages_.make_permanent(object.start, object.size);
+    pages_.release(object.start, object.size);
   }
 
   void enqueue(Task task, cudaStream_t stream) {

@@ -1,6 +1,7 @@
 // The host's record of every allocation, live or freed, in address order.
 #pragma once
 
+#include <instrument/address_map.h>
 #include <instrument/host.h>
 
 #include <algorithm>
@@ -14,7 +15,7 @@ namespace memcheck {
 enum class Owner { program, variable, pool, foreign, array };
 
 struct Allocation {
-  uint64_t base = 0, size = 0, padding = 0;
+  uint64_t start = 0, size = 0, padding = 0;
   Owner owner = Owner::program;
   instrument::Memory memory = instrument::Memory::device;
   uint64_t serial = 0;  // tells it from a later one at the same address
@@ -29,7 +30,7 @@ struct Allocation {
   std::string name;
   Placement placement;
 
-  uint64_t end() const { return base + size; }
+  uint64_t end() const { return start + size; }
 
   // Whether a neighbour's pointer need move only a few times its size to land in it.
   bool is_crowded() const {
@@ -38,54 +39,44 @@ struct Allocation {
   }
 };
 
-class Allocations {
+// Changes go through `add`, `erase_range` and `touch`, which note what the devices' tables lack.
+class Allocations : private instrument::AddressMap<Allocation> {
  public:
-  using Map = std::map<uint64_t, Allocation>;
+  using AddressMap::begin, AddressMap::end, AddressMap::empty, AddressMap::first_starting_after;
+  using AddressMap::holding, AddressMap::starting_at, AddressMap::overlapping;
+
   struct Claim {
     uint64_t before, after;
   };
 
-  Map& all() { return by_base_; }
-
   // Each gap is shared between the objects on its two sides. An object always has its own end.
-  Claim claim(Map::iterator at) {
+  Claim claim(Iterator at) {
     const Allocation& own = at->second;
     bool is_padded = own.owner == Owner::program || own.owner == Owner::pool;
     Claim result{is_padded ? kReach : 0, is_padded ? kReach : 1};
-    if (at != by_base_.begin())
-      result.before = std::min(result.before, (own.base - std::prev(at)->second.end()) / 2);
-    if (auto next = std::next(at); next != by_base_.end())
+    if (at != begin())
+      result.before = std::min(result.before, (own.start - std::prev(at)->second.end()) / 2);
+    if (auto next = std::next(at); next != end())
       result.after = std::min(result.after, (next->first - own.end() + 1) / 2);
     return result;
   }
 
-  Allocation* holding(uint64_t address) {
-    auto at = by_base_.upper_bound(address);
-    if (at == by_base_.begin() || address >= (--at)->second.end()) return nullptr;
-    return &at->second;
-  }
-
-  Allocation* starting_at(uint64_t address) {
-    auto at = by_base_.find(address);
-    return at == by_base_.end() ? nullptr : &at->second;
-  }
-
   Allocation* claiming(uint64_t address) {
-    auto next = by_base_.upper_bound(address);
-    if (next != by_base_.begin()) {
+    auto next = first_starting_after(address);
+    if (next != begin()) {
       auto at = std::prev(next);
       if (address < at->second.end() || address - at->second.end() < claim(at).after)
         return &at->second;
     }
-    bool is_near = next != by_base_.end() && next->first - address <= claim(next).before;
+    bool is_near = next != end() && next->first - address <= claim(next).before;
     return is_near ? &next->second : nullptr;
   }
 
   // The live allocation whose padding or territory holds an address that is in no object.
   Allocation* surrounding(uint64_t address) {
-    auto next = by_base_.upper_bound(address);
-    for (auto at : {next == by_base_.begin() ? by_base_.end() : std::prev(next), next}) {
-      if (at == by_base_.end() || at->second.is_freed) continue;
+    auto next = first_starting_after(address);
+    for (auto at : {next == begin() ? end() : std::prev(next), next}) {
+      if (at == end() || at->second.is_freed) continue;
       const auto& territory = at->second.placement.territory;
       if (address - at->second.end() < at->second.padding ||
           (territory && territory->holds(address)))
@@ -97,43 +88,37 @@ class Allocations {
   Doubt doubt_about(const Allocation& object) {
     bool is_packed = object.owner == Owner::pool || (object.is_in_graph && !object.padding);
     if (!is_packed) return object.is_crowded() ? Doubt::anywhere : Doubt::nowhere;
-    const Allocation* before = holding(object.base - 1);
+    const Allocation* before = holding(object.start - 1);
     return before && !before->is_freed ? Doubt::at_start : Doubt::nowhere;
   }
 
   // Whether a pointer at this place in an object is surely that object's.
   bool is_beyond_doubt(const Allocation& object, uint64_t address) {
     Doubt doubt = doubt_about(object);
-    if (doubt != Doubt::anywhere) return doubt == Doubt::nowhere || address != object.base;
+    if (doubt != Doubt::anywhere) return doubt == Doubt::nowhere || address != object.start;
     // Unseen code's, and our own, lie among the program's with no padding.
     bool is_packed = object.size + object.padding <= kPacked || object.owner == Owner::foreign;
-    return address == object.base && (!is_packed || (object.is_freed && object.is_in_graph));
-  }
-
-  // The first object that ends after `address`.
-  Map::iterator from(uint64_t address) {
-    auto at = by_base_.upper_bound(address);
-    return at != by_base_.begin() && std::prev(at)->second.end() > address ? std::prev(at) : at;
+    return address == object.start && (!is_packed || (object.is_freed && object.is_in_graph));
   }
 
   // Whatever was recorded at these addresses is gone, since they have been handed out again.
   Allocation& add(const Allocation& allocation) {
-    erase_range(allocation.base, allocation.end());
-    touch(allocation);
-    Allocation& added = by_base_[allocation.base] = allocation;
+    Allocation& added = insert(allocation, [&](const Allocation& stale) { touch(stale); });
+    touch(added);
     if (!added.serial) added.serial = version_;
     return added;
   }
 
-  void erase_range(uint64_t start, uint64_t end) {
-    for (auto at = from(start); at != by_base_.end() && at->first < end; at = by_base_.erase(at))
-      touch(at->second);
+  void erase_range(uint64_t start, uint64_t limit) {
+    Span gone = overlapping(start, limit);
+    for (auto& entry : gone) touch(entry.second);
+    erase(gone);
   }
 
   // Notes that the devices' tables are out of date here. The neighbours' claims may change too.
   void touch(const Allocation& allocation) {
     uint64_t last = (allocation.end() + 2 * kReach) >> kGranuleBits;
-    for (uint64_t granule = (allocation.base - 2 * kReach) >> kGranuleBits; granule <= last;
+    for (uint64_t granule = (allocation.start - 2 * kReach) >> kGranuleBits; granule <= last;
          ++granule) {
       uint64_t& changed = changed_at_[granule % kSlots];
       by_change_.erase(changed);
@@ -158,15 +143,12 @@ class Allocations {
   void for_slot(unsigned slot, Visit visit) {
     for (uint64_t window : windows_) {
       uint64_t start = (window * kSlots + slot) << kGranuleBits;
-      uint64_t end = start + (1ull << kGranuleBits) + kReach;
-      for (auto at = from(start > kReach ? start - kReach : 0);
-           at != by_base_.end() && at->first < end; ++at)
-        visit(at->second, claim(at));
+      Span near = overlapping(start > kReach ? start - kReach : 0, start + kGranule + kReach);
+      for (Iterator at = near.first; at != near.last; ++at) visit(at->second, claim(at));
     }
   }
 
  private:
-  Map by_base_;
   uint64_t version_ = 0;
   std::map<uint64_t, uint64_t> changed_at_, by_change_;
   std::set<uint64_t> windows_;  // the stretches of address space that share the slots

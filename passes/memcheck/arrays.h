@@ -47,7 +47,7 @@ class Arrays {
         [&](const instrument::Array& each) {
           Allocation* known = allocations.starting_at(each.start);
           if (known && known->owner == Owner::array)
-            allocations.erase_range(known->base, known->end());
+            allocations.erase_range(known->start, known->end());
         },
         [&](const instrument::Array& each) { allocations.add(as_allocation(each)); });
   }
@@ -59,7 +59,7 @@ class Arrays {
 
   static Allocation as_allocation(const instrument::Array& array) {
     Allocation made;
-    made.base = array.start, made.size = array.size, made.name = array.name;
+    made.start = array.start, made.size = array.size, made.name = array.name;
     made.owner = Owner::array, made.context = current_context();
     return made;
   }

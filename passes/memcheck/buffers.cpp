@@ -6,11 +6,6 @@
 namespace memcheck {
 namespace {
 
-std::string triple(const uint64_t* at) {
-  return "(" + std::to_string(at[0]) + "," + std::to_string(at[1]) + "," + std::to_string(at[2]) +
-         ")";
-}
-
 class Reporter final : public instrument::Observer {
  public:
   void bind(instrument::Module& module) override { modules_.push_back(&module); }
@@ -32,10 +27,10 @@ class Reporter final : public instrument::Observer {
   instrument::Finding explain(unsigned type, const BufferFault& fault, unsigned site) const {
     constexpr const char* kKinds[] = {"read", "write", "atomic"};
     std::string access = kKinds[(fault.description & 255) % 3] + (" of " + bytes(fault.length)) +
-                         " by work-item " + triple(fault.item) + " of group " + triple(fault.group);
+                         " by work-item " + coordinates(fault.item) + " of group " +
+                         coordinates(fault.group);
     const instrument::Module& module = **std::find_if(
-        modules_.begin(), modules_.end(),
-        [&](auto* each) { return site - each->first_device_site() < each->device_site_count(); });
+        modules_.begin(), modules_.end(), [&](auto* each) { return each->has_site(site); });
     // From buffers.py and overflow.py.
     const instrument::Json& words = module.data("memcheck")["objects"].at(fault.object);
     if (type == kOverflow)

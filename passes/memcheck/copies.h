@@ -28,21 +28,14 @@ class CopyCheck {
     cudaMemcpyKind way = copy_.direction;
     bool to_device = way == cudaMemcpyHostToDevice || way == cudaMemcpyDeviceToDevice;
     bool from_device = way == cudaMemcpyDeviceToHost || way == cudaMemcpyDeviceToDevice;
-    uint64_t written = extent(copy_.pitch, copy_.slice_pitch);
+    uint64_t written = copy_.extent(copy_.pitch, copy_.slice_pitch);
     if (copy_.is_memset) return check("memset", copy_.address, written, true);
-    uint64_t read = extent(copy_.source_pitch, copy_.source_slice_pitch);
+    uint64_t read = copy_.extent(copy_.source_pitch, copy_.source_slice_pitch);
     return (copy_.is_to_array || check("copy's write", copy_.address, written, to_device)) &&
            (copy_.is_from_array || check("copy's read", copy_.source, read, from_device));
   }
 
  private:
-  uint64_t extent(size_t pitch, size_t slice_pitch) const {
-    __uint128_t slices = __uint128_t(copy_.slices - 1) * slice_pitch;
-    __uint128_t rows = __uint128_t(copy_.rows - 1) * pitch;
-    return (slices | rows) >> 64 ? UINT64_MAX
-                                 : std::min<__uint128_t>(slices + rows + copy_.size, UINT64_MAX);
-  }
-
   // A pool's owner may copy or fill the whole of it, and what lies between its pieces.
   Allocation* object_at(uint64_t address, uint64_t length, bool must_be_device) {
     Allocation* whole = tracker_.pools.holding(address);
@@ -72,7 +65,7 @@ class CopyCheck {
     }
     // By the time that a graph runs, it or another may have allocated this again.
     bool is_freed = known->is_freed && !(known->is_in_graph && runs_later());
-    uint64_t offset = address - known->base;
+    uint64_t offset = address - known->start;
     if (!is_freed && offset <= known->size && length <= known->size - offset) return true;
     std::string message = call() + " " + position(offset, length, known->size) + describe(*known);
     return is_freed ? fail("use-after-free", message + ", which was freed", known)

@@ -1,36 +1,16 @@
 // One context's copy of the table of allocations, brought up to date only where it has changed.
 #pragma once
 
-#include <cstdlib>
-
 #include "allocations.h"
 
 namespace memcheck {
-
-// The CPU device reads plain memory, which can be written while a kernel waits for it.
-inline void* allocate_state(size_t size) {
-  if (!instrument::is_cpu_device()) return instrument::allocate_on_device(size);
-  return memset(aligned_alloc(256, (size + 255) / 256 * 256), 0, size);
-}
-
-inline void free_state(void* memory) {
-  instrument::is_cpu_device() ? free(memory) : instrument::free_on_device(memory);
-}
-
-inline void copy_state(void* destination, const void* source, size_t size) {
-  if (!instrument::is_cpu_device()) return void(instrument::copy_now(destination, source, size));
-  for (size_t word = 0; word < size / 8; ++word)
-    __atomic_store_n(static_cast<uint64_t*>(destination) + word,
-                     static_cast<const uint64_t*>(source)[word], __ATOMIC_RELEASE);
-}
 
 class DeviceTable {
  public:
   static constexpr unsigned kFlags = 1 << 12;
 
   explicit DeviceTable(int context)
-      : slots(static_cast<uint64_t*>(allocate_state(kSlots * sizeof(uint64_t)))),
-        context_(context) {}
+      : slots(instrument::allocate_state<uint64_t>(kSlots)), context_(context) {}
 
   void update(Allocations& allocations) {
     if (version_ == allocations.version() || !slots) return;
@@ -45,7 +25,8 @@ class DeviceTable {
       if (!switch_halves(entries.size())) return;
     }
     Entry* start = arena_ + (is_in_upper_half_ ? half_ : 0) + used_;
-    if (!entries.empty()) copy_state(start, entries.data(), entries.size() * sizeof(Entry));
+    if (!entries.empty())
+      instrument::copy_state(start, entries.data(), entries.size() * sizeof(Entry));
     used_ += entries.size();
     for (size_t index = 0; index < changed.size(); ++index)
       mirror_[changed[index]] = pack_run(start + runs[index].first, runs[index].count);
@@ -73,7 +54,7 @@ class DeviceTable {
         bool is_empty = each.is_freed && each.pending_flag < 0 && !each.is_lingering;
         // A freed object keeps its claim, as bytes past its end.
         uint64_t size = is_empty ? 0 : each.size, after = claim.after + each.size - size;
-        entries.push_back({each.base, size, uint32_t(std::min<uint64_t>(after, UINT32_MAX)),
+        entries.push_back({each.start, size, uint32_t(std::min<uint64_t>(after, UINT32_MAX)),
                            uint16_t(claim.before), each.owner == Owner::foreign,
                            allocations.doubt_about(each),
                            is_pending ? flags + each.pending_flag : nullptr});
@@ -97,7 +78,7 @@ class DeviceTable {
     // A running kernel may still read the old arena, and freeing would wait for it. Each is at
     // least twice the last, so they add up to less than twice the newest.
     half_ = std::max({needed + needed / 2, 2 * half_, kLeastEntries});
-    arena_ = static_cast<Entry*>(allocate_state(2 * half_ * sizeof(Entry)));
+    arena_ = instrument::allocate_state<Entry>(2 * half_);
     if (!arena_) half_ = 0;
     return arena_;
   }
@@ -108,7 +89,8 @@ class DeviceTable {
       while (last + 1 < changed.size() && changed[last + 1] - changed[last] < kWorthSkipping)
         ++last;
       size_t count = changed[last] - changed[first] + 1;
-      copy_state(slots + changed[first], &mirror_[changed[first]], count * sizeof(uint64_t));
+      instrument::copy_state(slots + changed[first], &mirror_[changed[first]],
+                             count * sizeof(uint64_t));
     }
   }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cuda.h>
-#include <instrument/host.h>
+#include <instrument/device_state.h>
 
 #include "shared.h"
 
@@ -11,6 +11,7 @@ namespace memcheck {
 using instrument::current_context;
 using instrument::driver_function;
 using instrument::is_capturing;
+using instrument::round_up;
 
 inline bool is_known_to_cuda(const void* pointer) {
   cudaPointerAttributes attributes{};

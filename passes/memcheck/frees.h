@@ -35,22 +35,22 @@ class Frees {
     }
     if (!status && !is_held && !was.is_stream_ordered && was.memory != Memory::registered) {
       if (!territory) territory = std::make_shared<Territory>();
-      territory->retire(was.base, was.size);
+      territory->retire(was.start, was.size);
     }
     instrument::receive_messages();  // faults are explained while their object is live
     unsigned site = instrument::with_callers(event.site);
     Releases releases;
     lock.lock();
-    if (Allocation* pool = tracker_.pools.holding(was.base); pool && pool->serial == was.serial)
-      tracker_.pools.dissolve(was.base);
+    if (Allocation* pool = tracker_.pools.holding(was.start); pool && pool->serial == was.serial)
+      tracker_.pools.dissolve(was.start);
     known =
-        was.is_in_graph ? tracker_.resolve(was.base) : tracker_.allocations.starting_at(was.base);
+        was.is_in_graph ? tracker_.resolve(was.start) : tracker_.allocations.starting_at(was.start);
     if (!known || known->serial != was.serial || known->is_freed)  // another thread has been here
       return status ? Verdict::proceed : Verdict::done;
     if (status) {  // the real call will fail likewise; after a kernel has died, that is no leak
       if (status != cudaErrorStreamCaptureUnsupported &&
           status != cudaErrorStreamCaptureInvalidated)
-        tracker_.allocations.erase_range(was.base, was.end());
+        tracker_.allocations.erase_range(was.start, was.end());
       return Verdict::proceed;
     }
     tracker_.mark_freed(*known, site);

@@ -1,7 +1,7 @@
 // Chooses the variant of a kernel for a launch; variants.py describes them.
 #pragma once
 
-#include <instrument/host.h>
+#include <instrument/device_state.h>
 
 #include <cstdio>
 
@@ -79,14 +79,7 @@ class LaunchPlan {
 
   static const instrument::Json& plan_for(const instrument::Event& launch) {
     const instrument::Json& by_arch = launch.module->data("memcheck")["plans"];
-    cudaFuncAttributes attributes{};
-    if (by_arch.items.size() > 1) cudaFuncGetAttributes(&attributes, launch.function);
-    for (size_t index = 0; index < by_arch.items.size(); ++index) {
-      if (by_arch.items.size() == 1 ||
-          atoi(by_arch.keys[index].c_str() + 3) == attributes.ptxVersion)
-        return by_arch.items[index][launch.symbol];
-    }
-    return by_arch[""];
+    return instrument::for_running_arch(by_arch, launch)[launch.symbol];
   }
 
   static int64_t read(const instrument::Event& launch, int64_t argument, int64_t offset, int bits) {

@@ -1,5 +1,5 @@
 // memcheck on the host: sets devices up, resolves each launch, and turns faults into findings.
-#include <signal.h>
+#include <instrument/tally.h>
 
 #include <memory>
 #include <mutex>
@@ -10,7 +10,6 @@
 #include "frees.h"
 #include "launch_plan.h"
 #include "nvtx.h"
-#include "table_readers.h"
 
 namespace memcheck {
 namespace {
@@ -22,6 +21,7 @@ using instrument::PoolChange;
 constexpr unsigned kProblems = unsigned(Problem::count);
 // Blocks are rounded up to a power of two, and the rest of the arena is the heap's quarantine.
 constexpr uint64_t kArenaForEachHeapByte = 3;
+constexpr std::chrono::seconds kLongestWaitForReaders{10};
 
 // What memcheck keeps in one context.
 struct Device {
@@ -32,13 +32,7 @@ struct Device {
   Heap heap{};
   std::map<Module*, unsigned long long*> counts;
   std::multimap<Module*, uint64_t> variables;
-  TableReaders readers;  // once there is a pool
-};
-
-// What has been reported for one site and problem.
-struct Reported {
-  instrument::Finding finding;
-  uint64_t count;
+  instrument::PendingWork readers;  // launches that use the table, once there is a pool
 };
 
 class Memcheck final : public instrument::Observer {
@@ -104,8 +98,8 @@ class Memcheck final : public instrument::Observer {
     Device& own = device();
     if (!own.mailbox) open_mailbox(own);
     if (module.data("memcheck")["uses_heap"].number && !own.heap.arena) own.heap = make_heap();
-    size_t size = (module.device_site_count() + 1) * kProblems * sizeof(uint64_t);
-    own.counts[&module] = static_cast<unsigned long long*>(allocate_state(size));
+    own.counts[&module] = instrument::allocate_state<unsigned long long>(
+        (module.device_site_count() + 1) * kProblems);
     for (auto [each, counts] : own.counts) {  // earlier modules learn of the heap too
       State state{own.table.slots, own.mapped_mailbox, counts, own.heap};
       if (each == &module || own.heap.arena) each->set("__memcheck_state", &state, sizeof state);
@@ -114,10 +108,10 @@ class Memcheck final : public instrument::Observer {
       void* address = variable.size ? module.address(variable.symbol) : nullptr;
       if (!address) continue;
       Allocation known;
-      known.base = uint64_t(address), known.size = variable.size, known.name = variable.name;
+      known.start = uint64_t(address), known.size = variable.size, known.name = variable.name;
       known.owner = Owner::variable, known.context = current_context();
       tracker_.allocations.add(known);
-      own.variables.emplace(&module, known.base);
+      own.variables.emplace(&module, known.start);
     }
     if (std::find(modules_.begin(), modules_.end(), &module) == modules_.end())
       modules_.push_back(&module);
@@ -127,15 +121,14 @@ class Memcheck final : public instrument::Observer {
     std::lock_guard lock(mutex_);
     arrays_.put_in_table({}, tracker_.allocations);
     for (auto& [number, own] : devices_) {
-      if (auto counts = own.counts.extract(&module)) free_state(counts.mapped());
+      if (auto counts = own.counts.extract(&module)) instrument::free_state(counts.mapped());
       while (auto variable = own.variables.extract(&module))
         tracker_.allocations.erase_range(variable.mapped(), variable.mapped() + 1);
     }
     modules_.erase(std::remove(modules_.begin(), modules_.end(), &module), modules_.end());
-    for (auto at = plans_.begin(); at != plans_.end();)
-      at = at->second.module == &module ? plans_.erase(at) : std::next(at);
-    for (auto at = reported_.begin(); at != reported_.end();)
-      at = module.has_site(at->first.first) ? reported_.erase(at) : std::next(at);
+    instrument::erase_where(plans_, [&](auto& each) { return each.second.module == &module; });
+    instrument::erase_where(reported_,
+                            [&](auto& each) { return module.has_site(each.first.first); });
   }
 
   void on_message(const instrument::Message& message) override {
@@ -145,7 +138,7 @@ class Memcheck final : public instrument::Observer {
       return note_gap(fault, message.site);
     auto [entry, is_first] = reported_.try_emplace({message.site, fault.problem});
     if (is_first) entry->second = {explain_fault(fault, message.site), 0};
-    raise_count(entry->second, fault.count);
+    entry->second.count_up_to(fault.count);
   }
 
   void collect(bool is_reset) override {
@@ -243,9 +236,9 @@ class Memcheck final : public instrument::Observer {
 
   // Earlier kernels must not be measured against a pool's later pieces.
   void settle_pools(Device& own, std::unique_lock<std::recursive_mutex>& lock) {
-    TableReaders readers = std::exchange(own.readers, {});
+    instrument::PendingWork readers = std::exchange(own.readers, {});
     lock.unlock();
-    bool have_ended = std::move(readers).await();
+    bool have_ended = std::move(readers).await(kLongestWaitForReaders);
     instrument::receive_messages();
     lock.lock();
     tracker_.pools.show_frees();
@@ -270,7 +263,7 @@ class Memcheck final : public instrument::Observer {
       // The table may still hold an earlier launch's array, where a longer one now lies.
       are_all_known &= known && known->owner != Owner::array;
       if (known)
-        pointer.start = pointer.address - known->base,
+        pointer.start = pointer.address - known->start,
         pointer.size = known->is_freed ? 0 : known->size;
     }
     return are_all_known;
@@ -280,25 +273,19 @@ class Memcheck final : public instrument::Observer {
     size_t limit = 0;
     cudaDeviceGetLimit(&limit, cudaLimitMallocHeapSize);
     uint64_t size = kArenaForEachHeapByte * limit / kHeapGranule * kHeapGranule;
-    auto allocate = instrument::allocate_on_device;
-    Heap heap{static_cast<char*>(allocate(size, 0)), size, limit,
-              static_cast<uint32_t*>(allocate(size / kHeapGranule * sizeof(uint32_t), 0)),
-              static_cast<HeapUse*>(allocate(sizeof(HeapUse), 0))};
+    using instrument::allocate_zeroed;
+    Heap heap{allocate_zeroed<char>(size), size, limit,
+              allocate_zeroed<uint32_t>(size / kHeapGranule), allocate_zeroed<HeapUse>(1)};
     return heap.arena && heap.map && heap.use ? heap : Heap{};
   }
 
   void open_mailbox(Device& own) {
-    constexpr size_t kPage = 4096, kSize = (sizeof(Mailbox) + kPage - 1) / kPage * kPage;
-    own.mapped_mailbox = own.mailbox = new (aligned_alloc(kPage, kSize)) Mailbox{};
-    if (!instrument::is_cpu_device() &&
-        (cudaHostRegister(own.mailbox, kSize, cudaHostRegisterMapped) ||
-         cudaHostGetDevicePointer(reinterpret_cast<void**>(&own.mapped_mailbox), own.mailbox, 0)))
+    constexpr size_t kPage = 4096, kSize = round_up(sizeof(Mailbox), kPage);
+    Mailbox* mailbox = own.mailbox = new (aligned_alloc(kPage, kSize)) Mailbox{};
+    if (instrument::map_to_device(mailbox, own.mapped_mailbox, kSize))
       instrument::mark_incomplete("memcheck could not map host memory");
-    sigset_t all, before;  // the program's signals are for its own threads
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    std::thread(&Memcheck::answer_questions, this, current_context(), own.mailbox).detach();
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    int number = current_context();
+    instrument::start_thread([=] { answer_questions(number, mailbox); }).detach();
   }
 
   void answer_questions(int number, Mailbox* mailbox) {
@@ -349,21 +336,15 @@ class Memcheck final : public instrument::Observer {
              : ": memcheck could not find the object of an access, which went ahead unchecked"));
   }
 
-  static void raise_count(Reported& reported, uint64_t count) {
-    if (count <= reported.count) return;
-    reported.finding.count = count - std::exchange(reported.count, count);
-    instrument::report(reported.finding);
-  }
-
   void collect_counts(Device& own) {
     for (auto [module, on_device] : own.counts) {
       std::vector<uint64_t> counts(module->device_site_count() * kProblems);
       if (counts.empty() || !on_device) continue;
-      copy_state(counts.data(), on_device, counts.size() * sizeof(uint64_t));
+      instrument::copy_state(counts.data(), on_device, counts.size() * sizeof(uint64_t));
       for (auto& [key, reported] : reported_) {
         uint64_t slot =
             uint64_t(key.first - module->first_device_site()) * kProblems + unsigned(key.second);
-        if (slot < counts.size()) raise_count(reported, counts[slot]);
+        if (slot < counts.size()) reported.count_up_to(counts[slot]);
       }
     }
   }
@@ -378,7 +359,7 @@ class Memcheck final : public instrument::Observer {
   std::map<int, Device> devices_;
   std::map<const void*, LaunchPlan> plans_;
   std::vector<Module*> modules_;
-  std::map<std::pair<unsigned, Problem>, Reported> reported_;
+  std::map<std::pair<unsigned, Problem>, instrument::CountedFinding> reported_;
 };
 
 // Before the program's own constructors, which may allocate.

@@ -1,8 +1,6 @@
 // The words of memcheck's findings.
 #pragma once
 
-#include <cxxabi.h>
-
 #include <fstream>
 #include <sstream>
 
@@ -10,11 +8,8 @@
 
 namespace memcheck {
 
-inline std::string hexadecimal(uint64_t address) {
-  std::ostringstream text;
-  text << "0x" << std::hex << address;
-  return text.str();
-}
+using instrument::coordinates;
+using instrument::hexadecimal;
 
 inline std::string bytes(uint64_t count) {
   return std::to_string(count) + (count == 1 ? " byte" : " bytes");
@@ -39,9 +34,8 @@ inline std::string describe(const Allocation& allocation) {
 inline std::string describe(const instrument::Json& object, uint64_t size) {
   const std::string &space = object.at(0).text, &symbol = object.at(1).text;
   if (symbol.empty()) return sized(size, space == "local" ? "local variable" : "struct parameter");
-  char* demangled = symbol.rfind("_Z", 0) ? nullptr : abi::__cxa_demangle(symbol.c_str(), 0, 0, 0);
-  std::string name = demangled ? demangled : symbol;
-  free(demangled);
+  std::string name =
+      symbol.rfind("_Z", 0) ? symbol : instrument::demangle_or(symbol.c_str(), symbol.c_str());
   if (size_t scope = name.rfind(")::"); scope != name.npos) name.erase(0, scope + 3);
   return sized(size, space + " variable '" + name + "'");
 }
@@ -57,11 +51,7 @@ inline std::string position(int64_t offset, uint64_t length, uint64_t size) {
 }
 
 inline std::string by_thread(const Fault& fault) {
-  auto triple = [](const uint32_t* at) {
-    return "(" + std::to_string(at[0]) + "," + std::to_string(at[1]) + "," + std::to_string(at[2]) +
-           ")";
-  };
-  return " by thread " + triple(fault.thread) + " of block " + triple(fault.block);
+  return " by thread " + coordinates(fault.thread) + " of block " + coordinates(fault.block);
 }
 
 // Whether the host could read the address. Address space that the driver only reserves is not.
@@ -127,7 +117,7 @@ inline instrument::Finding explain(const Fault& fault, unsigned site,
     object = sized(size, "block of the device heap");
   } else if (known) {
     object = describe(*known);
-    size = known->size, offset = fault.address - known->base;
+    size = known->size, offset = fault.address - known->start;
     allocated_at = known->allocated_at, freed_at = known->freed_at;
   } else {
     object = fault.problem == Problem::freed ? "an allocation" : "the memory that it may use";

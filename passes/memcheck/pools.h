@@ -15,19 +15,18 @@ class Pools {
 
   // The allocation that a pool was made of. Its end counts too.
   Allocation* holding(uint64_t address) {
-    auto at = wholes_.upper_bound(address);
-    if (at == wholes_.begin() || address > (--at)->second.end()) return nullptr;
-    return &at->second;
+    Allocation* found = wholes_.holding(address);
+    return found ? found : wholes_.holding(address - 1);
   }
 
   // Whether these bytes are a heap or a whole pool, or at least its first two pieces.
   bool is_heap(uint64_t start, uint64_t size) {
-    auto whole = wholes_.find(start);
+    const Allocation* whole = wholes_.starting_at(start);
     auto [first, last] = heaps_.equal_range(start);
-    if (whole == wholes_.end() && first == last) return false;
-    auto second = allocations_.all().upper_bound(start);
-    return (whole != wholes_.end() && size >= whole->second.size) ||
-           (second != allocations_.all().end() && size >= second->second.end() - start) ||
+    if (!whole && first == last) return false;
+    auto second = allocations_.first_starting_after(start);
+    return (whole && size >= whole->size) ||
+           (second != allocations_.end() && size >= second->second.end() - start) ||
            std::any_of(first, last, [&](auto& heap) { return heap.second == start + size; });
   }
 
@@ -52,12 +51,12 @@ class Pools {
 
   // Makes the allocation whole again.
   void dissolve(uint64_t base) {
-    auto whole = wholes_.extract(base);
+    const Allocation* whole = wholes_.starting_at(base);
     if (!whole) return;
-    heaps_.erase(heaps_.lower_bound(base), heaps_.lower_bound(whole.mapped().end()));
-    empty_pieces_.erase(empty_pieces_.lower_bound(base),
-                        empty_pieces_.upper_bound(whole.mapped().end()));
-    allocations_.add(whole.mapped());
+    heaps_.erase(heaps_.lower_bound(base), heaps_.lower_bound(whole->end()));
+    empty_pieces_.erase(empty_pieces_.lower_bound(base), empty_pieces_.upper_bound(whole->end()));
+    allocations_.add(*whole);
+    wholes_.erase(base);
   }
 
   // For one context, or with -1 for all.
@@ -79,15 +78,15 @@ class Pools {
 
  private:
   Allocation* cut_up(const Allocation& whole) {
-    Allocation& kept = wholes_[whole.base] = whole;
-    allocations_.erase_range(kept.base, kept.end());
+    Allocation& kept = wholes_.insert(whole);
+    allocations_.erase_range(kept.start, kept.end());
     has_changed = true;
     return &kept;
   }
 
   void put(const Allocation& whole, uint64_t start, uint64_t end, unsigned site) {
     Allocation piece;
-    piece.base = start, piece.size = end - start, piece.owner = Owner::pool;
+    piece.start = start, piece.size = end - start, piece.owner = Owner::pool;
     piece.memory = whole.memory, piece.context = whole.context, piece.allocated_at = site;
     if (start < end) allocations_.add(piece);
   }
@@ -97,7 +96,7 @@ class Pools {
     if (!size && whole) empty_pieces_.insert(address);
     if (!size) return;
     if (!whole && object) whole = cut_up(*object);
-    if (!whole || address < whole->base || size > whole->end() - std::min(address, whole->end()))
+    if (!whole || address < whole->start || size > whole->end() - std::min(address, whole->end()))
       return instrument::report(finding("out-of-bounds", site,
                                         "the pool's piece of " + bytes(size) + " at " +
                                             hexadecimal(address) +
@@ -122,7 +121,7 @@ class Pools {
   void mark_freed(Allocation& piece, unsigned site) {
     piece.is_freed = piece.is_held = piece.is_lingering = has_changed = true;
     piece.freed_at = site;
-    lingering_.insert(piece.base);
+    lingering_.insert(piece.start);
   }
 
   // A heap may be a part of an allocation or of a piece, whose rest stays valid. One in memory
@@ -131,17 +130,17 @@ class Pools {
     Allocation* whole = holding(start);
     if (whole) object = allocations_.holding(start);
     const Allocation* limit = whole ? whole : object;
-    if (!limit || !size || start < limit->base || start >= limit->end()) return;
+    if (!limit || !size || start < limit->start || start >= limit->end()) return;
     if (size > limit->end() - start && limit->owner != Owner::foreign)
-      instrument::report(
-          finding("out-of-bounds", site,
-                  "the heap " + position(start - limit->base, size, limit->size) + describe(*limit),
-                  limit->allocated_at));
+      instrument::report(finding(
+          "out-of-bounds", site,
+          "the heap " + position(start - limit->start, size, limit->size) + describe(*limit),
+          limit->allocated_at));
     uint64_t end = start + std::min(size, limit->end() - start);
     Allocation outer = object && !object->is_freed ? *object : Allocation{};
     if (!whole) whole = cut_up(outer);
     allocations_.erase_range(start, end);
-    if (outer.size) put(*whole, outer.base, start, outer.allocated_at);
+    if (outer.size) put(*whole, outer.start, start, outer.allocated_at);
     put(*whole, end, outer.end(), outer.allocated_at);
     heaps_.emplace(start, end);
     has_changed = true;
@@ -155,29 +154,28 @@ class Pools {
 
   void remove_heap(uint64_t start) {
     auto heap = heap_at(start);
-    if (heap == heaps_.end()) return;
+    if (heap == heaps_.end() || !holding(start)) return;
     const Allocation& whole = *holding(start);
     put(whole, start, heap->second, whole.allocated_at);
     heaps_.erase(heap);
-    if (heaps_.lower_bound(whole.base) == heaps_.lower_bound(whole.end())) dissolve(whole.base);
+    if (heaps_.lower_bound(whole.start) == heaps_.lower_bound(whole.end())) dissolve(whole.start);
   }
 
   void reset_heap(uint64_t start, unsigned site) {
     auto heap = heap_at(start);
     if (heap == heaps_.end()) return;
-    for (auto at = allocations_.from(start);
-         at != allocations_.all().end() && at->first < heap->second; ++at)
-      if (!at->second.is_freed) mark_freed(at->second, site);
+    for (auto& [address, piece] : allocations_.overlapping(start, heap->second))
+      if (!piece.is_freed) mark_freed(piece, site);
   }
 
   bool is_in_heap(uint64_t address) {
     const Allocation* whole = holding(address);
-    return whole && std::any_of(heaps_.lower_bound(whole->base), heaps_.upper_bound(address),
+    return whole && std::any_of(heaps_.lower_bound(whole->start), heaps_.upper_bound(address),
                                 [&](auto& heap) { return address < heap.second; });
   }
 
   Allocations& allocations_;
-  std::map<uint64_t, Allocation> wholes_;
+  instrument::AddressMap<Allocation> wholes_;
   std::multimap<uint64_t, uint64_t> heaps_;  // the end of each, by its start
   std::multiset<uint64_t> empty_pieces_;
   std::set<uint64_t> lingering_;

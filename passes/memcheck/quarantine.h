@@ -46,12 +46,12 @@ class Quarantine {
   void remember(const Allocation& freed) {
     bool has_addresses = freed.placement.territory != nullptr;
     std::deque<uint64_t>& bases = has_addresses ? retired_ : released_;
-    bases.push_back(freed.base);
+    bases.push_back(freed.start);
     while (bases.size() > kMostRemembered ||
            (has_addresses && bases.size() > 1 && Reservation::total > Reservation::budget() / 2)) {
       Allocation* known = allocations_.starting_at(bases.front());
       if (known && known->is_freed && !known->is_held)
-        allocations_.erase_range(known->base, known->end());
+        allocations_.erase_range(known->start, known->end());
       bases.pop_front();
     }
   }
@@ -86,7 +86,7 @@ class Quarantine {
     uint64_t bytes = freed.size + freed.padding;
     // One large block must not push out all the others.
     uint64_t weight = &queue == &ordered_ ? std::min(bytes, kCapacity / 4) : bytes;
-    queue.blocks.push_back({freed.base, bytes, weight, done});
+    queue.blocks.push_back({freed.start, bytes, weight, done});
     queue.bytes += bytes, queue.weight += weight;
   }
 
@@ -103,7 +103,7 @@ class Quarantine {
       if (oldest.done) cudaEventSynchronize(oldest.done), cudaEventDestroy(oldest.done);
       if (stream && !cudaFreeAsync(address, stream)) return;
       if (!free_now(address, was.memory) && was.placement.territory && !was.is_stream_ordered)
-        was.placement.territory->retire(was.base, was.size);
+        was.placement.territory->retire(was.start, was.size);
     });
     known->is_held = false;
     allocations_.touch(*known);
@@ -111,9 +111,7 @@ class Quarantine {
   }
 
   cudaEvent_t mark_in_stream(Allocation& freed, cudaStream_t stream, DeviceTable& table) {
-    if (!table.flags)
-      table.flags = static_cast<uint32_t*>(
-          instrument::allocate_on_device(DeviceTable::kFlags * sizeof(uint32_t)));
+    if (!table.flags) table.flags = instrument::allocate_zeroed<uint32_t>(DeviceTable::kFlags);
     cudaEvent_t done = nullptr;
     cudaEventCreateWithFlags(&done, cudaEventDisableTiming);
     freed.pending_flag = next_flag_++ % DeviceTable::kFlags;

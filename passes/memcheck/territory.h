@@ -23,8 +23,6 @@ namespace memcheck {
 
 constexpr uint64_t kGranule = 1 << kGranuleBits, kChunk = 32 << 20;
 
-inline uint64_t round_up(uint64_t size, uint64_t unit) { return (size + unit - 1) / unit * unit; }
-
 // Addresses that nothing else can be given. It is empty if there were none to be had.
 class Reservation {
  public:

@@ -27,8 +27,8 @@ class Tracker {
     made.placement = placement;
     made.is_in_graph = event.is_graph_node || (event.is_asynchronous && is_capturing(event.stream));
     // Unseen code may have freed a pool's memory.
-    if (Allocation* stale = pools.holding(made.base); stale && made.base < stale->end())
-      pools.dissolve(stale->base);
+    if (Allocation* stale = pools.holding(made.start); stale && made.start < stale->end())
+      pools.dissolve(stale->start);
     allocations.add(made);
     if (made.is_in_graph) in_graphs_.add(made);
   }
@@ -44,15 +44,15 @@ class Tracker {
     Allocation* first = allocations.starting_at(base);
     bool is_our_padding = first && first->owner != Owner::foreign && first->owner != Owner::array &&
                           (!first->is_freed || first->is_held);
-    if (Allocation* whole = pools.holding(base)) is_our_padding |= whole->base == base;
+    if (Allocation* whole = pools.holding(base)) is_our_padding |= whole->start == base;
     if (size && !is_our_padding &&
         !(first && first->owner == Owner::foreign && first->size == size)) {
       Allocation foreign;
-      foreign.base = base, foreign.size = size, foreign.owner = Owner::foreign;
+      foreign.start = base, foreign.size = size, foreign.owner = Owner::foreign;
       foreign.context = current_context();
       add_beside_variables(foreign, address);
     } else if (!size && inside && inside->owner == Owner::foreign) {
-      allocations.erase_range(inside->base, inside->end());
+      allocations.erase_range(inside->start, inside->end());
     }
     Allocation* found = allocations.claiming(address);
     // Released addresses may have gone to the host's own allocator.
@@ -71,13 +71,13 @@ class Tracker {
   bool check_free(const Event& event, Allocation*& known) {
     uint64_t address = uint64_t(event.address);
     known = pools.holding(address);
-    if (!known || known->base != address) known = resolve(address);
-    if (known && known->owner == Owner::foreign && known->base == address) {
+    if (!known || known->start != address) known = resolve(address);
+    if (known && known->owner == Owner::foreign && known->start == address) {
       uint64_t end = std::exchange(known, nullptr)->end();
       pools.dissolve(address), allocations.erase_range(address, end);
       return true;
     }
-    bool is_start = known && known->base == address && known->owner == Owner::program;
+    bool is_start = known && known->start == address && known->owner == Owner::program;
     if (is_start && known->is_freed) {
       instrument::report(finding("double-free", event.site, describe(*known) + " was freed already",
                                  known->allocated_at, known->freed_at));
@@ -90,7 +90,7 @@ class Tracker {
     std::string problem =
         !known     ? " is not an allocation"
         : is_start ? " is " + describe(*known) + ", which another function must free"
-                   : " " + position(address - known->base, 0, known->size) + describe(*known);
+                   : " " + position(address - known->start, 0, known->size) + describe(*known);
     instrument::report(finding("invalid-free", event.site,
                                "the freed pointer " + hexadecimal(address) + problem,
                                known ? known->allocated_at : instrument::kNoSite));
@@ -131,7 +131,7 @@ class Tracker {
     return true;
   }
 
-  bool has_graph_memory() { return !in_graphs_.all().empty(); }
+  bool has_graph_memory() { return !in_graphs_.empty(); }
 
   const Allocation* freed_by_graph(uint64_t address) {
     const Allocation *shown = allocations.holding(address), *exact = in_graphs_.holding(address);
@@ -144,7 +144,7 @@ class Tracker {
   void report_leaks(int context) {
     if (getpid() != process_) return;  // a forked child cannot free what its parent allocated
     pools.dissolve_all(context);
-    for (auto& [base, each] : allocations.all()) {
+    for (auto& [base, each] : allocations) {
       if (each.owner != Owner::program || each.is_freed || each.is_in_graph) continue;
       if (each.memory == Memory::registered) continue;
       if (context >= 0 && (each.context != context || outlives_context(each))) continue;
@@ -159,7 +159,7 @@ class Tracker {
   // first, so that its addresses can be kept.
   void forget_context(int context) {
     std::vector<Allocation> ended;
-    for (auto& [base, each] : allocations.all()) {
+    for (auto& [base, each] : allocations) {
       if (each.context != context || each.is_freed || outlives_context(each)) continue;
       mark_freed(each, instrument::calling_site());
       const auto& territory = each.placement.territory;
@@ -171,14 +171,14 @@ class Tracker {
       if (each.owner == Owner::program && !each.is_in_graph)
         quarantine.remember(each);
       else
-        allocations.erase_range(each.base, each.end());
+        allocations.erase_range(each.start, each.end());
     }
   }
 
   // True if there were any to give up.
   bool give_up_addresses() {
     uint64_t before = Reservation::total;
-    for (auto& [base, each] : allocations.all())
+    for (auto& [base, each] : allocations)
       if (auto territory = std::exchange(each.placement.territory, nullptr))
         territory->give_up(), allocations.touch(each);
     return Reservation::total < before;
@@ -191,7 +191,7 @@ class Tracker {
 
   static Allocation record_of(const Event& event, unsigned site) {
     Allocation made;
-    made.base = uint64_t(event.address), made.size = event.size, made.padding = event.padding;
+    made.start = uint64_t(event.address), made.size = event.size, made.padding = event.padding;
     made.memory = event.memory, made.context = current_context(), made.allocated_at = site;
     made.is_stream_ordered = event.is_asynchronous;
     return made;
@@ -200,14 +200,13 @@ class Tracker {
   // The driver sees a module's variables as one block; those that we know keep their own bounds.
   // So do the arrays in a framework's pool.
   void add_beside_variables(Allocation foreign, uint64_t address) {
-    uint64_t start = foreign.base, end = foreign.end();
-    for (auto at = allocations.from(start); at != allocations.all().end() && at->first < end;
-         ++at) {
-      if (at->second.owner != Owner::variable && at->second.owner != Owner::array) continue;
-      if (at->second.end() == address) return;
-      (at->first < address ? start : end) = at->first < address ? at->second.end() : at->first;
+    uint64_t start = foreign.start, end = foreign.end();
+    for (auto& [base, each] : allocations.overlapping(start, end)) {
+      if (each.owner != Owner::variable && each.owner != Owner::array) continue;
+      if (each.end() == address) return;
+      (base < address ? start : end) = base < address ? each.end() : base;
     }
-    foreign.base = start, foreign.size = end - start;
+    foreign.start = start, foreign.size = end - start;
     if (foreign.size) allocations.add(foreign);
   }
 

@@ -1,7 +1,8 @@
 // The program's allocations, each with a row of traffic counters.
 #pragma once
 
-#include <instrument/host.h>
+#include <instrument/address_map.h>
+#include <instrument/device_state.h>
 
 #include <map>
 
@@ -27,7 +28,7 @@ class Allocations {
     count_ += origin != Origin::variable;
     if (!size) return;
     if (row) ++rows_[row].pieces, rows_[row].size += size;
-    live_[reinterpret_cast<uint64_t>(address)] = size << Range::kRowBits | row;
+    live_.insert({reinterpret_cast<uint64_t>(address), size, row});
     ++version_;
   }
 
@@ -37,16 +38,14 @@ class Allocations {
     if (is_new)
       entry->second = choose_row(Origin::variable, module.first_device_site(), array.name);
     if (unsigned row = entry->second) rows_[row].size = std::max(rows_[row].size, array.size);
-    live_[array.start] = array.size << Range::kRowBits | entry->second;
+    live_.insert({array.start, array.size, entry->second});
     ++version_;
   }
 
   void forget(const instrument::Module& module) {
     auto is_own = [&](unsigned row) { return module.has_site(rows_[row].site); };
-    for (auto at = live_.begin(); at != live_.end();)
-      at = is_own(at->second % (1 << Range::kRowBits)) ? live_.erase(at) : std::next(at);
-    for (auto at = by_name_.begin(); at != by_name_.end();)
-      at = at->first.first == &module ? by_name_.erase(at) : std::next(at);
+    live_.erase_if([&](const Live& each) { return is_own(each.row); });
+    instrument::erase_where(by_name_, [&](auto& each) { return each.first.first == &module; });
     for (unsigned row = 1; row < rows_.size(); ++row)
       if (is_own(row)) rows_[row] = rows_[0], vacant_.push_back(row);
     ++version_;
@@ -55,10 +54,10 @@ class Allocations {
   // The device's copy may stay as it is until the addresses are used again.
   void remove(const void* address) { live_.erase(reinterpret_cast<uint64_t>(address)); }
 
-  std::vector<Range> ranges() const {
+  std::vector<Range> ranges() {
     std::vector<Range> all = {{0, 0}};
-    for (auto [start, size_and_row] : live_)
-      if (all.size() < kMostLive) all.push_back({start, size_and_row});
+    for (auto [start, each] : live_)
+      if (all.size() < kMostLive) all.push_back({start, each.size << Range::kRowBits | each.row});
     return all;
   }
 
@@ -66,6 +65,11 @@ class Allocations {
   uint64_t version() const { return version_; }
 
  private:
+  struct Live {
+    uint64_t start, size;
+    unsigned row;
+  };
+
   // Once half the rows are taken, all the later allocations of a line share one.
   unsigned choose_row(Origin origin, unsigned site, std::string name) {
     bool is_shared = rows_.size() >= kTrafficRows / 2 && origin != Origin::variable;
@@ -86,7 +90,7 @@ class Allocations {
   std::map<unsigned, unsigned> by_site_;
   std::map<std::pair<const instrument::Module*, std::string>, unsigned> by_name_;
   std::vector<unsigned> vacant_;
-  std::map<uint64_t, uint64_t> live_;
+  instrument::AddressMap<Live> live_;
   uint64_t version_ = 1, count_ = 0;
 };
 

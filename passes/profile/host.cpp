@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <chrono>
 #include <mutex>
-#include <thread>
 
 #include "allocations.h"
 
@@ -20,20 +19,16 @@ using instrument::Site;
 constexpr size_t kRangeSlots = 4 * Allocations::kMostLive;
 constexpr std::chrono::seconds kLongestWaitForFree{1};
 
-// Zeroed device memory. The CPU device's is plain memory, which can be read after a kernel fails.
+// An array in the state on a device. If it could not be allocated, it reads as zero.
 template <class T>
 struct Array {
   T* data = nullptr;
 
-  void allocate(size_t count) {
-    data = static_cast<T*>(instrument::is_cpu_device()
-                               ? calloc(count, sizeof(T))
-                               : instrument::allocate_on_device(count * sizeof(T)));
-  }
+  void allocate(size_t count) { data = instrument::allocate_state<T>(count); }
   void release_after_reset() {
     if (instrument::is_cpu_device()) free(data);
   }
-  void release() { instrument::is_cpu_device() ? free(data) : instrument::free_on_device(data); }
+  void release() { instrument::free_state(data); }
   void write(size_t start, const std::vector<T>& values) {
     copy(data + start, values.data(), values.size());
   }
@@ -50,11 +45,7 @@ struct Array {
 
  private:
   void copy(T* destination, const T* source, size_t count) const {
-    if (!data || !count) return;
-    if (instrument::is_cpu_device())
-      memcpy(destination, source, count * sizeof(T));
-    else
-      instrument::copy_now(destination, source, count * sizeof(T));
+    if (data && count) instrument::copy_state(destination, source, count * sizeof(T));
   }
 };
 
@@ -80,7 +71,7 @@ struct Device {
   Array<Range> ranges;
   size_t first_range = 0, range_count = 0;
   uint64_t version = 0;
-  std::map<cudaStream_t, cudaEvent_t> pending_frees;
+  instrument::PendingWork pending_frees;
 };
 
 using instrument::current_context;
@@ -105,7 +96,7 @@ class Profiler final : public instrument::Observer {
       device.ranges.allocate(kRangeSlots);
     }
     Binding& binding = device.bindings[&module];
-    binding.stride = (count + 15) / 16 * 16;  // whole cache lines
+    binding.stride = instrument::round_up(count, 16);  // whole cache lines
     binding.counters.allocate(size_t(kShards) * binding.stride);
     binding.notes.allocate(binding.stride);
     binding.samples.allocate(binding.stride);
@@ -116,8 +107,8 @@ class Profiler final : public instrument::Observer {
     std::lock_guard lock(mutex_);
     arrays_.clear([&](const instrument::Array& each) { remove(each); });
     allocations_.forget(module);
-    for (auto at = best_ranks_.begin(); at != best_ranks_.end();)
-      at = std::get<0>(at->first) == module.tenant() ? best_ranks_.erase(at) : std::next(at);
+    instrument::erase_where(best_ranks_,
+                            [&](auto& each) { return std::get<0>(each.first) == module.tenant(); });
     for (auto& [number, device] : devices_) {
       auto binding = device.bindings.extract(&module);
       if (!binding) continue;
@@ -148,7 +139,8 @@ class Profiler final : public instrument::Observer {
     if (event.kind == Kind::allocate)
       return allocations_.add(event.address, event.size, Origin(event.memory), event.site);
     if (!is_capturing(event)) allocations_.remove(event.address);
-    if (event.is_asynchronous && !is_capturing(event)) note_pending_free(event.stream);
+    if (event.is_asynchronous && !is_capturing(event))
+      devices_[current_context()].pending_frees.add(event.stream);
   }
 
   void collect(bool is_reset) override {
@@ -189,28 +181,10 @@ class Profiler final : public instrument::Observer {
     return event.is_asynchronous && instrument::is_capturing(event.stream);
   }
 
-  void note_pending_free(cudaStream_t stream) {
-    cudaEvent_t& done = devices_[current_context()].pending_frees[stream];
-    if (!done) cudaEventCreateWithFlags(&done, cudaEventDisableTiming);
-    cudaEventRecord(done, stream);
-  }
-
-  // Kernels that are queued before a stream-ordered free must still find their allocation. They
-  // might be waiting for this very thread, so the wait is short.
-  static void await_frees(Device& device) {
-    instrument::OutsideCapture outside;
-    auto deadline = std::chrono::steady_clock::now() + kLongestWaitForFree;
-    for (auto [stream, done] : std::exchange(device.pending_frees, {})) {
-      while (cudaEventQuery(done) == cudaErrorNotReady &&
-             std::chrono::steady_clock::now() < deadline)
-        std::this_thread::yield();
-      cudaEventDestroy(done);
-    }
-  }
-
   void update(Device& device, Module& module, Binding& binding) {
     if (device.version != allocations_.version()) {
-      await_frees(device);
+      // Kernels that are queued before a stream-ordered free must still find their allocation.
+      std::exchange(device.pending_frees, {}).await(kLongestWaitForFree);
       std::vector<Range> ranges = allocations_.ranges();
       device.first_range += device.range_count;
       if (device.first_range + Allocations::kMostLive > kRangeSlots) device.first_range = 0;

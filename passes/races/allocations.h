@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cuda.h>
+#include <instrument/address_map.h>
 
-#include <map>
 #include <mutex>
 #include <optional>
 
@@ -19,7 +19,7 @@ struct Range {
 class Allocations {
  public:
   struct Allocation {
-    Range range;
+    uint64_t start, size;
     unsigned site;
     int device;
   };
@@ -28,10 +28,7 @@ class Allocations {
   // it.
   void add(Allocation added) {
     std::lock_guard lock(mutex_);
-    auto stale = first_ending_after(added.range.start);
-    while (stale != by_start_.end() && stale->first < added.range.end)
-      stale = by_start_.erase(stale);
-    by_start_[added.range.start] = added;
+    by_start_.insert(added);
     is_count_stale_ = true;
   }
 
@@ -42,15 +39,13 @@ class Allocations {
 
   void remove_all_on(int device) {
     std::lock_guard lock(mutex_);
-    for (auto next = by_start_.cbegin(); next != by_start_.end();)
-      next = next->second.device == device ? by_start_.erase(next) : std::next(next);
+    by_start_.erase_if([&](const Allocation& each) { return each.device == device; });
   }
 
   std::optional<Allocation> holding(uint64_t address) const {
     std::lock_guard lock(mutex_);
-    auto found = first_ending_after(address);
-    if (found == by_start_.end() || found->first > address) return {};
-    return found->second;
+    const Allocation* found = by_start_.holding(address);
+    return found ? std::optional(*found) : std::nullopt;
   }
 
   // All that a pointer may be meant for, since it may stand just outside its allocation.
@@ -58,9 +53,9 @@ class Allocations {
     constexpr uint64_t kMargin = 255;
     std::lock_guard lock(mutex_);
     std::optional<Range> found;
-    auto next = first_ending_after(pointer - !by_start_.count(pointer));
-    for (; next != by_start_.end() && next->first <= pointer + kMargin; ++next)
-      found = Range{found ? found->start : next->first, next->second.range.end};
+    uint64_t lowest = by_start_.starting_at(pointer) ? pointer : pointer - 1;
+    for (auto& [start, each] : by_start_.overlapping(lowest, pointer + kMargin + 1))
+      found = Range{found ? found->start : start, start + each.size};
     return found;
   }
 
@@ -71,7 +66,7 @@ class Allocations {
       uint64_t last = 0;
       pages_ = 0;
       for (auto& [start, each] : by_start_) {
-        uint64_t end = ((each.range.end - 1) >> kPageBits) + 1;
+        uint64_t end = ((start + each.size - 1) >> kPageBits) + 1;
         pages_ += end - std::max(last, start >> kPageBits);
         last = end;
       }
@@ -81,16 +76,8 @@ class Allocations {
   }
 
  private:
-  using Position = std::map<uint64_t, Allocation>::const_iterator;
-
-  Position first_ending_after(uint64_t address) const {
-    Position after = by_start_.upper_bound(address);
-    bool is_inside = after != by_start_.begin() && std::prev(after)->second.range.end > address;
-    return is_inside ? std::prev(after) : after;
-  }
-
   mutable std::mutex mutex_;
-  std::map<uint64_t, Allocation> by_start_;
+  mutable instrument::AddressMap<Allocation> by_start_;
   mutable uint64_t pages_ = 0;
   mutable bool is_count_stale_ = false;
 };

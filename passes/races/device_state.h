@@ -15,10 +15,7 @@
 namespace races {
 
 inline bool succeeded(cudaError_t status) {
-  if (status)
-    instrument::mark_incomplete(std::string("racecheck could not prepare a launch: ") +
-                                cudaGetErrorString(status));
-  return !status;
+  return instrument::succeeded(status, "racecheck could not prepare a launch");
 }
 
 // What a launch is given.
@@ -31,7 +28,7 @@ struct Grant {
 class DeviceState {
  public:
   explicit DeviceState(int number) {
-    auto* state = static_cast<State*>(instrument::allocate_on_device(sizeof(State)));
+    auto* state = instrument::allocate_zeroed<State>(1);
     if (state && instrument::copy_now(&state->device, &number, sizeof number)) state_ = state;
   }
 
@@ -214,8 +211,7 @@ class DeviceState {
     if (may_free) retire(index);
     if (may_free && retired_words_ > kMostRetiredWords) free_retired();
     if (!slot.has_leases && !(slot.has_leases = allocate_leases(state_->shadows[index]))) return;
-    size_t bytes = (kPoolHeaderWords + size) * sizeof(Stamp);
-    auto* pool = static_cast<Stamp*>(instrument::allocate_on_device(bytes));
+    auto* pool = instrument::allocate_zeroed<Stamp>(kPoolHeaderWords + size);
     if (!pool || !instrument::copy_now(pool, &size, sizeof size)) return;
     replace_pool(index, pool, size);
   }

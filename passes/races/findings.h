@@ -88,8 +88,8 @@ inline instrument::Finding describe(const Race& race, const KernelSites& sites,
   const std::string& variable = (second.at(2).text.empty() ? first : second).at(2).text;
   auto allocation = race.is_shared ? std::nullopt : allocations.holding(race.address);
   if (allocation) {
-    text << " at offset " << race.address - allocation->range.start << " of a "
-         << allocation->range.size() << "-byte allocation";
+    text << " at offset " << race.address - allocation->start << " of a " << allocation->size
+         << "-byte allocation";
     if (allocation->site != instrument::kNoSite)
       finding.related.emplace_back("allocated", allocation->site);
   } else if (!variable.empty()) {

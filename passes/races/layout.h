@@ -213,8 +213,8 @@ class LaunchLayout {
     if (Usage shared(facts_["shared"]); shared.can_race() && shared_bytes) {
       plan.checked_roots |= 1u << kSharedRoot;
       plan.shared_layout = shared.layout();
-      plan.shared_bytes = (kReservedShared + shared_bytes + 2 * kSharedAlignment - 1) /
-                          kSharedAlignment * kSharedAlignment;
+      plan.shared_bytes =
+          instrument::round_up(kReservedShared + shared_bytes + kSharedAlignment, kSharedAlignment);
     }
     plan.slot_words = plan.shared_layout.words(plan.shared_bytes) + (needs & kCalls ? 1024 : 0);
     plan.slots = take(uint64_t(plan.slot_words) * plan.lease_count);

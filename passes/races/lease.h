@@ -86,12 +86,13 @@ INSTRUMENT_DEVICE void leave_lease(Leases leases, unsigned index) {
 
 #else
 
-#include <instrument/host.h>
+#include <instrument/device_state.h>
 
 #include <algorithm>
 
 namespace races {
 
+using instrument::coordinates;
 using instrument::current_context;
 
 // An upper bound on the blocks of one size that the current device runs at once.
@@ -106,13 +107,6 @@ inline unsigned most_resident_blocks(unsigned threads, size_t shared_bytes = 0) 
        attribute(cudaDevAttrMaxThreadsPerMultiProcessor) / threads,
        attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) / std::max<size_t>(shared_bytes, 1)});
   return std::max<size_t>(blocks * attribute(cudaDevAttrMultiProcessorCount), 1);
-}
-
-// Such as "(3,1,0)", for a position counted with x fastest.
-inline std::string coordinates(uint64_t position, const unsigned (&extent)[2]) {
-  return "(" + std::to_string(position % extent[0]) + "," +
-         std::to_string(position / extent[0] % extent[1]) + "," +
-         std::to_string(position / extent[0] / extent[1]) + ")";
 }
 
 }  // namespace races

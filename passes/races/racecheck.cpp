@@ -57,9 +57,8 @@ class Racecheck final : public instrument::Observer {
     auto address = reinterpret_cast<uint64_t>(event.address);
     if (event.kind == Kind::launch) close(event);
     if (event.kind == Kind::allocate && event.size)
-      allocations_.add({{address, address + event.size},
-                        instrument::with_callers(event.site),
-                        current_context()});
+      allocations_.add(
+          {address, event.size, instrument::with_callers(event.site), current_context()});
     if (event.kind == Kind::free && !event.is_asynchronous) {
       instrument::receive_messages();  // while their memory still has a name
       allocations_.remove(address);
@@ -116,20 +115,13 @@ class Racecheck final : public instrument::Observer {
     arrays_.replace(
         arrays, [&](const instrument::Array& each) { allocations_.remove(each.start); },
         [&](const instrument::Array& each) {
-          allocations_.add(
-              {{each.start, each.start + each.size}, instrument::kNoSite, current_context()});
+          allocations_.add({each.start, each.size, instrument::kNoSite, current_context()});
         });
   }
 
   // What the pass found in the code that this device runs.
   static const Json& data_for(const Event& launch) {
-    const Json& by_arch = launch.module->data("racecheck");
-    if (by_arch.items.size() < 2) return by_arch.at(0);
-    cudaFuncAttributes attributes{};
-    cudaFuncGetAttributes(&attributes, launch.function);
-    auto is_running = [&](auto& arch) { return atoi(arch.c_str() + 3) == attributes.ptxVersion; };
-    auto& archs = by_arch.keys;
-    return by_arch.at(std::find_if(archs.begin(), archs.end(), is_running) - archs.begin());
+    return instrument::for_running_arch(launch.module->data("racecheck"), launch);
   }
 
   static const Json& facts_for(const Event& launch) {

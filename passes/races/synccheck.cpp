@@ -58,21 +58,19 @@ instrument::Finding describe(unsigned site, const Fault& fault) {
   return finding;
 }
 
-State allocate_state() {
+State make_state() {
   State state{};
   state.device = current_context();
   for (unsigned size_class = 0; size_class < kClasses; ++size_class) {
     unsigned most = kSmallestClass << size_class;
     // A class's smallest block has the most copies running. The spare ones keep searches short.
     unsigned count = most_resident_blocks(size_class ? most / 2 + kSmallestClass : most) * 9 / 8;
-    void* holders = instrument::allocate_on_device(count * sizeof(uint64_t));
-    void* posts = instrument::allocate_on_device(size_t(count) * most * sizeof(Post));
-    if (!holders || !posts) return {};
-    state.leases[size_class] = {static_cast<unsigned long long*>(holders), count};
-    state.posts[size_class] = static_cast<Post*>(posts);
+    auto* holders = instrument::allocate_zeroed<unsigned long long>(count);
+    state.posts[size_class] = instrument::allocate_zeroed<Post>(size_t(count) * most);
+    if (!holders || !state.posts[size_class]) return {};
+    state.leases[size_class] = {holders, count};
   }
-  state.tallies = static_cast<instrument::Tally*>(
-      instrument::allocate_on_device(instrument::kTallies * sizeof(instrument::Tally)));
+  state.tallies = instrument::allocate_zeroed<instrument::Tally>(instrument::kTallies);
   return state;
 }
 
@@ -81,7 +79,7 @@ class Synccheck final : public instrument::Observer {
  public:
   void bind(instrument::Module& module) override {
     auto [state, is_new] = states_.try_emplace(current_context());
-    if (is_new) state->second = allocate_state();
+    if (is_new) state->second = make_state();
     module.set("synccheck_state", &state->second, sizeof(State));
   }
 

@@ -22,8 +22,8 @@ class Tracer final : public instrument::Observer {
     launch_ = event;
     kernel_ = event.kernel;
     if (!event.size) return;
-    events_.note(Line("dropped").text("reason", "buffer").number("count", event.size));
-    events_.note(Line("incomplete").text("reason", "records did not fit the tools' buffer"));
+    events_.note(line_of_type("dropped").add("reason", "buffer").add("count", event.size));
+    events_.note(line_of_type("incomplete").add("reason", "records did not fit the tools' buffer"));
   }
 
   void on_message(const instrument::Message& message) override {

@@ -2,6 +2,7 @@
 // be inside one that waits for a kernel, which in turn waits for room in the ring.
 #pragma once
 
+#include <instrument/device_state.h>
 #include <sys/mman.h>
 
 #include <memory>
@@ -17,26 +18,18 @@ class Channel {
     void* memory =
         mmap(0, sizeof(Ring), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) throw std::bad_alloc();
-    state_.ring = ring_ = static_cast<Ring*>(memory);
-    if (instrument::is_cpu_device()) {
-      state_.shared = new Shared{};
-      return;
-    }
+    ring_ = static_cast<Ring*>(memory);
     instrument::OutsideCapture outside;
-    state_.shared = static_cast<Shared*>(instrument::allocate_on_device(sizeof(Shared)));
-    cudaError_t status = cudaHostRegister(ring_, sizeof(Ring), cudaHostRegisterMapped);
-    if (!status)
-      status = cudaHostGetDevicePointer(reinterpret_cast<void**>(&state_.ring), ring_, 0);
-    if (status)
-      instrument::mark_incomplete(std::string("mapping host memory for the trace failed: ") +
-                                  cudaGetErrorString(status));
+    state_.shared = instrument::allocate_state<Shared>(1);
+    instrument::succeeded(instrument::map_to_device(ring_, state_.ring),
+                          "mapping host memory for the trace failed");
   }
 
   Channel(const Channel&) = delete;
 
   ~Channel() {
     if (instrument::is_cpu_device())
-      delete state_.shared;
+      instrument::free_state(state_.shared);
     else
       cudaHostUnregister(ring_);
     munmap(ring_, sizeof(Ring));
@@ -73,9 +66,7 @@ class Channel {
   std::array<uint64_t, kDeviceReasons> take_dropped() {
     std::array<uint64_t, kDeviceReasons> sums{};
     std::vector<uint64_t> counts(sizeof(Shared::dropped) / sizeof(uint64_t));
-    if (instrument::is_cpu_device())
-      memcpy(counts.data(), state_.shared->dropped, sizeof(Shared::dropped));
-    else if (!instrument::copy_now(counts.data(), state_.shared->dropped, sizeof(Shared::dropped)))
+    if (!instrument::copy_state(counts.data(), state_.shared->dropped, sizeof(Shared::dropped)))
       return sums;
     size_t stride = counts.size() / Shared::kShards;
     for (unsigned reason = 0; reason < kDeviceReasons; ++reason) {

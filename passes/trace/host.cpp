@@ -1,7 +1,6 @@
 // Numbers the launches, logs the program's CUDA calls, and keeps the rings flowing into the file.
 #include <instrument/arrays.h>
 #include <pthread.h>
-#include <signal.h>
 
 #include <chrono>
 #include <map>
@@ -157,11 +156,7 @@ class Tracer {
 
   void start() {
     if (has_started_ || has_started_.exchange(true)) return;
-    sigset_t all, before;  // the program's signals are for its own threads
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    server_ = std::thread([this] { serve(); });
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    server_ = instrument::start_thread([this] { serve(); });
   }
 
   void serve() {

@@ -45,15 +45,15 @@ class Ending {
       uint64_t count = counts[reason] - std::exchange(noted_[reason], counts[reason]);
       if (!count) continue;
       auto [name, words] = kReasons[reason];
-      events_.note(Line("dropped").text("reason", name).number("count", count));
+      events_.note(line_of_type("dropped").add("reason", name).add("count", count));
       note_incomplete("the trace left out " + std::to_string(count) + " accesses " + words);
     }
-    if (!is_killed) events_.note(Line("end"));
+    if (!is_killed) events_.note(line_of_type("end"));
     writer.flush();
   }
 
   void note_incomplete(const std::string& reason) {
-    events_.note(Line("incomplete").text("reason", reason));
+    events_.note(line_of_type("incomplete").add("reason", reason));
     instrument::mark_incomplete(reason);
   }
 

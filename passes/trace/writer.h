@@ -2,6 +2,7 @@
 #pragma once
 
 #include <instrument/own_file.h>
+#include <instrument/support.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -69,7 +70,7 @@ class Writer {
   void flush() {
     for (const Shape& shape : shapes_) events_.describe_site(shape.site);
     std::string text = events_.take();
-    text.resize((text.size() + 7) / 8 * 8, '\n');
+    text.resize(instrument::round_up(text.size(), 8), '\n');
     if (!text.empty()) write_chunk(kEvents, 0, 0, {{text.data(), text.size()}});
     if (rows_.empty()) return;
     write_chunk(kAccesses, shapes_.size(), rows_.size(),
@@ -164,12 +165,8 @@ class Writer {
   }
 
   void write_all(iovec piece) {
-    for (size_t done = 0; done < piece.iov_len && error_.empty();) {
-      ssize_t count = write(file_.descriptor(), static_cast<char*>(piece.iov_base) + done,
-                            piece.iov_len - done);
-      if (count < 0 && errno != EINTR) return fail(strerror(errno));
-      done += std::max<ssize_t>(count, 0);
-    }
+    std::string_view bytes(static_cast<char*>(piece.iov_base), piece.iov_len);
+    if (error_.empty() && !instrument::write_all(file_.descriptor(), bytes)) fail(strerror(errno));
   }
 
   void fail(const std::string& cause) {

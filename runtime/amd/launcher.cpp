@@ -1,6 +1,7 @@
 // Binds tools' state to AMD code objects through HIP's module API, and collects it.
 // INSTRUMENT_EXPORT(name) gives each function the prefix of the library that it is built into.
 #include <instrument/launcher.h>
+#include <instrument/support.h>
 
 #include <cstring>
 #include <map>
@@ -42,10 +43,7 @@ struct Bindings {
   std::map<Module, Binding> of;
 };
 
-Bindings& bindings() {
-  static auto* instance = new Bindings;  // it is used at exit
-  return *instance;
-}
+Bindings& bindings() { return instrument::immortal<Bindings>(); }
 
 int read_text(Module module, const char* name, std::string& text) {
   void* address;

@@ -106,6 +106,7 @@ void reset_device_heap() {
 
 }  // namespace instrument::cpu
 
+using instrument::immortal;
 using namespace instrument::cpu;
 
 extern "C" {

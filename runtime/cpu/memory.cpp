@@ -1,6 +1,7 @@
 #include "memory.h"
 
 #include <fcntl.h>
+#include <instrument/address_map.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -30,7 +31,7 @@ struct SharedPiece {
 
 struct Memory {
   std::mutex mutex;
-  std::map<const char*, Allocation> allocations;
+  AddressMap<Allocation> allocations;
   std::unique_ptr<Heap> heaps[3];
   size_t bytes_alone[3] = {};  // in mappings of their own, outside those heaps
 
@@ -56,7 +57,7 @@ struct Memory {
 
   // Gives the file that holds it from now on.
   int share_alone(const char* start) {
-    Allocation& alone = allocations.at(start);
+    Allocation& alone = *find(start);
     if (alone.shared_file >= 0) return alone.shared_file;
     int file = memfd_create("CUDA device memory", MFD_CLOEXEC);
     size_t done = 0;
@@ -67,15 +68,10 @@ struct Memory {
     return mapped == MAP_FAILED ? (close(file), -1) : alone.shared_file = file;
   }
 
-  const Allocation* find(const void* address) const {
-    auto after = allocations.upper_bound(static_cast<const char*>(address));
-    if (after == allocations.begin()) return nullptr;
-    const Allocation& found = std::prev(after)->second;
-    return address < found.start + found.size ? &found : nullptr;
-  }
+  Allocation* find(const void* address) { return allocations.holding(uintptr_t(address)); }
 
   void erase(Allocation allocation) {
-    allocations.erase(allocation.start);
+    allocations.erase(uintptr_t(allocation.start));
     if (allocation.shared_file >= 0) close(allocation.shared_file);
     if (allocation.is_mapped_alone)
       bytes_alone[static_cast<int>(allocation.kind)] -= allocation.size;
@@ -109,7 +105,7 @@ void* allocate_in(CUcontext context, MemoryKind kind, size_t bytes, unsigned fla
   char* start =
       place ? memory().map_alone(kind, bytes, place) : memory().heap(kind).allocate(bytes);
   require(start, cudaErrorMemoryAllocation);
-  memory().allocations.emplace(start, Allocation{start, bytes, kind, flags, context, !!place});
+  memory().allocations.insert({start, bytes, kind, flags, context, !!place});
   return start;
 }
 
@@ -176,9 +172,10 @@ void free_pinned_memory(void* address) {
 }
 
 void add_variable(void* address, size_t size) {
+  if (!size) return;
   std::lock_guard lock(memory().mutex);
   char* start = static_cast<char*>(address);
-  memory().allocations.emplace(start, Allocation{start, size, MemoryKind::kVariable, 0});
+  memory().allocations.insert({start, size, MemoryKind::kVariable, 0});
 }
 
 void remove_variable(void* address) {
@@ -206,14 +203,13 @@ void __instrument_cpu_map_next_at(void* address) { next_place = address; }
 
 void __instrument_cpu_give_to_primary(void* address) {
   std::lock_guard lock(memory().mutex);
-  auto found = memory().allocations.find(static_cast<char*>(address));
-  if (found != memory().allocations.end()) found->second.context = primary_context_handle();
+  if (Allocation* found = memory().find(address)) found->context = primary_context_handle();
 }
 
 void* __instrument_cpu_allocation_in(CUcontext context, void* after, bool* is_pinned) {
   std::lock_guard lock(memory().mutex);
   auto& all = memory().allocations;
-  for (auto at = all.upper_bound(static_cast<char*>(after)); context && at != all.end(); ++at)
+  for (auto at = all.first_starting_after(uintptr_t(after)); context && at != all.end(); ++at)
     if (at->second.context == context)
       return *is_pinned = at->second.kind == MemoryKind::kPinned, at->second.start;
   return nullptr;
@@ -278,14 +274,15 @@ cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned flags) {
     std::lock_guard lock(memory().mutex);
     auto& all = memory().allocations;
     const Allocation* overlapping = memory().find(start);
-    if (auto next = all.lower_bound(start); next != all.end() && next->first < start + bytes)
+    // The error is for the first one that starts within the range, if any does.
+    if (auto next = all.first_starting_after(uintptr_t(start) - 1);
+        next != all.end() && next->second.start < start + bytes)
       overlapping = &next->second;
     if (overlapping)
       throw Error{overlapping->kind == MemoryKind::kRegistered
                       ? cudaErrorHostMemoryAlreadyRegistered
                       : cudaErrorInvalidValue};
-    all.emplace(start,
-                Allocation{start, bytes, MemoryKind::kRegistered, flags | cudaHostRegisterMapped});
+    all.insert({start, bytes, MemoryKind::kRegistered, flags | cudaHostRegisterMapped});
   });
 }
 
@@ -371,7 +368,7 @@ cudaError_t cudaIpcOpenMemHandle(void** address, cudaIpcMemHandle_t handle, unsi
     require(mapping != MAP_FAILED);
     char* start = static_cast<char*>(mapping) + lead;
     std::lock_guard lock(memory().mutex);
-    memory().allocations.emplace(start, Allocation{start, shared.size, MemoryKind::kImported, 0});
+    memory().allocations.insert({start, shared.size, MemoryKind::kImported, 0});
     *address = start;
   });
 }

@@ -1,6 +1,8 @@
 // The CPU device's size, and how the environment asks it to schedule.
 #pragma once
 
+#include <instrument/support.h>
+
 #include <cstddef>
 #include <cstdint>
 
@@ -31,10 +33,6 @@ struct Settings {
 
 const Settings& settings();
 
-constexpr size_t round_up(size_t value, size_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
-
 // SplitMix64: unlike <random>'s distributions, it is the same with every standard library.
 class Random {
  public:
@@ -50,12 +48,5 @@ class Random {
  private:
   uint64_t state_;
 };
-
-// Runtime state is never destroyed, since programs call CUDA from their static destructors.
-template <class T>
-T& immortal() {
-  static T* instance = new T;
-  return *instance;
-}
 
 }  // namespace instrument::cpu

@@ -18,10 +18,7 @@ struct Attributes {
   std::map<std::pair<int, const void*>, Inherited> inherited;
 };
 
-Attributes& attributes() {
-  static Attributes* instance = new Attributes;
-  return *instance;
-}
+Attributes& attributes() { return immortal<Attributes>(); }
 
 // Many programs set the same value before every launch.
 cudaError_t note(cudaError_t status, const void* function, int attribute, int value) {

@@ -28,10 +28,7 @@ struct Depot {
   std::map<void*, std::vector<Frame>> frames;  // several, where calls were inlined
 };
 
-Depot& depot() {
-  static Depot* instance = new Depot;
-  return *instance;
-}
+Depot& depot() { return immortal<Depot>(); }
 
 std::string output_of(const std::string& command) {
   std::string output;

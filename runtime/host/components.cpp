@@ -34,8 +34,8 @@ int find_runtime_in(dl_phdr_info* file, size_t, void* found) {
     for (char* end = next + segment.p_memsz; next + sizeof(ElfW(Nhdr)) <= end;) {
       const auto& note = *reinterpret_cast<ElfW(Nhdr)*>(next);
       char* name = next + sizeof note;
-      char* content = name + (note.n_namesz + 3) / 4 * 4;
-      next = content + (note.n_descsz + 3) / 4 * 4;
+      char* content = name + round_up(note.n_namesz, 4);
+      next = content + round_up(note.n_descsz, 4);
       if (note.n_namesz != sizeof kNoteName || note.n_type != kNoteFormat) continue;
       if (memcmp(name, kNoteName, sizeof kNoteName)) continue;
       auto* runtime = reinterpret_cast<Component*>(content + *reinterpret_cast<int32_t*>(content));

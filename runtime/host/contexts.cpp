@@ -41,10 +41,7 @@ struct Contexts {
   std::atomic<unsigned> version{1};  // rises when one loses its number
 };
 
-Contexts& contexts() {
-  static Contexts* instance = new Contexts;
-  return *instance;
-}
+Contexts& contexts() { return immortal<Contexts>(); }
 
 CUcontext current_handle() {
   CUcontext handle = nullptr;

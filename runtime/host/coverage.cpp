@@ -139,15 +139,15 @@ Row library_row(const std::string& name) {
   return row;
 }
 
-std::string line_of(const Row& row, uint64_t launches, uint64_t checked) {
-  std::string missing = missing_tool(row.module), tools;
-  for (const std::string& tool : row.seen_by) tools += "," + Json::quote(tool);
-  return "{\"launches\":" + std::to_string(launches) +
-         ",\"checked\":" + std::to_string(missing.empty() ? checked : 0) +
-         ",\"kernel\":" + Json::quote(row.kernel) +
-         ",\"reason\":" + Json::quote(missing.empty() ? row.reason : missing) +
-         ",\"is_library\":" + std::to_string(row.is_library) + ",\"seen_by\":[" +
-         tools.erase(0, 1) + "]}";
+JsonObject line_of(const Row& row) {
+  std::string missing = missing_tool(row.module);
+  return JsonObject()
+      .add("launches", row.launches)
+      .add("checked", missing.empty() ? row.checked : 0)
+      .add("kernel", row.kernel)
+      .add("reason", missing.empty() ? row.reason : missing)
+      .add("is_library", int(row.is_library))
+      .add("seen_by", JsonArray::of(row.seen_by));
 }
 
 void store_coverage_of(Tenant* tenant) {
@@ -158,7 +158,7 @@ void store_coverage_of(Tenant* tenant) {
     row.launches = row.checked = 0;
   }
   lock.unlock();
-  for (const Row& row : changed) write_line(line_of(row, row.launches, row.checked), tenant);
+  for (const Row& row : changed) write_line(line_of(row), tenant);
 }
 
 }  // namespace
@@ -229,9 +229,10 @@ void conclude_coverage() {
                       " has kernels that another compiler built, and a CUDA runtime of its own, so "
                       "no tool sees their launches");
     else if (!has_launched && has_used_cuda)  // code that we did not compile may have called it
-      write_line(line_of(rows.emplace_back(library_row(name)), 0, 0));
+      write_line(line_of(rows.emplace_back(library_row(name))));
   }
-  // Under `instrument run`, another process may have given the checker something to do.
+  // A program that runs alone must choose its own exit status. Another process may have given the
+  // checker something to do, so this is not stored, and results/coverage.py asks it of them all.
   if (getenv("INSTRUMENT_RUN") || rows.empty()) return;
   for (const std::string& tool : programs_tools(true)) {
     auto sees = [&](const Row& row) {

@@ -1,4 +1,6 @@
 // Binds each module's state on a device before its first launch, and collects it afterwards.
+#include <instrument/device_state.h>
+
 #include <cstdlib>
 
 #include "runtime.h"
@@ -37,12 +39,6 @@ Devices*& devices_pointer() {
 }
 Devices& devices() { return *devices_pointer(); }
 
-bool succeeded(cudaError_t status, const char* doing) {
-  if (status == cudaSuccess) return true;
-  mark_incomplete(std::string(doing) + " failed: " + cudaGetErrorString(status));
-  return false;
-}
-
 Device& current_device() {
   int number = current_context();
   std::lock_guard lock(devices().mutex);
@@ -57,30 +53,23 @@ struct OwnStreams {
   cudaStream_t& current() { return by_context[current_context()]; }
 };
 
-OwnStreams& own_streams() {
-  static OwnStreams* instance = new OwnStreams;
-  return *instance;
-}
+OwnStreams& own_streams() { return immortal<OwnStreams>(); }
 
 // Runs work on our own stream, and waits for it.
-bool run_now(const char* doing, const std::function<cudaError_t(cudaStream_t)>& enqueue) {
+bool run_now(const char* failure, const std::function<cudaError_t(cudaStream_t)>& enqueue) {
   KeepLastError kept;
   OutsideCapture outside;
   std::unique_lock lock(own_streams().mutex);
   cudaStream_t& own = own_streams().current();
-  if (!own && !succeeded(cudaStreamCreateWithFlags(&own, cudaStreamNonBlocking), doing))
+  if (!own && !succeeded(cudaStreamCreateWithFlags(&own, cudaStreamNonBlocking), failure))
     return false;
   cudaStream_t stream = own;
   lock.unlock();
-  return succeeded(enqueue(stream), doing) && succeeded(cudaStreamSynchronize(stream), doing);
+  return succeeded(enqueue(stream), failure) && succeeded(cudaStreamSynchronize(stream), failure);
 }
 
-// The CPU device's counters are plain memory, which can be read even after a kernel has failed.
 unsigned long long* allocate_counters(size_t count) {
-  if (!count) return nullptr;
-  size_t size = count * sizeof(uint64_t);
-  return static_cast<unsigned long long*>(is_cpu_device() ? calloc(size, 1)
-                                                          : allocate_on_device(size));
+  return count ? allocate_state<unsigned long long>(count) : nullptr;
 }
 
 // Reads counters and sets them back to zero.
@@ -91,7 +80,7 @@ std::vector<uint64_t> take_counters(unsigned long long* counters, size_t count) 
     memcpy(values.data(), counters, size);
     memset(counters, 0, size);
   } else if (size) {
-    run_now("reading the counters", [&](cudaStream_t stream) {
+    run_now("reading the counters failed", [&](cudaStream_t stream) {
       cudaError_t status =
           cudaMemcpyAsync(values.data(), counters, size, cudaMemcpyDefault, stream);
       return status ? status : cudaMemsetAsync(counters, 0, size, stream);
@@ -104,39 +93,29 @@ void store_counters(const LoadedModule& module, const Binding& binding) {
   if (!binding.counter_count && !binding.indexed_count) return;
   size_t stride = binding.state.counter_stride;
   std::vector<uint64_t> shards = take_counters(binding.state.counters, stride * kCounterShards);
-  std::string line = "{\"counters\":" + std::to_string(module.index) + ",\"values\":[";
+  JsonArray values, in_use;
   for (size_t counter = 0; counter < binding.counter_count; ++counter) {
     uint64_t sum = 0;
     for (size_t at = counter; at < shards.size(); at += stride) sum += shards[at];
-    line += (counter ? "," : "") + std::to_string(sum);
+    values.add(sum);
   }
-  line += "],\"indexed\":[";
   std::vector<uint64_t> indexed =
       take_counters(binding.state.indexed_counters, binding.indexed_count);
-  for (size_t slot = 0; slot < indexed.size(); ++slot) {
-    if (!indexed[slot]) continue;
-    line += (line.back() == '[' ? "[" : ",[") + std::to_string(slot) + "," +
-            std::to_string(indexed[slot]) + "]";
-  }
-  write_line(line + "]}", module.own_tenant);
+  for (size_t slot = 0; slot < indexed.size(); ++slot)
+    if (indexed[slot]) in_use.add(JsonArray().add(slot).add(indexed[slot]));
+  write_counters(module, values, in_use);
 }
 
 void free_counters(const Binding& binding) {
-  for (unsigned long long* counters : {binding.state.counters, binding.state.indexed_counters})
-    is_cpu_device() ? free(counters) : free_on_device(counters);
+  free_state(binding.state.counters), free_state(binding.state.indexed_counters);
 }
 
 void open_channel(Device& device) {
   OutsideCapture outside;
-  device.mapped_ring = device.ring = open_ring();
-  device.cursor = static_cast<detail::RingCursor*>(allocate_on_device(sizeof(detail::RingCursor)));
-  if (is_cpu_device()) return;
-  // Our own memory, not CUDA's, so that messages outlive a failed or reset context.
-  const char* doing = "mapping host memory for messages";
-  if (succeeded(cudaHostRegister(device.ring, sizeof(detail::Ring), cudaHostRegisterMapped), doing))
-    succeeded(
-        cudaHostGetDevicePointer(reinterpret_cast<void**>(&device.mapped_ring), device.ring, 0),
-        doing);
+  device.ring = open_ring();
+  device.cursor = allocate_zeroed<detail::RingCursor>(1);
+  succeeded(map_to_device(device.ring, device.mapped_ring),
+            "mapping host memory for messages failed");
 }
 
 void bind_imports(LoadedModule& module) {
@@ -155,7 +134,7 @@ void bind(LoadedModule& module, Device& device) {
     binding.counter_count = module.table["counters"].items.size();
     binding.indexed_count =
         module.table["indexed_counters"].items.size() * module.device_site_count();
-    unsigned stride = (binding.counter_count + 15) / 16 * 16;  // whole cache lines
+    unsigned stride = round_up(binding.counter_count, 16);  // whole cache lines
     binding.state = {allocate_counters(size_t(stride) * kCounterShards),
                      allocate_counters(binding.indexed_count),
                      device.mapped_ring,
@@ -212,7 +191,7 @@ void LoadedModule::set(const std::string& name, const void* value, size_t size) 
   OutsideCapture outside;
   void* place = symbols.count(name) ? address(name) : nullptr;
   if (!place) return;
-  run_now("setting up the tools on the device", [&](cudaStream_t stream) {
+  run_now("setting up the tools on the device failed", [&](cudaStream_t stream) {
     return cudaMemcpyAsync(place, value, size, cudaMemcpyHostToDevice, stream);
   });
 }
@@ -253,10 +232,8 @@ void collect_device(bool is_reset) {
   if (device.bindings.empty() && !is_reset) return;
   cudaError_t status = cudaDeviceSynchronize();
   receive_messages();
-  if (status) {
-    salvage_messages();
-    mark_incomplete(std::string("a kernel failed: ") + cudaGetErrorString(status));
-  }
+  if (status) salvage_messages();
+  succeeded(status, "a kernel failed");
   const Tenant* only = is_reset ? nullptr : current_tenant();
   for (auto& [module, binding] : device.bindings)
     if ((!status || is_cpu_device()) && (!only || only == module->tenant()))
@@ -298,10 +275,11 @@ void bind_now() { runtime::bind_modules(); }
 
 void* allocate_on_device(size_t size, int fill) {
   void* memory = nullptr;
-  bool is_ready = runtime::run_now("allocating device memory for a tool", [&](cudaStream_t stream) {
-    cudaError_t status = cudaMalloc(&memory, size);
-    return status ? status : cudaMemsetAsync(memory, fill, size, stream);
-  });
+  bool is_ready =
+      runtime::run_now("allocating device memory for a tool failed", [&](cudaStream_t stream) {
+        cudaError_t status = cudaMalloc(&memory, size);
+        return status ? status : cudaMemsetAsync(memory, fill, size, stream);
+      });
   if (is_ready && is_cpu_device()) __instrument_cpu_give_to_primary(memory);
   return is_ready ? memory : nullptr;
 }
@@ -313,7 +291,7 @@ void free_on_device(void* memory) {
 }
 
 bool copy_now(void* destination, const void* source, size_t size) {
-  return runtime::run_now("copying a tool's state", [&](cudaStream_t stream) {
+  return runtime::run_now("copying a tool's state failed", [&](cudaStream_t stream) {
     return cudaMemcpyAsync(destination, source, size, cudaMemcpyDefault, stream);
   });
 }

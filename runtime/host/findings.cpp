@@ -65,10 +65,7 @@ struct Settings {
   std::vector<Suppression> suppressions = read_suppressions();
   size_t cap = read_cap();
 };
-const Settings& settings() {
-  static const Settings* instance = new Settings;
-  return *instance;
-}
+const Settings& settings() { return immortal<Settings>(); }
 [[maybe_unused]] const Settings& checked_at_start = settings();
 
 std::vector<Frame> stack_of(unsigned site) {
@@ -133,33 +130,28 @@ bool is_stderr_shown() {
          std::to_string(own.st_dev) + ":" + std::to_string(own.st_ino) == wanted;
 }
 
-std::string as_json(const std::vector<Frame>& frames) {
-  std::string items;
+JsonArray as_json(const std::vector<Frame>& frames) {
+  JsonArray items;
   for (const Frame& frame : frames)
-    items += ",[" + Json::quote(frame.file) + "," + std::to_string(frame.line) + ",0," +
-             Json::quote(frame.function) + "]";
-  return "[" + items.erase(0, 1) + "]";
+    items.add(JsonArray().add(frame.file).add(frame.line).add(0).add(frame.function));
+  return items;
 }
 
 void store_finding(const Finding& finding, const Location& where, size_t id) {
-  std::ostringstream line;
-  line << "{\"finding\":{\"tool\":" << Json::quote(finding.tool)
-       << ",\"kind\":" << Json::quote(finding.kind) << ",\"severity\":\""
-       << kSeverities[int(finding.severity)] << "\",\"message\":" << Json::quote(finding.message)
-       << ",\"kernel\":" << Json::quote(where.kernel) << ",\"file\":" << Json::quote(where.file)
-       << ",\"line\":" << where.line << ",\"site\":" << without_callers(finding.site)
-       << ",\"count\":" << finding.count << ",\"related\":[";
-  for (const auto& entry : finding.related) {
-    line << (&entry == finding.related.data() ? "[" : ",[") << Json::quote(entry.first) << ','
-         << without_callers(entry.second) << ']';
+  JsonArray related;
+  JsonObject callers, fields;
+  for (const auto& [role, site] : finding.related) {
+    related.add(JsonArray().add(role).add(without_callers(site)));
+    callers.add(role, as_json(callers_of(site)));
   }
-  line << "],\"callers\":{";
-  for (const auto& entry : finding.related) {
-    line << (&entry == finding.related.data() ? "" : ",") << Json::quote(entry.first) << ':'
-         << as_json(callers_of(entry.second));
-  }
-  line << "}},\"id\":" << id << ",\"is_shown\":" << is_stderr_shown() << '}';
-  write_line(line.str(), current_tenant());
+  fields.add("tool", finding.tool).add("kind", finding.kind);
+  fields.add("severity", kSeverities[int(finding.severity)]).add("message", finding.message);
+  fields.add("kernel", where.kernel).add("file", where.file).add("line", where.line);
+  fields.add("site", without_callers(finding.site)).add("count", finding.count);
+  fields.add("related", related).add("callers", callers);
+  JsonObject line;
+  line.add("finding", fields).add("id", id).add("is_shown", int(is_stderr_shown()));
+  write_line(line, current_tenant());
 }
 
 void report_at(const Finding& finding, const Location& where) {
@@ -181,9 +173,8 @@ void report_at(const Finding& finding, const Location& where) {
   if (findings().suppressed.count(key)) return;
   if (is_suppressed(finding, where)) {
     findings().suppressed.insert(key);
-    return write_line(
-        "{\"suppressed\":" + Json::quote(std::to_string(std::hash<std::string>()(key))) + "}",
-        current_tenant());
+    return write_line(JsonObject().add("suppressed", std::to_string(std::hash<std::string>()(key))),
+                      current_tenant());
   }
   bool is_first_error = finding.severity == Severity::error && !findings().has_errors;
   findings().has_errors |= is_first_error;
@@ -209,9 +200,7 @@ void store_repeats_of(Tenant* tenant) {
   std::lock_guard lock(findings().mutex);
   for (auto& [key, each] : findings().folded) {
     if (std::exchange(each.stored_count, each.count) != each.count)
-      write_line("{\"repeats\":" + std::to_string(each.id) +
-                     ",\"count\":" + std::to_string(each.count) + "}",
-                 tenant);
+      write_line(JsonObject().add("repeats", each.id).add("count", each.count), tenant);
   }
 }
 
@@ -226,7 +215,7 @@ void repeat_lasting_reasons(Tenant& tenant) {
   AsTenant none(nullptr);
   std::lock_guard lock(findings().mutex);
   for (const std::string& reason : findings().reasons)
-    write_line("{\"incomplete\":" + Json::quote(reason) + "}", &tenant);
+    write_line(JsonObject().add("incomplete", reason), &tenant);
 }
 
 // From now on, what was reported before is reported again, and not only counted.
@@ -280,7 +269,7 @@ void mark_incomplete(const std::string& reason) {
   std::lock_guard lock(runtime::findings().mutex);
   if (!runtime::findings().reasons.insert(reason).second) return;
   runtime::mark_incomplete_alone(reason);
-  runtime::write_line("{\"incomplete\":" + Json::quote(reason) + "}", runtime::current_tenant());
+  runtime::write_line(JsonObject().add("incomplete", reason), runtime::current_tenant());
 }
 
 }  // namespace instrument

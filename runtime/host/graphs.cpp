@@ -37,10 +37,7 @@ struct Graphs {
   std::unordered_map<const void*, std::vector<ParameterPlace>> parameters;
 };
 
-Graphs& graphs() {
-  static Graphs* instance = new Graphs;
-  return *instance;
-}
+Graphs& graphs() { return immortal<Graphs>(); }
 
 const std::vector<ParameterPlace>& known_parameters(const void* function) {
   auto [entry, is_new] = graphs().parameters.try_emplace(function);

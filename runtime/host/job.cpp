@@ -86,19 +86,16 @@ bool belongs_to_this_run(const std::string& path) {
 
 }  // namespace
 
-std::string describe_process(bool is_guest) {
+void describe_process(JsonObject& header, bool is_guest) {
   struct stat program = {};
   if (!is_guest) stat("/proc/self/exe", &program);  // Python's age says nothing of its kernels'
-  std::string members =
-      ",\"host\":" + Json::quote(host_name()) + ",\"command\":" + Json::quote(command_line()) +
-      ",\"built\":" + std::to_string(program.st_mtime) + ",\"job\":" + Json::quote(job()) +
-      ",\"run\":" + Json::quote(variable("INSTRUMENT_RUN"));
+  header.add("host", host_name()).add("command", command_line()).add("built", program.st_mtime);
+  header.add("job", job()).add("run", variable("INSTRUMENT_RUN"));
   for (auto [rank, ranks] : kRankVariables) {
     if (!getenv(rank) || !getenv(ranks)) continue;
-    return members + ",\"rank\":" + std::to_string(atoi(getenv(rank))) +
-           ",\"ranks\":" + std::to_string(atoi(getenv(ranks)));
+    header.add("rank", atoi(getenv(rank))).add("ranks", atoi(getenv(ranks)));
+    break;
   }
-  return members;
 }
 
 void remove_earlier_run(const std::string& folder) {

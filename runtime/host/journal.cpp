@@ -37,19 +37,7 @@ struct Journal : ResultsFile {
   pid_t served_process = 0;
 };
 
-Journal& journal() {
-  static Journal* instance = new Journal;
-  return *instance;
-}
-
-bool write_all(int file, std::string_view text) {
-  while (!text.empty()) {
-    ssize_t written = write(file, text.data(), text.size());
-    if (written < 0 && errno != EINTR) return false;
-    if (written > 0) text.remove_prefix(written);
-  }
-  return true;
-}
+Journal& journal() { return immortal<Journal>(); }
 
 // Overwriting needs no new space, so even a full disk takes the cause into the first line.
 void note_write_error(ResultsFile& results, int error) {
@@ -76,16 +64,16 @@ void give_up(ResultsFile& results) {
   results.has_given_up = true;
 }
 
-void append(ResultsFile& results, const std::string& line) {
-  if (results.file.is_open() && !write_all(results.file.descriptor(), line + "\n"))
+void append(ResultsFile& results, const JsonObject& line) {
+  if (results.file.is_open() && !write_all(results.file.descriptor(), line.text() + "\n"))
     give_up(results);
 }
 
 void write_module(const LoadedModule& module) {
-  write_line("{\"module\":" + std::string(module.unit->table, module.unit->table_size) +
-                 ",\"device_base\":" + std::to_string(module.device_base) +
-                 ",\"host_base\":" + std::to_string(module.unit->host_base) + "}",
-             module.own_tenant);
+  JsonObject line;
+  line.add("module", RawJson{{module.unit->table, module.unit->table_size}});
+  line.add("device_base", module.device_base).add("host_base", module.unit->host_base);
+  write_line(line, module.own_tenant);
 }
 
 // The file stays locked while the process lives, which tells others not to replace it.
@@ -100,10 +88,12 @@ void open_file(ResultsFile& results) {
   if (void* mapping = mmap(nullptr, 1, PROT_NONE, MAP_SHARED, file, 0); mapping != MAP_FAILED)
     results.lock = mapping;
   results.file.adopt(file, path);
-  std::string start =
-      "{\"format\":" + std::to_string(kFormat) + ",\"pid\":" + pid + ",\"write_error\":";
-  results.write_error_offset = start.size();
-  append(results, start + "  0" + describe_process(journal().is_guest) + "}");
+  constexpr std::string_view kNoError = "  0";  // with room for what `note_write_error` writes
+  JsonObject header;
+  header.add("format", kFormat).add("pid", getpid()).add("write_error", RawJson{kNoError});
+  results.write_error_offset = header.text().rfind(kNoError);
+  describe_process(header, journal().is_guest);
+  append(results, header);
 }
 
 void create_file() {
@@ -127,15 +117,16 @@ void create_file_if_forked() {
   if (journal().is_forked && !journal().folder.empty()) create_file();
 }
 
-std::string last_line(int status, Tenant* tenant) {
-  return "{\"end\":" + std::to_string(status) + (is_idle(tenant) ? ",\"is_idle\":true}" : "}");
+JsonObject last_line(int status, Tenant* tenant) {
+  JsonObject line = JsonObject().add("end", status);
+  return is_idle(tenant) ? line.add("is_idle", true) : line;
 }
 
 void save_after_signal(int signal) {
   mark_incomplete("the program was killed by signal " + std::to_string(signal) + " (" +
                   strsignal(signal) + ")");
   store_everything();
-  write_line("{\"signal\":" + std::to_string(signal) + "}");
+  write_line(JsonObject().add("signal", signal));
   // Last, because these can wait for the driver.
   for (Observer* observer : observers()) observer->salvage();
   store_everything();
@@ -249,7 +240,7 @@ bool open_tenant(std::shared_ptr<Tenant> tenant, const std::string& folder) {
 }
 
 void close_tenant(Tenant& tenant) {
-  std::string line = last_line(0, &tenant);
+  JsonObject line = last_line(0, &tenant);
   std::lock_guard lock(journal().mutex);
   append(tenant.results, line);
   close_file(tenant.results);
@@ -263,12 +254,18 @@ std::vector<std::shared_ptr<Tenant>> tenants() {
   return journal().tenants;
 }
 
-void write_line(const std::string& line, Tenant* tenant) {
+void write_line(const JsonObject& line, Tenant* tenant) {
   std::lock_guard lock(journal().mutex);
   if (tenant) return append(tenant->results, line);
   create_file_if_forked();
   append(journal(), line);
   for (const auto& each : journal().tenants) append(each->results, line);
+}
+
+void write_counters(const LoadedModule& module, const JsonArray& values, const JsonArray& indexed) {
+  write_line(
+      JsonObject().add("counters", module.index).add("values", values).add("indexed", indexed),
+      module.own_tenant);
 }
 
 void store_everything() {
@@ -283,10 +280,7 @@ void start_service_thread() {
   if (journal().has_service_thread.exchange(true)) return;
   journal().served_process = getpid();
   create_file_if_forked();  // a child that runs kernels and is then killed must not go unnoticed
-  sigset_t all, before;     // the program's signals are for its own threads
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  std::thread([] {
+  start_thread([] {
     while (!journal().fatal_signal) {
       receive_messages();
       if (auto* work = journal().last_work.exchange(nullptr)) std::thread(work).detach();
@@ -294,7 +288,6 @@ void start_service_thread() {
     }
     save_after_signal(journal().fatal_signal);
   }).detach();
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
 }
 
 // Generated code passes the status of `_exit` through this. It may be in a signal handler or the

@@ -1,5 +1,6 @@
 #include <instrument/json.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cstdio>
 
@@ -126,17 +127,18 @@ std::optional<Json> Json::parse(std::string_view text) {
   return std::nullopt;
 }
 
-std::string Json::quote(std::string_view text) {
-  std::string quoted = "\"";
-  for (unsigned char character : text) {
+void Json::append_quoted(std::string& to, std::string_view text) {
+  auto needs_escape = [](unsigned char each) { return each < ' ' || each == '"' || each == '\\'; };
+  to += '"';
+  while (true) {
+    size_t plain = std::find_if(text.begin(), text.end(), needs_escape) - text.begin();
+    to += text.substr(0, plain);
+    if (plain == text.size()) break;
     char escape[8];
-    if (character >= ' ' && character != '"' && character != '\\') {
-      quoted += char(character);
-    } else {
-      quoted.append(escape, snprintf(escape, sizeof escape, "\\u%04x", character));
-    }
+    to.append(escape, snprintf(escape, sizeof escape, "\\u%04x", uint8_t(text[plain])));
+    text.remove_prefix(plain + 1);
   }
-  return quoted + '"';
+  to += '"';
 }
 
 }  // namespace instrument

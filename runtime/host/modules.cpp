@@ -1,5 +1,4 @@
 // The instrumented objects in this process: their site tables, kernels and variables.
-#include <cxxabi.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -33,10 +32,7 @@ struct Registry {
   unsigned next_site = 0;
 };
 
-Registry& registry() {
-  static Registry* instance = new Registry;
-  return *instance;
-}
+Registry& registry() { return immortal<Registry>(); }
 
 // Under the registry's lock.
 const LoadedModule* module_of(unsigned site) {
@@ -116,10 +112,7 @@ std::string demangle(const char* symbol) {
   // In relocatable device code, clang adds these to the names that are a file's own.
   std::string plain = symbol;
   plain = plain.substr(0, std::min(plain.rfind("__intern__"), plain.rfind("__static__")));
-  char* text = strncmp(symbol, "_Z", 2) ? nullptr : abi::__cxa_demangle(plain.c_str(), 0, 0, 0);
-  std::string result = text ? text : symbol;
-  free(text);
-  return result;
+  return strncmp(symbol, "_Z", 2) ? symbol : demangle_or(plain.c_str(), symbol);
 }
 
 std::string as_in_sites(const std::string& file) {

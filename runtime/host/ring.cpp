@@ -33,10 +33,7 @@ struct Inbox {
   std::vector<HostCounter::Storage*> host_counters;
 };
 
-Inbox& inbox() {
-  static Inbox* instance = new Inbox;
-  return *instance;
-}
+Inbox& inbox() { return immortal<Inbox>(); }
 
 // Tells a header from the payload of a message that was left unfinished.
 bool is_plausible(MessageHeader header) {
@@ -101,26 +98,24 @@ void close_ring(Ring* ring) {
 void store_pending_records() {
   std::lock_guard lock(inbox().mutex);
   if (!inbox().records.empty())
-    write_line("{\"records\":\"" + inbox().records + "\"}", inbox().records_tenant);
+    write_line(JsonObject().add("records", inbox().records), inbox().records_tenant);
   inbox().records.clear();
 }
 
 void store_host_counters() {
   using Storage = HostCounter::Storage;
   for (Storage* counter : inbox().host_counters) {
-    std::map<Tenant*, std::string> by_tenant;
+    std::map<Tenant*, JsonArray> by_tenant;
     for (unsigned page = 0; page < Storage::kPages; ++page) {
       for (unsigned slot = 0; counter->pages[page] && slot < Storage::kPage; ++slot) {
         uint64_t value = (*counter->pages[page])[slot].exchange(0);
         if (!value) continue;
         unsigned site = page * Storage::kPage + slot;
-        std::string& values = by_tenant[tenant_of(site)];
-        values += (values.empty() ? "[" : ",[") + std::to_string(site) + "," +
-                  std::to_string(value) + "]";
+        by_tenant[tenant_of(site)].add(JsonArray().add(site).add(value));
       }
     }
-    std::string start = "{\"host_counter\":" + Json::quote(counter->name) + ",\"values\":[";
-    for (auto& [tenant, values] : by_tenant) write_line(start + values + "]}", tenant);
+    for (auto& [tenant, values] : by_tenant)
+      write_line(JsonObject().add("host_counter", counter->name).add("values", values), tenant);
   }
 }
 

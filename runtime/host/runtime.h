@@ -4,6 +4,7 @@
 
 #include <instrument/host.h>
 #include <instrument/own_file.h>
+#include <instrument/support.h>
 
 #include <deque>
 #include <functional>
@@ -254,8 +255,8 @@ cudaError_t launch(Event& event, const std::function<cudaError_t()>& call);
 Tenant* latest_launcher();
 
 // job.cpp
-// JSON members for the first line of a results file, each after a comma.
-std::string describe_process(bool is_guest);
+// Adds what identifies this process to the first line of a results file.
+void describe_process(JsonObject& header, bool is_guest);
 // Empties a results folder, unless it holds a process that still runs or is of the same job.
 void remove_earlier_run(const std::string& folder);
 
@@ -266,7 +267,9 @@ bool open_tenant(std::shared_ptr<Tenant> tenant, const std::string& folder);
 void close_tenant(Tenant& tenant);
 std::vector<std::shared_ptr<Tenant>> tenants();
 // Without a tenant, the line concerns the whole process, and goes to every file.
-void write_line(const std::string& line, Tenant* tenant = nullptr);
+void write_line(const JsonObject& line, Tenant* tenant = nullptr);
+// `values` has a module's physical counters, and `indexed` a slot and its count for each in use.
+void write_counters(const LoadedModule& module, const JsonArray& values, const JsonArray& indexed);
 // Writes all that the host holds.
 void store_everything();
 void start_service_thread();

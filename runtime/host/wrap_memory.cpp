@@ -12,10 +12,7 @@ struct Unpadded {
   std::map<const void*, size_t> sizes;
 };
 
-Unpadded& unpadded() {
-  static Unpadded* instance = new Unpadded;
-  return *instance;
-}
+Unpadded& unpadded() { return immortal<Unpadded>(); }
 
 void note_size(const Event& event) {
   std::lock_guard lock(unpadded().mutex);

@@ -1,5 +1,7 @@
 // What a library of OpenCL kernels exports: its program, and those of OpenCL's own calls that must
 // know of the tools' state. It is linked ahead of libOpenCL, and passes every call on.
+#include <instrument/support.h>
+
 #include <algorithm>
 #include <mutex>
 #include <sstream>
@@ -39,10 +41,7 @@ struct Library {
   bool has_launched_ours = false, has_launched_others = false;
 };
 
-Library& library() {
-  static Library* instance = new Library;
-  return *instance;
-}
+Library& library() { return instrument::immortal<Library>(); }
 
 thread_local bool has_seen_finish = false;
 

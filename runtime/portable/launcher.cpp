@@ -59,16 +59,13 @@ void lay_out(instrument_module& module) {
   const LoadedModule& loaded = *module.unit.module;
   uint64_t* header = module.header;
   uint64_t next = kHeaderWords, sites = loaded.device_site_count();
-  auto whole_lines = [](uint64_t words) {
-    return (words + kWordsPerLine - 1) / kWordsPerLine * kWordsPerLine;
-  };
   auto place = [&](Word part, uint64_t words) {
-    header[part] = std::exchange(next, next + whole_lines(words));
+    header[part] = std::exchange(next, next + round_up(words, kWordsPerLine));
   };
   bool sends = loaded.table["sends_messages"].number;
   module.counters.resize(loaded.table["counters"].items.size());
   header[kSiteBase] = loaded.device_base;
-  header[kCounterStride] = whole_lines(module.counters.size());
+  header[kCounterStride] = round_up(module.counters.size(), kWordsPerLine);
   header[kTallyCount] = sends ? kTalliesPerSite * sites + 1 : 0;
   header[kMessageCapacity] = sends ? message_words() : 0;
   place(kArguments, kMostArguments);
@@ -105,15 +102,11 @@ void add_counters(instrument_module& module, const uint64_t* words) {
 
 void store_counters(instrument_module& module) {
   if (!std::exchange(module.has_counted, false)) return;
-  std::string values, indexed;
-  for (uint64_t& value : module.counters)
-    values += (values.empty() ? "" : ",") + std::to_string(std::exchange(value, 0));
+  JsonArray values, indexed;
+  for (uint64_t& value : module.counters) values.add(std::exchange(value, 0));
   for (auto [slot, value] : std::exchange(module.indexed, {}))
-    indexed +=
-        (indexed.empty() ? "[" : ",[") + std::to_string(slot) + "," + std::to_string(value) + "]";
-  write_line("{\"counters\":" + std::to_string(module.unit.module->index) + ",\"values\":[" +
-                 values + "],\"indexed\":[" + indexed + "]}",
-             state().guest.get());
+    indexed.add(JsonArray().add(slot).add(value));
+  write_counters(*module.unit.module, values, indexed);
 }
 
 // Tools see a launch as they do a CUDA one, once it has ended and before its messages.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <instrument/host.h>
+#include <instrument/support.h>
 
 #include <functional>
 #include <set>

@@ -81,9 +81,7 @@ int note_code_around(dl_phdr_info* file, size_t, void* address) {
 
 Ending describe_exception(const char* what) {
   const char* symbol = abi::__cxa_current_exception_type()->name();
-  char* type = abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr);
-  std::string cause = std::string("threw ") + (type ? type : symbol);
-  free(type);
+  std::string cause = "threw " + demangle_or(symbol, symbol);
   return {what ? cause + ": " + what : cause, kSignalled + SIGABRT};
 }
 

@@ -1,7 +1,7 @@
 // Binds the tools' state in a SYCL program. DPC++'s library launches every kernel through the
 // Unified Runtime, and those calls come here first.
-#include <cxxabi.h>
 #include <instrument/launcher.h>
+#include <instrument/support.h>
 #include <ur_api.h>
 
 #include <algorithm>
@@ -53,11 +53,7 @@ std::string name_of(ur_kernel_handle_t kernel) {
   std::vector<char> symbol = ask_list<char>(urKernelGetInfo, kernel, UR_KERNEL_INFO_FUNCTION_NAME);
   symbol.push_back('\0');
   bool is_type = !strncmp(symbol.data(), "_ZTS", 4);
-  char* type =
-      is_type ? abi::__cxa_demangle(symbol.data() + 4, nullptr, nullptr, nullptr) : nullptr;
-  std::string name = type ? type : symbol.data();
-  free(type);
-  return name;
+  return is_type ? instrument::demangle_or(symbol.data() + 4, symbol.data()) : symbol.data();
 }
 
 // Whatever it has a handle of is retained for good, so that no other object can get that handle.

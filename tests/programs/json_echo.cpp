@@ -4,14 +4,12 @@
 #include <iostream>
 
 using instrument::Json;
+using instrument::JsonArray;
 
-std::string show(const Json& value) {
-  std::string shown = "[" + std::to_string(value.number) + "," + Json::quote(value.text) + ",[";
-  for (const std::string& key : value.keys)
-    shown += (&key == value.keys.data() ? "" : ",") + Json::quote(key);
-  shown += "]";
-  for (const Json& item : value.items) shown += "," + show(item);
-  return shown + "]";
+JsonArray show(const Json& value) {
+  JsonArray shown = JsonArray().add(value.number).add(value.text).add(JsonArray::of(value.keys));
+  for (const Json& item : value.items) shown.add(show(item));
+  return shown;
 }
 
 int main() {
@@ -20,6 +18,6 @@ int main() {
     for (size_t at = 0; at < text.size(); ++at)
       text[at] = std::stoi(line.substr(2 * at, 2), nullptr, 16);
     std::optional<Json> value = Json::parse({text.data(), text.size()});
-    std::cout << (value ? show(*value) : "null") << std::endl;
+    std::cout << (value ? show(*value).text() : "null") << std::endl;
   }
 }

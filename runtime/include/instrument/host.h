@@ -126,6 +126,14 @@ struct Event {
   // A graph's launch has no function. These are the allocations, frees, copies and launches that it
   // now holds, each after those that it depends on. A conditional node's are there once.
   const std::vector<Event>* nodes = nullptr;
+
+  // Returns the bytes from the first to the last of one side of a copy that is not empty, given
+  // that side's pitches; or UINT64_MAX, if they are more.
+  uint64_t extent(size_t row_stride, size_t slice_stride) const {
+    __uint128_t deep = __uint128_t(slices - 1) * slice_stride,
+                high = __uint128_t(rows - 1) * row_stride;
+    return (deep | high | (deep + high + size)) >> 64 ? UINT64_MAX : uint64_t(deep + high + size);
+  }
 };
 
 // What a pool allocator says of the memory that it manages: see <instrument/pool.h>, and NVTX.

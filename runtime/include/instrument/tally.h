@@ -42,13 +42,25 @@ __device__ __attribute__((always_inline)) inline Tallied tally(Tally* table, uin
 
 #else
 
-#include <algorithm>
 #include <map>
 #include <mutex>
 
-#include "host.h"
+#include "device_state.h"
 
 namespace instrument {
+
+// A finding whose count the device keeps, and tells the host now and then.
+struct CountedFinding {
+  Finding finding;
+  uint64_t reported = 0;
+
+  // Reports the occurrences that are new. Totals may arrive in any order.
+  void count_up_to(uint64_t total) {
+    if (total <= reported) return;
+    finding.count = total - std::exchange(reported, total);
+    report(finding);
+  }
+};
 
 // The host's side of one table on each device.
 class TalliedFindings {
@@ -60,7 +72,7 @@ class TalliedFindings {
     if (tallied.index == kTallies) return report(describe());
     auto [entry, is_new] = counted_.try_emplace({device, tallied.index});
     if (is_new) entry->second.finding = describe();
-    count_up_to(entry->second, tallied.ordinal);
+    entry->second.count_up_to(tallied.ordinal);
   }
 
   // For `Observer::collect`. After a reset the device counts from zero again.
@@ -69,30 +81,17 @@ class TalliedFindings {
     if (first_of(device) == first_of(device + 1)) return;
     lock.unlock();
     std::vector<Tally> tallies(kTallies);
-    if (is_cpu_device())  // it can be read even after a kernel has failed
-      std::copy_n(table, kTallies, tallies.begin());
-    else
-      copy_now(tallies.data(), table, kTallies * sizeof(Tally));
+    copy_state(tallies.data(), table, kTallies * sizeof(Tally));
     lock.lock();
     for (auto entry = first_of(device); entry != first_of(device + 1); ++entry)
-      count_up_to(entry->second, tallies[entry->first.second].count);
+      entry->second.count_up_to(tallies[entry->first.second].count);
     if (is_reset) counted_.erase(first_of(device), first_of(device + 1));
   }
 
  private:
-  struct Counted {
-    Finding finding;
-    uint64_t reported = 0;
-  };
-  using Counts = std::map<std::pair<unsigned, unsigned>, Counted>;  // by device and index
+  using Counts = std::map<std::pair<unsigned, unsigned>, CountedFinding>;  // by device and index
 
   Counts::iterator first_of(unsigned device) { return counted_.lower_bound({device, 0}); }
-
-  static void count_up_to(Counted& counted, uint64_t total) {
-    if (total <= counted.reported) return;
-    counted.finding.count = total - std::exchange(counted.reported, total);
-    report(counted.finding);
-  }
 
   std::mutex mutex_;
   Counts counted_;
