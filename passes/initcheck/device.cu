@@ -20,7 +20,7 @@ struct Detail {
   INSTRUMENT_DEVICE bool is_aligned() const { return bits >> 7 & 1; }   // to a word
   INSTRUMENT_DEVICE bool may_be_global() const { return bits >> 8 & 1; }
   INSTRUMENT_DEVICE bool may_be_shared() const { return bits >> 9 & 1; }
-  INSTRUMENT_DEVICE bool has_lease() const { return bits >> 10 & 1; }
+  INSTRUMENT_DEVICE bool has_slot() const { return bits >> 10 & 1; }
   INSTRUMENT_DEVICE bool sees_all_shared_writes() const { return bits >> 11 & 1; }
   INSTRUMENT_DEVICE bool synchronises() const { return bits >> 12 & 1; }
   INSTRUMENT_DEVICE bool is_atomic() const { return bits >> 13 & 1; }
@@ -88,8 +88,8 @@ __device__ __noinline__ void report(const void* address, const void* object, uns
 __device__ __noinline__ Bytes unwritten_shared(uint64_t word, uint32_t content, Bytes bytes,
                                                Detail detail, bool claim) {
   Place place = place_of(pointer_to(word));
-  if (!detail.has_lease()) return content != kPoison || is_lookalike(place, claim) ? 0 : bytes;
-  Marks marks = leased_marks(place);
+  if (!detail.has_slot()) return content != kPoison || is_lookalike(place, claim) ? 0 : bytes;
+  Marks marks = shared_marks(place);
   if (!marks) return 0;
   Bytes marked = claim ? marks.set(bytes) : marks.get();
   return bytes & (detail.sees_all_shared_writes() ? poisoned_in(content) & ~marked
@@ -150,12 +150,12 @@ __device__ __noinline__ uint32_t confirm_read(uint32_t value, const char* base, 
 }
 
 __device__ __noinline__ void mark_shared(uint64_t word, Bytes bytes) {
-  if (Marks marks = leased_marks(place_of(pointer_to(word)))) marks.set(bytes);
+  if (Marks marks = shared_marks(place_of(pointer_to(word)))) marks.set(bytes);
 }
 
 __device__ __noinline__ void confirm_shared_write(uint32_t value, const void* address,
                                                   Detail detail) {
-  if (detail.has_lease())
+  if (detail.has_slot())
     for_each_word(number_of(address), detail.size(),
                   [](uint64_t word, Bytes bytes, unsigned) { mark_shared(word, bytes); });
   else if (value == kPoison)
@@ -191,15 +191,15 @@ INSTRUMENT_DEVICE void mark_global(uint64_t word, Bytes bytes, Marks marks) {
 // them so, only the one that turns them to zero is told.
 __device__ __noinline__ Bytes claim_pair(uint64_t pair, Bytes bytes) {
   Marks marks = global_marks(pair);
-  if (!marks || !(bytes & ~(load_fresh(marks.cell) >> marks.shift))) return 0;
+  if (!marks || !(bytes & ~(load_volatile(marks.cell) >> marks.shift))) return 0;
   auto* target = reinterpret_cast<unsigned long long*>(pair);
   Bytes blank;
   unsigned long long content, lost;
 #pragma nounroll
   do {
-    content = load_fresh(target);
+    content = load_volatile(target);
     __threadfence();
-    Bytes marked = load_fresh(marks.cell) >> marks.shift;
+    Bytes marked = load_volatile(marks.cell) >> marks.shift;
     blank = unwritten_in(content, marked) | unwritten_in(content >> 32, marked >> 4) << 4;
     lost = uint64_t(bits_of((blank & bytes) >> 4)) << 32 | bits_of(blank & bytes & kWord);
   } while (lost && atomicCAS(target, content, content & ~lost) != content);
@@ -210,24 +210,15 @@ __device__ __noinline__ Bytes claim_pair(uint64_t pair, Bytes bytes) {
 
 }  // namespace
 
-// A direct call adds the callee's registers to the kernel's, which costs occupancy even if it is
-// never made. Once a function is called through a pointer, it saves the registers that it needs.
-#if INSTRUMENT_CPU
-constexpr auto initcheck_confirm_read = confirm_read;
-constexpr auto initcheck_confirm_write = confirm_write;
-#else
-extern "C" {
-__constant__ auto initcheck_confirm_read = confirm_read;
-__constant__ auto initcheck_confirm_write = confirm_write;
-}
-#endif
+RARELY_CALLED(initcheck_confirm_read, confirm_read)
+RARELY_CALLED(initcheck_confirm_write, confirm_write)
 
 // The filters, and what follows them. They stand for the markers once the code is optimised.
 
 INLINED bool initcheck_is_suspect(uint32_t value, const void* address, uint32_t bits) {
   Detail detail{bits};
   bool is_word = detail.wanted() == kWord && detail.is_aligned();
-  if (!is_word || (detail.may_be_shared() && detail.has_lease()))
+  if (!is_word || (detail.may_be_shared() && detail.has_slot()))
     return has_poison_byte(value, address, detail);
   return detail.may_be_global() ? has_zero(value ^ kPoison, initcheck_filter) : value == kPoison;
 }
@@ -239,7 +230,7 @@ INLINED uint32_t initcheck_read(uint32_t value, const char* base, int offset, co
   uint64_t start = number_of(base + offset);
   if (!has_poison_byte(value, base + offset, detail)) return value;
   // One byte in 256 looks like poison. While no word is partly written, its neighbours tell.
-  if (detail.size() < 4 && !detail.has_lease() && !detail.synchronises() &&
+  if (detail.size() < 4 && !detail.has_slot() && !detail.synchronises() &&
       start % 4 + detail.size() <= 4 &&
       (!detail.may_be_global() || initcheck_filter.low == kWholeWords.low) &&
       *reinterpret_cast<const uint32_t*>(base + offset - start % 4) != kPoison)
@@ -311,7 +302,7 @@ OUT_OF_LINE void initcheck_global_atomic(const void* address, unsigned site, uin
 // Shared memory's life
 
 INLINED void initcheck_poison_shared(void* start, unsigned size, unsigned alignment) {
-  unsigned rank = instrument::thread_in_block(), threads = blockDim.x * blockDim.y * blockDim.z;
+  unsigned rank = instrument::thread_in_block(), threads = instrument::block_size();
   unsigned lead = alignment < 4 ? min(unsigned(-number_of(start) & 3), size) : 0;
   unsigned step = alignment < 16 ? 4 : 16, end = lead + (size - lead) / step * step;
   char* bytes = static_cast<char*>(start);
@@ -329,11 +320,7 @@ INLINED void initcheck_poison_shared(void* start, unsigned size, unsigned alignm
   }
 }
 
-INLINED unsigned initcheck_dynamic_shared_size() {
-  unsigned size;
-  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(size));
-  return size;
-}
+INLINED unsigned initcheck_dynamic_shared_size() { return instrument::dynamic_shared_bytes(); }
 
 // The furthest of the ends of some shared variables.
 INLINED unsigned initcheck_extend(unsigned extent, const void* start, unsigned size) {
@@ -343,39 +330,32 @@ INLINED unsigned initcheck_extend(unsigned extent, const void* start, unsigned s
 INLINED void initcheck_barrier() { __syncthreads(); }
 
 OUT_OF_LINE void initcheck_take_leases(unsigned extent) {
-  unsigned threads = blockDim.x * blockDim.y * blockDim.z;
-  unsigned parts = max(1u, (extent + kLeaseBytes - 1) / kLeaseBytes);
-  if (!initcheck_state.leases) return;
+  unsigned threads = instrument::block_size();
+  unsigned parts = max(1u, (extent + kSlotBytes - 1) / kSlotBytes);
+  if (!initcheck_state.slots) return;
   for (unsigned part = instrument::thread_in_block(); part < parts; part += threads) {
-    uint64_t key = lease_key(block_key(), part);
-    Lease* lease = nullptr;
-    for (unsigned probe = 0; probe < kLeaseProbes && !lease; ++probe) {
-      unsigned long long* holder = &lease_at(key, probe)->holder;
-      unsigned long long last = load_fresh(holder);
-      if (!is_held(last) && atomicCAS(holder, last, key << kThreadCountBits | threads) == last)
-        lease = lease_at(key, probe);
-    }
-    if (!lease) return report_gap(Gap::leases);
+    SlotProbe probe{slot_key(block_key(), part)};
+    if (!instrument::seek_free(probe, probe.key)) return report_gap(Gap::slots);
+    SharedSlot* slot = probe.slot();
     __threadfence();
-    lease->parts = parts;
-    unsigned bytes = min(extent - part * kLeaseBytes, kLeaseBytes);
+    slot->parts = parts;
+    unsigned bytes = min(extent - part * kSlotBytes, kSlotBytes);
 #pragma nounroll
     for (unsigned cell = 0; cell * kCellBytes < bytes; cell += 4)
-      *reinterpret_cast<uint4*>(lease->marks + cell) = {};
+      *reinterpret_cast<uint4*>(slot->marks + cell) = {};
     __threadfence();
   }
 }
 
 OUT_OF_LINE void initcheck_leave_leases() {
-  __threadfence();  // no mark may land after another block has the lease
-  instrument::LaneMask lanes = INSTRUMENT_CPU ? 0 : instrument::active_lanes();
-  if (!instrument::is_leader(lanes)) return;
-  unsigned long long leaving = max(1u, instrument::count_lanes(lanes));
+  __threadfence();  // no mark may land after another block has the slot
+  instrument::EndingLanes ending;
+  if (!ending.is_leader()) return;
 #pragma nounroll
   for (unsigned part = 0, parts = 1; part < parts; ++part) {
-    if (Lease* lease = find_lease(block_key(), part)) {
-      parts = load_fresh(&lease->parts);
-      atomicAdd(&lease->holder, -leaving);
+    if (SharedSlot* slot = find_slot(block_key(), part)) {
+      parts = load_volatile(&slot->parts);
+      ending.release(&slot->owner);
     }
   }
 }

@@ -1,12 +1,7 @@
 // Finds, tests and sets the marks of global and shared memory. A `Bytes` has a bit for each byte.
 #pragma once
 
-#include <instrument/device.h>
-
 #include "protocol.h"
-
-#define INLINED extern "C" __device__ __attribute__((always_inline))
-#define OUT_OF_LINE extern "C" __device__ __noinline__
 
 extern "C" {
 __constant__ initcheck::State initcheck_state;
@@ -18,12 +13,12 @@ using Bytes = uint32_t;
 constexpr Bytes kWord = 15;
 
 template <class T>
-INSTRUMENT_DEVICE T load_fresh(const T* address) {
+INSTRUMENT_DEVICE T load_volatile(const T* address) {
   return *const_cast<const volatile T*>(address);
 }
 
 INSTRUMENT_DEVICE uint32_t load_word(uint64_t word) {
-  return load_fresh(reinterpret_cast<const uint32_t*>(word));
+  return load_volatile(reinterpret_cast<const uint32_t*>(word));
 }
 
 INSTRUMENT_DEVICE Bytes first_bytes(unsigned count) { return count < 32 ? (1u << count) - 1 : ~0u; }
@@ -91,7 +86,7 @@ INSTRUMENT_DEVICE Page* find_page(uint64_t address) {
   const HeapShadow& heap = *initcheck_state.heap;
   if (!heap.count) return nullptr;
   unsigned index = unsigned(number) & (heap.count - 1);
-  return load_fresh(heap.numbers + index) == number + 1 ? heap.pages + index : nullptr;
+  return load_volatile(heap.numbers + index) == number + 1 ? heap.pages + index : nullptr;
 }
 
 INSTRUMENT_DEVICE uint32_t* marks_in(Page* page, uint64_t address) {
@@ -109,7 +104,7 @@ struct Marks {
   Owner owner = 0;
 
   INSTRUMENT_DEVICE explicit operator bool() const { return owner; }
-  INSTRUMENT_DEVICE Bytes get() const { return load_fresh(cell) >> shift & kWord; }
+  INSTRUMENT_DEVICE Bytes get() const { return load_volatile(cell) >> shift & kWord; }
   // Marks only ever appear while a kernel runs, so a cached copy errs on the safe side.
   INSTRUMENT_DEVICE bool surely_has(Bytes bytes) const { return !(bytes & ~(*cell >> shift)); }
   // Returns those that were set before.
@@ -121,7 +116,7 @@ struct Marks {
 INSTRUMENT_DEVICE Marks global_marks(uint64_t word) {
   Page* page = find_page(word);
   if (!page) return {};
-  return {marks_in(page, word), unsigned(word % kCellBytes), load_fresh(owner_in(page, word))};
+  return {marks_in(page, word), unsigned(word % kCellBytes), load_volatile(owner_in(page, word))};
 }
 
 // Poison that has no shadow here may lie in the memory of another device, or of another context.
@@ -140,7 +135,7 @@ INSTRUMENT_DEVICE bool is_tracked_by_word(Owner owner) {
 // Shared memory
 
 INSTRUMENT_DEVICE unsigned shared_offset(const void* address) {
-  return __cvta_generic_to_shared(address) & 0xFFFFFF;  // above lies the rank in a cluster
+  return instrument::shared_offset(address);
 }
 
 // Whether it is any block's shared memory.
@@ -149,11 +144,9 @@ INSTRUMENT_DEVICE bool is_shared(const void* address) {
          instrument::is_in_other_block(address);
 }
 
-// 49 bits that differ among the blocks that are resident at any moment.
+// It has 49 bits, which leaves a slot's key 4 for the part.
 INSTRUMENT_DEVICE uint64_t block_key(uint64_t block = instrument::block_in_grid()) {
-  uint64_t launch;
-  asm volatile("mov.u64 %0, %%gridid;" : "=l"(launch));
-  return (launch & 0x3FFFF) << 31 | (block & 0x7FFFFFFF);
+  return instrument::block_key<18, 31>(block);
 }
 
 // A byte of some block's shared memory.
@@ -183,44 +176,46 @@ INSTRUMENT_DEVICE Place place_of(const void* address) {
   return {block_key(block), shared_offset(address)};
 }
 
-constexpr unsigned kThreadCountBits = 11;
-constexpr unsigned kLeaseProbes = 256, kLookalikeProbes = 64;
+constexpr unsigned kSlotProbes = 256, kLookalikeProbes = 64;
 
-INSTRUMENT_DEVICE uint64_t lease_key(uint64_t block, unsigned part) { return block << 4 | part; }
+INSTRUMENT_DEVICE uint64_t slot_key(uint64_t block, unsigned part) { return block << 4 | part; }
 
-INSTRUMENT_DEVICE Lease* lease_at(uint64_t key, unsigned probe) {
-  return initcheck_state.leases + ((hash(key) + probe) & (initcheck_state.lease_count - 1));
-}
+// Searches the slots for a key; see <instrument/block_slots.h>.
+struct SlotProbe {
+  uint64_t key;
+  unsigned tried = 0;
 
-INSTRUMENT_DEVICE bool is_held(uint64_t holder) { return holder % (1 << kThreadCountBits); }
-
-INSTRUMENT_DEVICE Lease* find_lease(uint64_t block, unsigned part) {
-  if (part >> 4 || !initcheck_state.leases) return nullptr;
-  uint64_t key = lease_key(block, part);
-#pragma nounroll
-  for (unsigned probe = 0; probe < kLeaseProbes; ++probe) {
-    uint64_t holder = load_fresh(&lease_at(key, probe)->holder);
-    if (holder >> kThreadCountBits == key && is_held(holder)) return lease_at(key, probe);
+  INSTRUMENT_DEVICE SharedSlot* slot() const {
+    return initcheck_state.slots + ((hash(key) + tried) & (initcheck_state.slot_count - 1));
   }
-  return nullptr;
+  INSTRUMENT_DEVICE bool is_done() const { return tried >= kSlotProbes; }
+  INSTRUMENT_DEVICE void advance() { ++tried; }
+  INSTRUMENT_DEVICE instrument::SlotOwner* owner() const { return &slot()->owner; }
+  INSTRUMENT_DEVICE instrument::SlotOwner load() const { return load_volatile(owner()); }
+};
+
+INSTRUMENT_DEVICE SharedSlot* find_slot(uint64_t block, unsigned part) {
+  if (part >> 4 || !initcheck_state.slots) return nullptr;
+  SlotProbe probe{slot_key(block, part)};
+  return instrument::seek_owned(probe, probe.key) ? probe.slot() : nullptr;
 }
 
-INSTRUMENT_DEVICE Marks leased_marks(Place place) {
+INSTRUMENT_DEVICE Marks shared_marks(Place place) {
   unsigned offset = place.offset;
-  Lease* lease = find_lease(place.block, offset / kLeaseBytes);
-  if (!lease) return {};
-  return {lease->marks + offset % kLeaseBytes / kCellBytes, offset % kCellBytes, kSharedMemory};
+  SharedSlot* slot = find_slot(place.block, offset / kSlotBytes);
+  if (!slot) return {};
+  return {slot->marks + offset % kSlotBytes / kCellBytes, offset % kCellBytes, kSharedMemory};
 }
 
 // A kernel that writes only whole shared words all but never needs a mark, so its blocks take no
-// lease. Returns whether the word was in the set of lookalikes, which it is once the set is full.
+// slot. Returns whether the word was in the set of lookalikes, which it is once the set is full.
 INSTRUMENT_DEVICE bool is_lookalike(Place place, bool add) {
   if (!initcheck_state.lookalikes) return true;
   unsigned long long key = (place.block << 15 ^ place.offset / 4 * 0xD6E8FEB86659FD93) | 1ull << 63;
 #pragma nounroll
   for (unsigned probe = 0; probe < kLookalikeProbes; ++probe) {
     unsigned long long* entry = initcheck_state.lookalikes + (hash(key) + probe) % kLookalikes;
-    unsigned long long found = add ? atomicCAS(entry, 0, key) : load_fresh(entry);
+    unsigned long long found = add ? atomicCAS(entry, 0, key) : load_volatile(entry);
     if (!found || found == key) return found;
   }
   if (!atomicExch(initcheck_state.lookalikes + kLookalikes, 1)) report_gap(Gap::lookalikes);

@@ -6,6 +6,7 @@
 // poison and has no mark.
 #pragma once
 
+#include <instrument/block_slots.h>
 #include <instrument/tally.h>
 
 namespace initcheck {
@@ -43,11 +44,11 @@ constexpr unsigned kLookalikes = 1 << 18;
 
 // Marks for a part of one block's shared memory. They lie in global memory, so that a kernel needs
 // no more shared memory than it did.
-constexpr unsigned kLeaseBytes = 1 << 14;
-struct Lease {
-  unsigned long long holder;  // a key, above the number of the block's threads that still run
-  unsigned parts;             // how many leases the block has
-  alignas(16) uint32_t marks[kLeaseBytes / kCellBytes];
+constexpr unsigned kSlotBytes = 1 << 14;
+struct SharedSlot {
+  instrument::SlotOwner owner;
+  unsigned parts;  // how many slots the block has
+  alignas(16) uint32_t marks[kSlotBytes / kCellBytes];
 };
 
 // Bytes that may be padding in one of the program's structs, which has `period` bytes.
@@ -65,8 +66,8 @@ struct State {
   unsigned long long* lookalikes;   // a set of the shared words that were given poison's value
   Hole* holes;                      // up to the first with no period
   unsigned long long* inspections;  // for each, the complement of the lowest unwritten address
-  Lease* leases;
-  unsigned lease_count;  // a power of two
+  SharedSlot* slots;
+  unsigned slot_count;  // a power of two
   unsigned device;
 };
 
@@ -136,6 +137,6 @@ struct Stray {
 };
 
 // A table on the device is full, so something went unchecked.
-enum class Gap : unsigned { lookalikes, leases, heap };
+enum class Gap : unsigned { lookalikes, slots, heap };
 
 }  // namespace initcheck

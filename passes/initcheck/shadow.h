@@ -47,7 +47,7 @@ class Shadow {
     const void* upkeep = module.kernel("initcheck_upkeep");
     if (!upkeep) return;
     if (!state_.page_table) return module.set("initcheck_state", &state_, sizeof state_);
-    if (needs["leases"].number && !state_.leases) allocate_leases();
+    if (needs["leases"].number && !state_.slots) allocate_slots();
     module.set("initcheck_state", &state_, sizeof state_);
     if (!upkeep_) {
       cudaFuncAttributes unused;  // loading a kernel may wait for the device, so do it early
@@ -158,13 +158,11 @@ class Shadow {
       instrument::copy_now(state_.holes + known, fresh.data(), fresh.size() * sizeof(Hole));
   }
 
-  void allocate_leases() {
+  void allocate_slots() {
     constexpr unsigned kForEachMultiprocessor = 96;  // twice what its resident blocks can hold
-    int multiprocessors = 0;
-    cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount,
-                           instrument::current_device());
-    state_.lease_count = power_of_two_from(multiprocessors * kForEachMultiprocessor);
-    state_.leases = allocate_zeroed<Lease>(state_.lease_count);
+    unsigned multiprocessors = instrument::device_attribute(cudaDevAttrMultiProcessorCount);
+    state_.slot_count = power_of_two_from(multiprocessors * kForEachMultiprocessor);
+    state_.slots = allocate_zeroed<SharedSlot>(state_.slot_count);
   }
 
   State state_;

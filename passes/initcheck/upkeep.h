@@ -31,7 +31,7 @@ struct Cell {
     for (unsigned shift = 0; shift < kCellBytes; shift += 4) {
       Bytes part = bytes >> shift & kWord;
       if (!part || part == kWord) continue;
-      if (!unwritten_in(load_word(address + shift), load_fresh(marks()) >> shift))
+      if (!unwritten_in(load_word(address + shift), load_volatile(marks()) >> shift))
         atomicOr(marks(), kWord << shift);
     }
   }
@@ -111,7 +111,7 @@ INSTRUMENT_DEVICE void inspect(const Cell& cell, uint64_t row, const Task& task)
   unsigned long long* lowest = initcheck_state.inspections + task.inspection;
   for (Bytes blank = cell.unwritten(); blank; blank &= blank - 1) {
     uint64_t byte = cell.address + __ffs(blank) - 1;
-    if (~byte <= load_fresh(lowest)) return;
+    if (~byte <= load_volatile(lowest)) return;
     if (!is_padding(byte, row, task.width)) atomicMax(lowest, ~byte);
   }
 }

@@ -34,9 +34,8 @@ inline cudaError_t free_a_stand_in() {
 
 // Whether all of a launch's blocks can run at once, as a cooperative launch's must.
 inline bool is_resident_at_once(const instrument::Event& launch) {
-  int multiprocessors = 0, blocks = 0;
-  cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount,
-                         instrument::current_device());
+  unsigned multiprocessors = instrument::device_attribute(cudaDevAttrMultiProcessorCount);
+  int blocks = 0;
   cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, launch.function,
                                                 launch.block.x * launch.block.y * launch.block.z,
                                                 launch.shared_bytes);

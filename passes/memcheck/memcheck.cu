@@ -1,9 +1,13 @@
 // memcheck on the device: the inlined test, and out of line all that follows when it fails.
+#include <instrument/device_support.h>
+
 #include "heap.cuh"
 #include "shared.h"
 #include "slots.cuh"
 
 using namespace memcheck;
+using instrument::nanoseconds;
+using instrument::pack;
 
 extern "C" {
 __constant__ State __memcheck_state;
@@ -15,14 +19,10 @@ __device__ unsigned __memcheck_call_decide(unsigned, unsigned, uint64_t, uint64_
                                            uint64_t, int, const Slot*);
 }
 
-#define INLINED extern "C" __device__ __attribute__((always_inline))
-#define OUT_OF_LINE extern "C" __device__ __attribute__((noinline, cold))
-
 namespace {
 
 constexpr uint64_t kAnswerNanoseconds = 2'000'000'000;
 constexpr unsigned kReservedSharedBytes = 1024;  // what the system keeps ahead of the program's
-constexpr unsigned kSharedWindow = 1 << 24;  // the bits above hold the block's rank in its cluster
 
 struct Bounds {
   uint64_t offset, size;
@@ -63,7 +63,7 @@ INSTRUMENT_DEVICE Bounds find(const void* pointer) {
   if (__isShared(pointer)) {
     unsigned total;
     asm("mov.u32 %0, %%total_smem_size;" : "=r"(total));
-    return {__cvta_generic_to_shared(pointer) % kSharedWindow, kReservedSharedBytes + total};
+    return {instrument::shared_offset(pointer), kReservedSharedBytes + total};
   }
   if (!is_in_heap(__memcheck_state.heap, uint64_t(pointer)))
     return find_in_table<View>(uint64_t(pointer));
@@ -93,23 +93,22 @@ INSTRUMENT_DEVICE void record(Problem problem, AnyFailure& failed, bool may_be_i
   auto* counter = instrument::in_global(__memcheck_state.counts + slot);
   uint64_t count = __scoped_atomic_add_fetch(counter, 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
   if (count & (count - 1)) return;
-  auto pair = [](uint32_t first, uint32_t second) { return first | uint64_t(second) << 32; };
   instrument::OutgoingMessage message(sizeof(Fault) / 8);
   message.put(0, count);
   message.put(1, failed.address);
   message.put(2, failed.length);
   message.put(3, failed.offset);
-  message.put(5, pair(uint32_t(problem), failed.object));
+  message.put(5, pack(uint32_t(problem), failed.object));
   volatile HeapBlock* block =
       may_be_in_heap && problem != Problem::overflow
           ? block_holding(__memcheck_state.heap, failed.address - failed.offset)
           : nullptr;
   message.put(4, block ? block->size : failed.size);
-  message.put(6, pair(failed.description, block != nullptr));
-  message.put(7, block ? pair(block->allocated_at, block->freed_at) : ~0ull);
-  message.put(8, pair(blockIdx.x, blockIdx.y));
-  message.put(9, pair(blockIdx.z, threadIdx.x));
-  message.put(10, pair(threadIdx.y, threadIdx.z));
+  message.put(6, pack(failed.description, block != nullptr));
+  message.put(7, block ? pack(block->allocated_at, block->freed_at) : ~0ull);
+  message.put(8, pack(blockIdx.x, blockIdx.y));
+  message.put(9, pack(blockIdx.z, threadIdx.x));
+  message.put(10, pack(threadIdx.y, threadIdx.z));
   message.put(11, instrument::Site{0});
   message.finish(kFaultMessage, {failed.site});
 }
@@ -120,20 +119,14 @@ INSTRUMENT_DEVICE void record_call(Problem problem, unsigned site, uint64_t addr
   record(problem, failed);
 }
 
-INSTRUMENT_DEVICE uint64_t now() {
-  uint64_t nanoseconds;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
-  return nanoseconds;
-}
-
 // Waits until the host has added to the table whatever allocation holds the address.
 INSTRUMENT_DEVICE bool ask_host(uint64_t address) {
   if (address >> 48) return true;
   Mailbox* mailbox = __memcheck_state.mailbox;
-  uint64_t question = question_about(address, mailbox->epoch), start = now();
+  uint64_t question = question_about(address, mailbox->epoch), start = nanoseconds();
   unsigned slot = (address >> kQuestionBits) % kQuestions;
   while (mailbox->answered[slot] != question) {
-    if (now() - start > kAnswerNanoseconds) return false;
+    if (nanoseconds() - start > kAnswerNanoseconds) return false;
     if (mailbox->asked[slot] == mailbox->answered[slot]) mailbox->asked[slot] = question;
     __threadfence_system();
     __nanosleep(10000);
@@ -229,16 +222,19 @@ INSTRUMENT_DEVICE bool decide_by_address(Failed failed, Problem& problem) {
 
 }  // namespace
 
-OUT_OF_LINE void __memcheck_report(unsigned site, unsigned description, uint64_t address,
-                                   uint64_t length, uint64_t offset, uint64_t size, int object) {
+OUT_OF_LINE __attribute__((cold)) void __memcheck_report(unsigned site, unsigned description,
+                                                         uint64_t address, uint64_t length,
+                                                         uint64_t offset, uint64_t size,
+                                                         int object) {
   Failure failed{site, description, address, length, offset, size, object};
   record(classify(failed), failed, false);
 }
 
 // For a pointer that was looked up by its value. Returns whether the access may go ahead after all.
-OUT_OF_LINE unsigned __memcheck_decide(unsigned site, unsigned description, uint64_t address,
-                                       uint64_t length, uint64_t offset, uint64_t size, int object,
-                                       const Slot* slots) {
+OUT_OF_LINE __attribute__((cold)) unsigned __memcheck_decide(unsigned site, unsigned description,
+                                                             uint64_t address, uint64_t length,
+                                                             uint64_t offset, uint64_t size,
+                                                             int object, const Slot* slots) {
   volatile Failure failed{site, description, address, length, offset, size, object, slots};
   Problem problem = classify(failed);
   if (problem != Problem::overflow && is_unknown(offset) && decide_by_address(failed, problem))
@@ -301,11 +297,7 @@ INLINED uint64_t __memcheck_string_bytes(const char* text, uint64_t offset, uint
   return length;
 }
 
-INLINED uint64_t __memcheck_dynamic_shared_bytes() {
-  unsigned bytes;
-  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
-  return bytes;
-}
+INLINED uint64_t __memcheck_dynamic_shared_bytes() { return instrument::dynamic_shared_bytes(); }
 
 // `position` is the address, or the offset where the object's start is known to be aligned.
 // The last four are an `Overflow`, of overflow.py.
@@ -329,9 +321,7 @@ INLINED bool __memcheck_check(unsigned site, unsigned description, const void* p
   return false;
 }
 
-extern "C" __device__ __noinline__ void* __memcheck_aligned_device_malloc(size_t size,
-                                                                          size_t alignment,
-                                                                          unsigned site) {
+OUT_OF_LINE void* __memcheck_aligned_device_malloc(size_t size, size_t alignment, unsigned site) {
   bool is_full = false;
   void* block = heap_allocate(__memcheck_state.heap, size, alignment < 16 ? 16 : alignment,
                               instrument::Site{site}, is_full);
@@ -343,7 +333,7 @@ INLINED void* __memcheck_malloc(size_t size, unsigned site) {
   return __memcheck_aligned_device_malloc(size, 16, site);
 }
 
-extern "C" __device__ __noinline__ void __memcheck_free(void* pointer, unsigned site) {
+OUT_OF_LINE void __memcheck_free(void* pointer, unsigned site) {
   if (!pointer) return;
   const Heap& heap = __memcheck_state.heap;
   uint64_t address = uint64_t(pointer);

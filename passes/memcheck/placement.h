@@ -69,10 +69,8 @@ class Placer {
   }
 
   static bool is_paged_on_demand() {
-    int is_so = 0;
-    cudaDeviceGetAttribute(&is_so, cudaDevAttrConcurrentManagedAccess,
-                           instrument::current_device());
-    return is_so && !instrument::is_cpu_device();
+    return instrument::device_attribute(cudaDevAttrConcurrentManagedAccess) &&
+           !instrument::is_cpu_device();
   }
 
   static std::shared_ptr<void> take(std::atomic<uint64_t>& used, uint64_t amount, uint64_t budget) {

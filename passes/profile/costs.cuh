@@ -1,17 +1,15 @@
 // What one request costs. All of `lanes` call these together, and get the same answer.
 #pragma once
 
-#include <instrument/device.h>
+#include <instrument/device_support.h>
 
 #include "protocol.h"
 
 namespace profile {
 
-constexpr unsigned kAllLanes = ~0u;
+using instrument::lanes_below;
 
-INSTRUMENT_DEVICE unsigned lanes_below(unsigned lanes) {
-  return lanes & __nvvm_read_ptx_sreg_lanemask_lt();
-}
+constexpr unsigned kAllLanes = ~0u;
 
 INSTRUMENT_DEVICE bool differs(unsigned lanes, unsigned value) {
   return __any_sync(lanes, value != __shfl_sync(lanes, value, 31 - __clz(lanes)));

@@ -204,8 +204,6 @@ INSTRUMENT_DEVICE void note_traffic(Sums& sums, Step& step, unsigned owner, uint
 
 }  // namespace
 
-#define INLINED extern "C" __device__ __attribute__((always_inline))
-
 // The first block takes the general way once in each region, so that every line has a sample.
 INLINED void __profile_begin(Sums& sums) {
   sums = {{0, 0}, 0, 0, blockIdx.x | blockIdx.y | blockIdx.z ? 0 : ~0u};
@@ -236,8 +234,8 @@ INLINED unsigned __profile_splits(unsigned lanes, unsigned way) {
 INLINED unsigned __profile_scatters(unsigned lanes, unsigned way) { return differs(lanes, way); }
 
 // An access whose lanes, space or size show only now. It has four counters for each space.
-extern "C" __device__ __noinline__ void __profile_loner(unsigned counter, const char* address,
-                                                        uint64_t length, unsigned bits) {
+OUT_OF_LINE void __profile_loner(unsigned counter, const char* address, uint64_t length,
+                                 unsigned bits) {
   unsigned lanes = __activemask();
   Shape shape = {bits};
   if (shape.space() == Space::generic) {

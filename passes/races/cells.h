@@ -20,7 +20,7 @@ __device__ __noinline__ inline void report_race(ShadowNumber number, Stamp first
   instrument::Tallied tallied = instrument::tally(state().tallies, key);
   if (!tallied.is_worth_sending()) return;
   // Word by word, since a struct would need a stack in every kernel.
-  auto both = [](unsigned low, unsigned high) { return low | uint64_t(high) << 32; };
+  using instrument::pack;
   instrument::OutgoingMessage message(sizeof(Race) / 8);
   static_assert(sizeof(Race) == 11 * 8);
   message.put(0, tallied.ordinal);
@@ -28,13 +28,13 @@ __device__ __noinline__ inline void report_race(ShadowNumber number, Stamp first
   message.put(2, address);
   message.put(3, launch.block_of(first));
   message.put(4, launch.block_of(second));
-  message.put(5, both(launch.site_of(first), launch.site_of(second)));
-  message.put(6, both(launch.thread_of(first), launch.thread_of(second)));
-  message.put(7, both(blockDim.x, blockDim.y));
-  message.put(8, both(gridDim.x, gridDim.y));
-  message.put(9, both(state().device, is_shared));
+  message.put(5, pack(launch.site_of(first), launch.site_of(second)));
+  message.put(6, pack(launch.thread_of(first), launch.thread_of(second)));
+  message.put(7, pack(blockDim.x, blockDim.y));
+  message.put(8, pack(gridDim.x, gridDim.y));
+  message.put(9, pack(state().device, is_shared));
   dim3 cluster = cluster_extent();
-  message.put(10, both(unsigned(cause),
+  message.put(10, pack(unsigned(cause),
                        plan.has_clusters ? cluster.x | cluster.y << 8 | cluster.z << 16 : 0));
   message.finish(instrument::detail::message_header(kRaceMessage, plan.kernel, sizeof(Race) / 8));
 }
@@ -207,7 +207,7 @@ class Check {
     unsigned rank = 0;
     if (!INSTRUMENT_CPU) {  // so two lanes can act for all that have the same word
       unsigned peers = __match_any_sync(__activemask(), unsigned(reinterpret_cast<uint64_t>(pair)));
-      rank = __popc(peers & __nvvm_read_ptx_sreg_lanemask_lt());
+      rank = __popc(instrument::lanes_below(peers));
       if (rank > 1) return 0;
     }
     Stamp same_moment = launch_.plan().thread_mask | launch_.plan().time_mask;
@@ -264,7 +264,7 @@ INSTRUMENT_DEVICE Stamp hash_of_value(Launch launch, Detail detail, uint64_t low
 // Calls `visit` with the cells, the address and the stamp for each granule of an access. For shared
 // memory, the address is an offset.
 template <class Visit>
-INSTRUMENT_DEVICE void for_each_granule(Launch launch, Stamp stamp, unsigned lease,
+INSTRUMENT_DEVICE void for_each_granule(Launch launch, Stamp stamp, unsigned slot,
                                         const void* pointer, uint64_t size, Detail detail,
                                         uint64_t low, uint64_t high, Visit visit) {
   bool is_shared = detail.root() == kSharedRoot;
@@ -272,7 +272,7 @@ INSTRUMENT_DEVICE void for_each_granule(Launch launch, Stamp stamp, unsigned lea
 #pragma nounroll
   for (uint64_t address = start; address - start < size;) {
     Region region =
-        is_shared ? shared_region(launch, lease, address) : global_region(launch, address);
+        is_shared ? shared_region(launch, slot, address) : global_region(launch, address);
     Layout layout = region.layout;
     unsigned shift = region.start ? layout.shift() : kPageBits;
     if (region.start) {
@@ -291,12 +291,12 @@ INSTRUMENT_DEVICE void for_each_granule(Launch launch, Stamp stamp, unsigned lea
 // kernel spills what a callee's registers leave no room for, so each role has one that is lean.
 
 template <Role kRole>
-__device__ __noinline__ void check_by_barriers(ShadowNumber number, Stamp stamp, unsigned lease,
+__device__ __noinline__ void check_by_barriers(ShadowNumber number, Stamp stamp, unsigned slot,
                                                const void* pointer, uint64_t size, unsigned bits,
                                                uint64_t low, uint64_t high) {
   Launch launch{number};
   Detail detail = Detail{bits}.known_as(kRole);
-  for_each_granule(launch, stamp, lease, pointer, size, detail, low, high,
+  for_each_granule(launch, stamp, slot, pointer, size, detail, low, high,
                    [&](Cells cells, uint64_t address, Stamp mine) {
                      Check(BarrierOrder{launch, mine}, detail).run(cells, address);
                    });
@@ -310,7 +310,7 @@ __device__ __noinline__ inline void check_by_clocks(Thread& self, Stamp mark, co
       !detail.is_atomic() && (pointer == self.observed || pointer == self.lock.address);
   Launch launch = self.launch;
   for_each_granule(
-      launch, self.stamp() | mark, self.lease, pointer, size, detail, low, high,
+      launch, self.stamp() | mark, self.slot, pointer, size, detail, low, high,
       [&](Cells cells, uint64_t address, Stamp mine) {
         Check(ClockOrder{launch, mine, self, detail, has_observed}, detail).run(cells, address);
       });
@@ -337,11 +337,11 @@ __device__ __noinline__ inline void finish_write(ShadowNumber number, Stamp mine
 }
 
 // Most memory that a launch writes it does not read, and then a write needs one exchange.
-INSTRUMENT_DEVICE void check_write_in_line(Launch launch, Stamp stamp, unsigned lease,
+INSTRUMENT_DEVICE void check_write_in_line(Launch launch, Stamp stamp, unsigned slot,
                                            const void* pointer, uint64_t size, Detail detail,
                                            uint64_t low, uint64_t high) {
   for_each_granule(
-      launch, stamp, lease, pointer, size, detail, low, high,
+      launch, stamp, slot, pointer, size, detail, low, high,
       [&](Cells cells, uint64_t address, Stamp mine) {
         Stamp last = exchange(cells.write, mine);
         bool is_past = (last ^ mine) & launch.plan().block_mask

@@ -42,13 +42,6 @@ INSTRUMENT_DEVICE uint64_t owner_of([[maybe_unused]] const void* address) {
   return x + gridDim.x * (y + uint64_t(gridDim.y) * z);
 }
 
-// In an address in shared memory, the block's rank lies above the offset.
-constexpr unsigned kOffsetMask = 0xFFFFFF;
-
-INSTRUMENT_DEVICE uint64_t shared_offset(const void* address) {
-  return __cvta_generic_to_shared(address) & kOffsetMask;
-}
-
 INSTRUMENT_DEVICE void sync_cluster() {
 #if HAS_CLUSTERS
   if (cluster_size() > 1)

@@ -40,15 +40,15 @@ class DeviceState {
     if (cudaStreamGetId(stream, &id)) return {};
     unsigned index = choose(id, wanted);
     if (index == kShadows) return {};
-    Slot& slot = slots_[index];
+    HostShadow& shadow = shadows_[index];
     grow(index, wanted);
     if (retired_words_ > kMostRetiredWords) {
       instrument::OutsideCapture outside;
       if (is_idle()) free_retired();
     }
-    if (!slot.done) succeeded(cudaEventCreateWithFlags(&slot.done, cudaEventDisableTiming));
-    slot.stream = id;
-    return {1u << index, slot.words, slot.done};
+    if (!shadow.done) succeeded(cudaEventCreateWithFlags(&shadow.done, cudaEventDisableTiming));
+    shadow.stream = id;
+    return {1u << index, shadow.words, shadow.done};
   }
 
   // A graph's branches take turns on one shadow, until it has a kernel that may wait for another.
@@ -63,7 +63,7 @@ class DeviceState {
     }
     capture->streams.insert(stream);
     grow(kStreamShadows, wanted, /*is_capturing=*/true);
-    uint64_t words = slots_[kStreamShadows].words;
+    uint64_t words = shadows_[kStreamShadows].words;
     words_for_graphs_ = std::max(words_for_graphs_, std::min(wanted, words));
     if ((capture->may_wait |= may_wait)) {
       widest_graph_ = std::max(widest_graph_, capture->streams.size());
@@ -91,9 +91,9 @@ class DeviceState {
     }
     uint64_t words = std::max(wanted, has_captured * words_for_graphs_);
     for (unsigned index = kStreamShadows; index < kShadows && count--; ++index)
-      if (slots_[index].words < words && (index == kStreamShadows || words <= room_for(index)))
+      if (shadows_[index].words < words && (index == kStreamShadows || words <= room_for(index)))
         grow(index, words);
-    return {kGraphMask, std::min(words, slots_[kStreamShadows].words), own.done};
+    return {kGraphMask, std::min(words, shadows_[kStreamShadows].words), own.done};
   }
 
   // Frees all pools, and returns whether there were any.
@@ -109,10 +109,10 @@ class DeviceState {
   static constexpr uint64_t kMostRetiredWords = (64 << 20) / sizeof(Stamp);
 
   // The host's view of a shadow.
-  struct Slot {
+  struct HostShadow {
     Stamp* pool = nullptr;
     uint64_t words = 0;
-    bool has_leases = false;
+    bool has_slots = false;
     unsigned long long stream = 0;  // of its latest launch
     cudaEvent_t done = nullptr;
   };
@@ -133,7 +133,8 @@ class DeviceState {
   }
 
   bool is_idle() const {
-    return std::all_of(slots_, slots_ + kShadows, [](auto& each) { return is_done(each.done); }) &&
+    return std::all_of(shadows_, shadows_ + kShadows,
+                       [](auto& each) { return is_done(each.done); }) &&
            std::all_of(graph_launches_.begin(), graph_launches_.end(),
                        [](auto& each) { return is_done(each.second.done); });
   }
@@ -152,7 +153,8 @@ class DeviceState {
   // cannot grow enough, a busy one may be worth waiting for.
   unsigned choose(unsigned long long stream, uint64_t wanted) {
     for (unsigned index = 0; index < kStreamShadows; ++index)
-      if (slots_[index].done && slots_[index].stream == stream && slots_[index].words >= wanted)
+      if (shadows_[index].done && shadows_[index].stream == stream &&
+          shadows_[index].words >= wanted)
         return index;
     instrument::OutsideCapture outside;
     unsigned best;
@@ -160,14 +162,14 @@ class DeviceState {
       bool is_any_busy = false;
       best = kShadows;
       for (unsigned index = 0; index < kStreamShadows; ++index) {
-        const Slot& slot = slots_[index];
-        if (slot.stream != stream && !is_done(slot.done))
+        const HostShadow& shadow = shadows_[index];
+        if (shadow.stream != stream && !is_done(shadow.done))
           is_any_busy = true;
-        else if (best == kShadows || slot.words > slots_[best].words)
+        else if (best == kShadows || shadow.words > shadows_[best].words)
           best = index;
       }
       return best != kShadows &&
-             (!is_any_busy || wanted <= slots_[best].words || wanted <= room_for(best));
+             (!is_any_busy || wanted <= shadows_[best].words || wanted <= room_for(best));
     });
     return best;
   }
@@ -180,7 +182,7 @@ class DeviceState {
 
   uint64_t held_words() const {
     uint64_t held = 0;
-    for (const Slot& each : slots_) held += each.words;
+    for (const HostShadow& each : shadows_) held += each.words;
     return held;
   }
 
@@ -189,51 +191,52 @@ class DeviceState {
     uint64_t held = held_words();
     uint64_t budget = (available_words() + held + retired_words_) / 2;
     if (options::shadow_mb) budget = (options::shadow_mb << 20) / sizeof(Stamp);
-    return budget - std::min(budget, held - slots_[index].words);
+    return budget - std::min(budget, held - shadows_[index].words);
   }
 
   // Makes a pool as large as is wanted, within the budget. Freeing waits for the whole device, so
   // that is left for when no checked launch runs, and a capture forbids it.
   void grow(unsigned index, uint64_t wanted, bool is_capturing = false) {
-    Slot& slot = slots_[index];
-    if (wanted <= slot.words) return;
+    HostShadow& shadow = shadows_[index];
+    if (wanted <= shadow.words) return;
     instrument::OutsideCapture outside;
     auto idles = [&] { return is_idle(); };
     bool is_tight = wanted > std::min(room_for(index), available_words() / 2);
-    if (is_tight && room_for(index) <= slot.words + slot.words / 8 && slot.words == held_words())
+    if (is_tight && room_for(index) <= shadow.words + shadow.words / 8 &&
+        shadow.words == held_words())
       return;
     bool may_free = !is_capturing && (is_tight ? wait_until(idles) : idles());
     for (unsigned other = 0; may_free && other < kShadows && wanted > room_for(index); ++other)
       if (other != index) retire(other);
-    uint64_t size = std::min(std::max(wanted, slot.words + slot.words / 2), room_for(index));
+    uint64_t size = std::min(std::max(wanted, shadow.words + shadow.words / 2), room_for(index));
     if (!may_free) size = std::min(size, available_words() / 8 * 7);
-    if (size < wanted && size <= slot.words + slot.words / 8) return;
+    if (size < wanted && size <= shadow.words + shadow.words / 8) return;
     if (may_free) retire(index);
     if (may_free && retired_words_ > kMostRetiredWords) free_retired();
-    if (!slot.has_leases && !(slot.has_leases = allocate_leases(state_->shadows[index]))) return;
+    if (!shadow.has_slots && !(shadow.has_slots = allocate_slots(state_->shadows[index]))) return;
     auto* pool = instrument::allocate_zeroed<Stamp>(kPoolHeaderWords + size);
     if (!pool || !instrument::copy_now(pool, &size, sizeof size)) return;
     replace_pool(index, pool, size);
   }
 
-  static bool allocate_leases(Shadow& shadow) {
-    size_t leases = 2 * most_resident_blocks(1);
-    void* holders = instrument::allocate_on_device(leases * sizeof(uint64_t));
-    void* blocks = instrument::allocate_on_device(leases * sizeof(BlockState));
-    return holders && blocks && instrument::copy_now(&shadow.holders, &holders, sizeof holders) &&
+  static bool allocate_slots(Shadow& shadow) {
+    size_t slots = 2 * instrument::most_resident_blocks(1);
+    auto* owners = instrument::allocate_zeroed<instrument::SlotOwner>(slots);
+    auto* blocks = instrument::allocate_zeroed<BlockState>(slots);
+    return owners && blocks && instrument::copy_now(&shadow.slot_owners, &owners, sizeof owners) &&
            instrument::copy_now(&shadow.blocks, &blocks, sizeof blocks);
   }
 
   // A launch that is open keeps the old pool, which is why that is not freed here.
   void replace_pool(unsigned index, Stamp* pool, uint64_t words) {
-    Slot& slot = slots_[index];
+    HostShadow& shadow = shadows_[index];
     instrument::copy_now(&state_->shadows[index].next_pool, &pool, sizeof pool);
-    if (slot.pool) retired_.push_back(slot.pool), retired_words_ += slot.words;
-    slot.pool = pool, slot.words = words;
+    if (shadow.pool) retired_.push_back(shadow.pool), retired_words_ += shadow.words;
+    shadow.pool = pool, shadow.words = words;
   }
 
   void retire(unsigned index) {
-    if (slots_[index].pool) replace_pool(index, nullptr, 0);
+    if (shadows_[index].pool) replace_pool(index, nullptr, 0);
   }
 
   bool free_retired() {
@@ -243,7 +246,7 @@ class DeviceState {
   }
 
   State* state_ = nullptr;
-  Slot slots_[kShadows];
+  HostShadow shadows_[kShadows];
   std::vector<void*> retired_;
   uint64_t retired_words_ = 0;
   bool has_given_up_ = false;

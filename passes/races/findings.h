@@ -7,6 +7,8 @@
 
 namespace races {
 
+using instrument::coordinates;
+
 // What the pass recorded of one kernel.
 struct KernelSites {
   const instrument::Json* common;  // of functions that are not inlined; they are numbered first

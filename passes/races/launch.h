@@ -7,18 +7,11 @@ extern "C" {
 __constant__ races::State* racecheck_state;
 }
 
-// A direct call adds the callee's registers to its caller's, even if it is never made. A function
-// that is called through a pointer saves the ones that it needs.
-#if INSTRUMENT_CPU
-#define RARELY_CALLED(pointer, function) constexpr auto pointer = function;
-#else
-#define RARELY_CALLED(pointer, function) \
-  extern "C" {                           \
-  __constant__ auto pointer = function;  \
-  }
-#endif
-
 namespace races {
+
+using instrument::block_size;
+using instrument::load_fresh;
+using instrument::shared_offset;
 
 // The cast there and back tells the optimiser which space it is in.
 INSTRUMENT_DEVICE State& state() { return *(State*)instrument::in_global(racecheck_state); }
@@ -83,7 +76,7 @@ __device__ __noinline__ inline void report_gap(ShadowNumber number, Gap gap) {
 
 INSTRUMENT_DEVICE uint64_t unclaimed(unsigned kernel) { return uint64_t(kernel) << 32; }
 
-INSTRUMENT_DEVICE unsigned own_grid() { return grid_id() << 1 | 1; }
+INSTRUMENT_DEVICE unsigned own_grid() { return instrument::grid_id() << 1 | 1; }
 
 // The first of some shadows whose claim has these bits.
 INSTRUMENT_DEVICE unsigned find_claim(unsigned shadows, uint64_t claim, uint64_t bits = ~0ull) {

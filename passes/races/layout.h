@@ -103,7 +103,7 @@ class LaunchLayout {
     plan.table_mask = table - 1;
     plan.units = std::min(wanted_units(), (words - table - fixed_words_) / kUnitWords);
     for (uint64_t* place :
-         {&plan.thread_ledgers, &plan.warp_ledgers, &plan.block_ledgers, &plan.slots})
+         {&plan.thread_ledgers, &plan.warp_ledgers, &plan.block_ledgers, &plan.block_shadows})
       *place += table;
     plan.pages = table + fixed_words_;
     plan.end = plan.pages + uint64_t(plan.units) * kUnitWords;
@@ -192,7 +192,7 @@ class LaunchLayout {
   }
 
   void place_fixed_parts() {
-    constexpr unsigned kLease = 2, kReleases = 4, kCalls = 8,
+    constexpr unsigned kSlot = 2, kReleases = 4, kCalls = 8,
                        kClusters = 64;  // kernels.py has them
     constexpr unsigned kReservedShared = 1024, kSharedAlignment = 1024, kWarp = 32;
     unsigned needs = facts_["needs"].number;
@@ -204,20 +204,21 @@ class LaunchLayout {
       plan.warp_ledgers = take(words * ((plan.threads + kWarp - 1) / kWarp));
       plan.block_ledgers = take(words);
     }
-    if (!(needs & kLease)) return;
+    if (!(needs & kSlot)) return;
     cudaFuncAttributes attributes{};
     cudaFuncGetAttributes(&attributes, launch_.function);
     size_t shared_bytes = attributes.sharedSizeBytes + launch_.shared_bytes;
-    plan.lease_count =
-        std::min<uint64_t>(plan.blocks, 2 * most_resident_blocks(plan.threads, shared_bytes));
+    plan.slot_count = std::min<uint64_t>(
+        plan.blocks, 2 * instrument::most_resident_blocks(plan.threads, shared_bytes));
     if (Usage shared(facts_["shared"]); shared.can_race() && shared_bytes) {
       plan.checked_roots |= 1u << kSharedRoot;
       plan.shared_layout = shared.layout();
       plan.shared_bytes =
           instrument::round_up(kReservedShared + shared_bytes + kSharedAlignment, kSharedAlignment);
     }
-    plan.slot_words = plan.shared_layout.words(plan.shared_bytes) + (needs & kCalls ? 1024 : 0);
-    plan.slots = take(uint64_t(plan.slot_words) * plan.lease_count);
+    plan.block_shadow_words =
+        plan.shared_layout.words(plan.shared_bytes) + (needs & kCalls ? 1024 : 0);
+    plan.block_shadows = take(uint64_t(plan.block_shadow_words) * plan.slot_count);
     take(-fixed_words_ % 16);  // so that a warp's cells fill whole cache lines
   }
 

@@ -5,11 +5,7 @@
 
 namespace races {
 
-INSTRUMENT_DEVICE uint64_t nanoseconds() {
-  uint64_t now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
-}
+using instrument::nanoseconds;
 
 // The open shadow that a request was given.
 INSTRUMENT_DEVICE Launch find_request(Request request) {

@@ -1,9 +1,8 @@
 // What synccheck's device code and host code agree on.
 #pragma once
 
+#include <instrument/block_slots.h>
 #include <instrument/tally.h>
-
-#include "lease.h"
 
 namespace races::synccheck {
 
@@ -22,7 +21,7 @@ constexpr unsigned kRunning = 0, kReturnsEarly = 1, kEnded = 2, kFirstOperation 
 constexpr unsigned kClasses = 6, kSmallestClass = 32;
 
 struct State {
-  Leases leases[kClasses];
+  instrument::BlockSlots slots[kClasses];
   Post* posts[kClasses];
   instrument::Tally* tallies;  // null if there was no memory
   unsigned device;

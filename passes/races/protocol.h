@@ -5,9 +5,8 @@
 // counts as empty.
 #pragma once
 
+#include <instrument/block_slots.h>
 #include <instrument/tally.h>
-
-#include "lease.h"
 
 namespace races {
 
@@ -112,11 +111,11 @@ struct Plan {
   bool claims_pages;  // whether memory outside the extents may need a shadow
   Layout claimed_layout;
 
-  unsigned lease_count, shared_bytes, slot_words;
+  unsigned slot_count, shared_bytes, block_shadow_words;
   Layout shared_layout;
   bool has_releases, has_clusters;
 
-  uint64_t thread_ledgers, warp_ledgers, block_ledgers, slots, pages, end;
+  uint64_t thread_ledgers, warp_ledgers, block_ledgers, block_shadows, pages, end;
 };
 
 struct Extents {
@@ -137,7 +136,7 @@ struct Shadow {
   Plan plan;
   Stamp generation;  // in place
   Pool pool;
-  unsigned long long* holders;
+  instrument::SlotOwner* slot_owners;
   BlockState* blocks;
 
   alignas(128) Stamp* next_pool;  // the host may set it at any time, for launches yet to open

@@ -13,6 +13,7 @@
 namespace races {
 namespace {
 
+using instrument::current_context;
 using instrument::Event;
 using instrument::Kind;
 

@@ -3,17 +3,19 @@
 #include "opening.h"
 
 using namespace races;
+using instrument::BlockSlots;
+using instrument::kNoSlot;
 
 namespace {
 
-INSTRUMENT_DEVICE Leases leases(Launch launch) {
-  return {launch.shadow().holders, launch.plan().lease_count};
+INSTRUMENT_DEVICE BlockSlots slots(Launch launch) {
+  return {launch.shadow().slot_owners, launch.plan().slot_count};
 }
 
 // Functions that are not inlined find their thread here, after the shadow of shared memory.
-INSTRUMENT_DEVICE Thread** thread_table(Launch launch, unsigned lease) {
+INSTRUMENT_DEVICE Thread** thread_table(Launch launch, unsigned slot) {
   const Plan& plan = launch.plan();
-  return reinterpret_cast<Thread**>(slot_of(launch, lease) +
+  return reinterpret_cast<Thread**>(shadow_of_block(launch, slot) +
                                     plan.shared_layout.words(plan.shared_bytes));
 }
 
@@ -36,7 +38,7 @@ INSTRUMENT_DEVICE Flag flag_of(const Thread& self, Detail detail, const void* ad
 
 // `key` is a named barrier's number, or an `mbarrier`'s address in shared memory.
 INSTRUMENT_DEVICE Flag flag_of_barrier(const Thread& self, Detail detail, unsigned key) {
-  uint64_t which = kFirstOther + 4 * (key & kOffsetMask);
+  uint64_t which = kFirstOther + 4 * (key & instrument::kSharedOffsetMask);
   if (detail.is_cluster_barrier()) which = self.cluster_barriers % 2 ? kOddPhase : kEvenPhase;
   return {reinterpret_cast<const void*>(which), Reach(min(detail.scope(), widest_in_shared(self)))};
 }
@@ -87,7 +89,7 @@ __device__ __noinline__ void start_grid(ShadowNumber number, unsigned kernel) {
 __device__ __noinline__ unsigned start_block(ShadowNumber number, bool has_clocks) {
   Launch launch{number};
   if (instrument::thread_in_block() == 0) {
-    BlockState& block = launch.shadow().blocks[take_lease(leases(launch))];
+    BlockState& block = launch.shadow().blocks[acquire_slot(slots(launch))];
     __threadfence();
     if (launch.plan().has_releases)
       block = {};
@@ -95,20 +97,20 @@ __device__ __noinline__ unsigned start_block(ShadowNumber number, bool has_clock
       for (BlockState::Exchange& each : block.exchanges) each.time = each.news = 0;
   }
   __syncthreads();
-  return find_lease(leases(launch));
+  return find_slot(slots(launch));
 }
 
-// Shared memory is shadowed under the lease of the block that has it.
+// Shared memory is shadowed under the slot of the block that has it.
 __device__ __noinline__ void check_remote(Thread& self, Stamp mark, const void* address,
                                           uint64_t size, Detail detail, uint64_t low,
                                           uint64_t high) {
-  unsigned own = self.lease;
-  self.lease = find_lease(leases(self.launch), lease_key(owner_of(address)));
-  if (self.lease == kNoLease)
+  unsigned own = self.slot;
+  self.slot = find_slot(slots(self.launch), instrument::block_key(owner_of(address)));
+  if (self.slot == kNoSlot)
     report_gap(self.launch, Gap::ended_block);
   else
     check_by_clocks(self, mark, address, size, detail, low, high);
-  self.lease = own;
+  self.slot = own;
 }
 
 __device__ __noinline__ void tell_block(Thread& self) {
@@ -144,7 +146,7 @@ __device__ Thread unchecked_thread;
 INLINED void racecheck_enter(Thread& self, unsigned site, unsigned bits) {
   Needs needs{bits};
   if (needs.clocks()) __builtin_memset(&self, 0, offsetof(Thread, before_lock));
-  self.checked_roots = self.launch.number = self.time = self.barriers = self.lease = self.identity =
+  self.checked_roots = self.launch.number = self.time = self.barriers = self.slot = self.identity =
       0;
   if (!racecheck_state) return;
   unsigned rank = instrument::thread_in_block(), kernel = instrument::Site{site};
@@ -160,10 +162,10 @@ INLINED void racecheck_enter(Thread& self, unsigned site, unsigned bits) {
                   (needs.clusters() ? block_by_cluster() : block) << plan.block_shift;
   if (__builtin_expect(rank < instrument::warp_size() && (!block || needs.calls()), false))
     start_grid(ShadowNumber(is_own ? number : kShadows), kernel);
-  if (!self.checked_roots) return;  // such a thread would never give its lease back
-  if (needs.lease()) self.lease = start_block(launch, needs.clocks());
-  if (needs.clusters()) sync_cluster();  // so that its blocks hold different leases
-  if (needs.calls()) thread_table(launch, self.lease)[rank] = &self;
+  if (!self.checked_roots) return;  // such a thread would never give its slot back
+  if (needs.slot()) self.slot = start_block(launch, needs.clocks());
+  if (needs.clusters()) sync_cluster();  // so that its blocks hold different slots
+  if (needs.calls()) thread_table(launch, self.slot)[rank] = &self;
 }
 
 OUT_OF_LINE Thread* racecheck_current_thread() {
@@ -171,9 +173,9 @@ OUT_OF_LINE Thread* racecheck_current_thread() {
   for (unsigned open = racecheck_state ? state().open : 0; open; open &= open - 1) {
     Launch launch{unsigned(__ffs(open) - 1)};
     if (unsigned(load_fresh(state().claims + launch.number)) != own_grid()) continue;
-    if (!launch.plan().checked_roots || !launch.plan().lease_count) continue;
-    unsigned lease = find_lease(leases(launch));
-    if (lease != kNoLease) return thread_table(launch, lease)[instrument::thread_in_block()];
+    if (!launch.plan().checked_roots || !launch.plan().slot_count) continue;
+    unsigned slot = find_slot(slots(launch));
+    if (slot != kNoSlot) return thread_table(launch, slot)[instrument::thread_in_block()];
   }
   return &unchecked_thread;
 }
@@ -181,13 +183,13 @@ OUT_OF_LINE Thread* racecheck_current_thread() {
 // A thread that has ended counts as having arrived at the next barrier.
 INLINED void racecheck_exit(Thread& self, unsigned bits) {
   Needs needs{bits};
-  if (!self.checked_roots || !needs.lease()) return;
+  if (!self.checked_roots || !needs.slot()) return;
   if (needs.clocks()) {
     self.has_news_for_block = false;
     tell_block(self);
     __threadfence();
   }
-  leave_lease(leases(self.launch), self.lease);
+  release_slot(slots(self.launch), self.slot);
 }
 
 // Accesses. `mark` holds the stamp's kind and site.
@@ -205,14 +207,13 @@ INLINED void racecheck_access(Thread& self, unsigned bits, Stamp mark, const voi
   else if (needs.clocks())
     check_by_clocks(self, mark, address, size, access, low, high);
   else if (needs.inline_writes() && access.is_plain_write())
-    check_write_in_line(self.launch, self.stamp() | mark, self.lease, address, size, access, low,
+    check_write_in_line(self.launch, self.stamp() | mark, self.slot, address, size, access, low,
                         high);
   else
     (access.is_atomic() ? check_by_barriers<Role::atomic>
      : access.writes() ? check_by_barriers<Role::write>
-                       : check_by_barriers<Role::read>)(self.launch, self.stamp() | mark,
-                                                        self.lease, address, size, access.bits, low,
-                                                        high);
+                       : check_by_barriers<Role::read>)(self.launch, self.stamp() | mark, self.slot,
+                                                        address, size, access.bits, low, high);
 }
 
 // After `malloc`, which may give out what another thread has freed.

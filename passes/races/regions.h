@@ -66,13 +66,14 @@ INSTRUMENT_DEVICE Region global_region(Launch launch, uint64_t address) {
           unsigned(address % kPageBytes), Layout{unsigned(entry >> kUnitBits & 15)}};
 }
 
-INSTRUMENT_DEVICE Stamp* slot_of(Launch launch, unsigned lease) {
-  return launch.in_pool(launch.plan().slots + uint64_t(lease) * launch.plan().slot_words);
+INSTRUMENT_DEVICE Stamp* shadow_of_block(Launch launch, unsigned slot) {
+  return launch.in_pool(launch.plan().block_shadows +
+                        uint64_t(slot) * launch.plan().block_shadow_words);
 }
 
-INSTRUMENT_DEVICE Region shared_region(Launch launch, unsigned lease, uint64_t offset) {
+INSTRUMENT_DEVICE Region shared_region(Launch launch, unsigned slot, uint64_t offset) {
   if (offset < launch.plan().shared_bytes)
-    return {slot_of(launch, lease), launch.plan().shared_bytes, unsigned(offset),
+    return {shadow_of_block(launch, slot), launch.plan().shared_bytes, unsigned(offset),
             launch.plan().shared_layout};
   report_gap(launch, Gap::stray);
   return {};

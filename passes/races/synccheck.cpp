@@ -6,6 +6,9 @@
 namespace races::synccheck {
 namespace {
 
+using instrument::coordinates;
+using instrument::current_context;
+
 instrument::Finding describe(unsigned site, const Fault& fault) {
   constexpr unsigned kWarp = 32;
   bool is_barrier = fault.problem <= Problem::other_barrier;
@@ -64,11 +67,12 @@ State make_state() {
   for (unsigned size_class = 0; size_class < kClasses; ++size_class) {
     unsigned most = kSmallestClass << size_class;
     // A class's smallest block has the most copies running. The spare ones keep searches short.
-    unsigned count = most_resident_blocks(size_class ? most / 2 + kSmallestClass : most) * 9 / 8;
-    auto* holders = instrument::allocate_zeroed<unsigned long long>(count);
+    unsigned count =
+        instrument::most_resident_blocks(size_class ? most / 2 + kSmallestClass : most) * 9 / 8;
+    auto* slot_owners = instrument::allocate_zeroed<instrument::SlotOwner>(count);
     state.posts[size_class] = instrument::allocate_zeroed<Post>(size_t(count) * most);
-    if (!holders || !state.posts[size_class]) return {};
-    state.leases[size_class] = {holders, count};
+    if (!slot_owners || !state.posts[size_class]) return {};
+    state.slots[size_class] = {slot_owners, count};
   }
   state.tallies = instrument::allocate_zeroed<instrument::Tally>(instrument::kTallies);
   return state;

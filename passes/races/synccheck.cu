@@ -1,8 +1,10 @@
 // What synccheck's pass calls.
 #include "posts.h"
 
-using namespace races;
 using namespace races::synccheck;
+using instrument::block_size;
+using instrument::BlockSlots;
+using instrument::kNoSlot;
 
 extern "C" {
 __constant__ State synccheck_state;
@@ -14,11 +16,11 @@ using Posts = volatile Post*;  // those of one block; null if it has none
 
 INSTRUMENT_DEVICE unsigned size_class() { return 32 - __clz((block_size() - 1) / kSmallestClass); }
 
-INSTRUMENT_DEVICE Leases leases() { return synccheck_state.leases[size_class()]; }
+INSTRUMENT_DEVICE BlockSlots slots() { return synccheck_state.slots[size_class()]; }
 
-INSTRUMENT_DEVICE Posts posts_of(unsigned lease) {
-  if (lease == kNoLease) return nullptr;
-  return synccheck_state.posts[size_class()] + (lease * kSmallestClass << size_class());
+INSTRUMENT_DEVICE Posts posts_of(unsigned slot) {
+  if (slot == kNoSlot) return nullptr;
+  return synccheck_state.posts[size_class()] + (slot * kSmallestClass << size_class());
 }
 
 INSTRUMENT_DEVICE unsigned existing_lanes() {
@@ -106,12 +108,12 @@ __device__ __noinline__ unsigned gather(Posts posts, unsigned site, unsigned mas
 }  // namespace
 
 OUT_OF_LINE Posts synccheck_posts() {
-  return synccheck_state.tallies ? posts_of(find_lease(leases())) : nullptr;
+  return synccheck_state.tallies ? posts_of(find_slot(slots())) : nullptr;
 }
 
 OUT_OF_LINE Posts synccheck_enter() {
   if (!synccheck_state.tallies) return nullptr;
-  if (instrument::thread_in_block() == 0) take_lease(leases());
+  if (instrument::thread_in_block() == 0) acquire_slot(slots());
   __syncthreads();
   Posts posts = synccheck_posts();
   volatile Post& own = posts[instrument::thread_in_block()];
@@ -129,7 +131,7 @@ OUT_OF_LINE void synccheck_exit(Posts posts, unsigned is_early) {
   volatile Post& own = posts[instrument::thread_in_block()];
   own.state = is_early || own.state == kReturnsEarly ? kReturnsEarly : kEnded;
   __threadfence();
-  leave_lease(leases(), (posts - posts_of(0)) / kSmallestClass >> size_class());
+  release_slot(slots(), (posts - posts_of(0)) / kSmallestClass >> size_class());
 }
 
 INLINED void synccheck_arrive(Posts posts, unsigned site, unsigned is_aligned) {

@@ -12,7 +12,7 @@ struct Needs {
   unsigned bits;
   // Without this, only barriers order accesses, and a thread's state stays in registers.
   INSTRUMENT_DEVICE bool clocks() const { return bits & 1; }
-  INSTRUMENT_DEVICE bool lease() const { return bits & 2; }
+  INSTRUMENT_DEVICE bool slot() const { return bits & 2; }
   INSTRUMENT_DEVICE bool releases() const { return bits & 4; }
   INSTRUMENT_DEVICE bool calls() const { return bits & 8; }
   INSTRUMENT_DEVICE bool same_barriers() const { return bits & 16; }
@@ -84,7 +84,7 @@ struct Lock {
 struct Thread {
   unsigned checked_roots;  // zero if this launch is not checked
   Launch launch;
-  unsigned time, barriers, lease;
+  unsigned time, barriers, slot;
   unsigned cluster_barriers;
   Stamp identity;
 
@@ -103,7 +103,7 @@ struct Thread {
   INSTRUMENT_DEVICE const Plan& plan() const { return launch.plan(); }
   INSTRUMENT_DEVICE unsigned parts() const { return 3 + plan().has_clusters; }
   INSTRUMENT_DEVICE Stamp stamp() const { return identity | Stamp(time) << plan().value_bits; }
-  INSTRUMENT_DEVICE BlockState& block() const { return launch.shadow().blocks[lease]; }
+  INSTRUMENT_DEVICE BlockState& block() const { return launch.shadow().blocks[slot]; }
 
   // Time stops at its limit.
   INSTRUMENT_DEVICE void advance_past(unsigned latest) {

@@ -1,5 +1,5 @@
 // Makes one record of each warp's access, and sends it to the host.
-#include <instrument/device.h>
+#include <instrument/device_support.h>
 
 #include "filters.cuh"
 
@@ -16,6 +16,7 @@ using instrument::is_leader;
 
 constexpr unsigned kNoRoom = ~0u;
 
+// Unlike `instrument::grid_id`, this lets the optimiser read the register just once.
 INSTRUMENT_DEVICE unsigned grid_id() {
   uint64_t id;
   asm("mov.u64 %0, %%gridid;" : "=l"(id));
@@ -79,7 +80,7 @@ INSTRUMENT_DEVICE void compress(unsigned lanes, unsigned rank, uint64_t address,
 
 INSTRUMENT_DEVICE void send(unsigned lanes, Record record, uint64_t address, uint64_t size,
                             uint64_t low, uint64_t high) {
-  unsigned rank = __popc(lanes & __nvvm_read_ptx_sreg_lanemask_lt()), count = __popc(lanes);
+  unsigned rank = __popc(instrument::lanes_below(lanes)), count = __popc(lanes);
   Rows rows = {};
   compress(lanes, rank, address, record, rows);
   record.has_sizes = size > Record::kLargestSize;
@@ -149,9 +150,7 @@ INSTRUMENT_DEVICE void record(instrument::Site site, const instrument::Access& a
 
 }  // namespace
 
-extern "C" __device__ __attribute__((always_inline)) void __trace_skip() {
-  drop(__activemask(), kByCode);
-}
+INLINED void __trace_skip() { drop(__activemask(), kByCode); }
 
 // Runs just before each launch, in its stream. Grids get their ids in the order of launching.
 extern "C" __global__ void __trace_mark(Shared* shared, unsigned launch) {

@@ -1,5 +1,5 @@
 // The device runtime of targets whose tools keep their state in one buffer.
-#include <instrument/device.h>
+#include <instrument/device_support.h>
 
 using namespace instrument;
 using namespace instrument::buffer;
@@ -18,8 +18,6 @@ INSTRUMENT_DEVICE void add_to_shard(unsigned counter, uint64_t amount) {
 }
 
 }  // namespace
-
-#define INLINED extern "C" __device__ __attribute__((always_inline))
 
 INLINED void __instrument_add_one(unsigned counter) {
   LaneMask lanes = active_lanes();

@@ -1,5 +1,5 @@
 // The device runtime: physical counters, and the sending end of the ring.
-#include <instrument/device.h>
+#include <instrument/device_support.h>
 
 using namespace instrument;
 using namespace instrument::detail;
@@ -22,8 +22,6 @@ INSTRUMENT_DEVICE void add_to_shard(unsigned counter, uint64_t amount) {
 }
 
 }  // namespace
-
-#define INLINED extern "C" __device__ __attribute__((always_inline))
 
 INLINED void __instrument_add_one(unsigned counter) {
 #if INSTRUMENT_CPU
@@ -62,8 +60,7 @@ INLINED uint64_t __instrument_begin_message(unsigned words) {
   return start;
 }
 
-extern "C" __device__ __noinline__ void __instrument_send(uint64_t header,
-                                                          const uint64_t* payload) {
+OUT_OF_LINE void __instrument_send(uint64_t header, const uint64_t* payload) {
   unsigned words = MessageHeader{header}.words();
   OutgoingMessage message(words);
 #pragma nounroll  // its registers count for every kernel that might send
@@ -72,8 +69,7 @@ extern "C" __device__ __noinline__ void __instrument_send(uint64_t header,
 }
 
 // One lane of each warp sends, since the first thread to go on from here ends them all.
-extern "C" __device__ __noinline__ __attribute__((cold)) void __instrument_assertion_failed(
-    unsigned index) {
+OUT_OF_LINE __attribute__((cold)) void __instrument_assertion_failed(unsigned index) {
   LaneMask lanes = active_lanes();
   if (is_leader(lanes)) OutgoingMessage(0).finish(kFailedAssertionType, Site{index});
 #if !INSTRUMENT_CPU

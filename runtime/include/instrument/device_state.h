@@ -23,6 +23,13 @@ inline bool succeeded(cudaError_t status, const char* failure) {
   return !status;
 }
 
+// Returns an attribute of the current device, or 0 if CUDA will not say.
+inline unsigned device_attribute(cudaDeviceAttr which) {
+  int value = 0;
+  cudaDeviceGetAttribute(&value, which, current_device());
+  return value;
+}
+
 // Allocates CUDA's own memory, on any device. Null means that the run is incomplete.
 template <class T>
 T* allocate_zeroed(size_t count) {

@@ -1,0 +1,140 @@
+// Gives each running block a slot of its own, by whose number it finds a tool's state in global
+// memory. Shared memory would be simpler, but a kernel may be using all of it.
+//
+// Each slot has an owner word, which starts as zero. It holds a block's key, above the number of
+// that block's threads that still run, and the slot is free whenever that number is zero. So every
+// thread of a block that has a slot must release it, once, and the slot's state is whatever its
+// last block left. There must be a slot for each block that can run at once.
+//
+//   unsigned count = most_resident_blocks(threads);           // on the host
+//   BlockSlots slots{allocate_zeroed<SlotOwner>(count), count};
+//
+//   if (thread_in_block() == 0) state[acquire_slot(slots)] = {};  // at a kernel's entry
+//   __syncthreads();
+//   unsigned slot = find_slot(slots);                         // anywhere after that
+//   __threadfence(), release_slot(slots, slot);               // at each exit
+//
+// A table that is laid out or searched otherwise gives its own probe to `seek_owned` and
+// `seek_free`, as initcheck does to give a block several slots.
+#pragma once
+
+namespace instrument {
+
+using SlotOwner = unsigned long long;
+constexpr unsigned kNoSlot = ~0u;
+
+struct BlockSlots {
+  SlotOwner* owners;
+  unsigned count;
+};
+
+}  // namespace instrument
+
+#ifdef __CUDA__
+
+#include "device_support.h"
+
+namespace instrument {
+
+constexpr unsigned kThreadCountBits = 11;  // which leaves 53 for a key
+
+// Returns a number that differs among the blocks that run at any moment.
+template <unsigned kGridBits = 21, unsigned kBlockBits = 32>
+INSTRUMENT_DEVICE uint64_t block_key(uint64_t block = block_in_grid()) {
+  return grid_id() % (1ull << kGridBits) << kBlockBits | block % (1ull << kBlockBits);
+}
+
+INSTRUMENT_DEVICE bool is_taken(SlotOwner owner) { return owner % (1 << kThreadCountBits); }
+
+// A probe walks over the slots in which a key may be. This is the one for `BlockSlots`.
+template <bool kIsEndless>
+struct LinearProbe {
+  BlockSlots slots;
+  unsigned index, left;
+
+  // Blocks start in order, so a block's first choice was most likely released long ago.
+  INSTRUMENT_DEVICE LinearProbe(BlockSlots slots, uint64_t key)
+      : slots(slots),
+        index((unsigned(key) + unsigned(key >> 32) * 1237) % slots.count),
+        left(slots.count) {}
+  INSTRUMENT_DEVICE bool is_done() const { return !kIsEndless && !left; }
+  INSTRUMENT_DEVICE void advance() { --left, index = (index + 1) % slots.count; }
+  INSTRUMENT_DEVICE SlotOwner* owner() const { return slots.owners + index; }
+  INSTRUMENT_DEVICE SlotOwner load() const { return load_fresh(owner()); }
+};
+
+// Moves a probe to the slot that has this key, and returns whether there is one.
+template <class Probe>
+INSTRUMENT_DEVICE bool seek_owned(Probe& probe, uint64_t key) {
+#pragma nounroll
+  for (; !probe.is_done(); probe.advance())
+    if (SlotOwner owner = probe.load(); owner >> kThreadCountBits == key && is_taken(owner))
+      return true;
+  return false;
+}
+
+// Moves a probe to a free slot, and takes it for all of this block. False if it finds none.
+template <class Probe>
+INSTRUMENT_DEVICE bool seek_free(Probe& probe, uint64_t key) {
+#pragma nounroll
+  for (; !probe.is_done(); probe.advance()) {
+    SlotOwner last = probe.load();
+    if (!is_taken(last) &&
+        atomicCAS(probe.owner(), last, key << kThreadCountBits | block_size()) == last)
+      return true;
+  }
+  return false;
+}
+
+// The lanes that end together. Their leader releases slots for them all.
+struct EndingLanes {
+  LaneMask lanes = INSTRUMENT_CPU ? 0 : active_lanes();
+
+  INSTRUMENT_DEVICE bool is_leader() const { return instrument::is_leader(lanes); }
+  INSTRUMENT_DEVICE void release(SlotOwner* owner) const {
+    atomicAdd(owner, -uint64_t(max(1u, count_lanes(lanes))));
+  }
+};
+
+// One thread of the block calls this. It waits until a slot is free.
+INSTRUMENT_DEVICE unsigned acquire_slot(BlockSlots slots) {
+  uint64_t key = block_key();
+  LinearProbe<true> probe(slots, key);
+  seek_free(probe, key);
+  return probe.index;
+}
+
+// Returns a block's slot, or `kNoSlot` if it has none or has ended.
+INSTRUMENT_DEVICE unsigned find_slot(BlockSlots slots, uint64_t key = block_key()) {
+  LinearProbe<false> probe(slots, key);
+  return seek_owned(probe, key) ? probe.index : kNoSlot;
+}
+
+// Each thread calls this as it ends, once its writes to the block's state are done.
+INSTRUMENT_DEVICE void release_slot(BlockSlots slots, unsigned slot) {
+  if (EndingLanes ending; ending.is_leader()) ending.release(slots.owners + slot);
+}
+
+}  // namespace instrument
+
+#else
+
+#include <algorithm>
+
+#include "device_state.h"
+
+namespace instrument {
+
+// Returns an upper bound on the blocks of one size that the current device runs at once.
+inline unsigned most_resident_blocks(unsigned threads, size_t shared_bytes = 0) {
+  size_t blocks =
+      std::min<size_t>({device_attribute(cudaDevAttrMaxBlocksPerMultiprocessor),
+                        device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor) / threads,
+                        device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) /
+                            std::max<size_t>(shared_bytes, 1)});
+  return std::max<size_t>(blocks * device_attribute(cudaDevAttrMultiProcessorCount), 1);
+}
+
+}  // namespace instrument
+
+#endif
