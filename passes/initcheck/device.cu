@@ -1,7 +1,7 @@
 // initcheck's checks. Only the filters run for a value with no poison in it.
 #include "local.cuh"
 #include "marks.h"
-#include "upkeep.h"
+#include "update_kernel.h"
 
 using namespace initcheck;
 using instrument::Space;
@@ -105,13 +105,13 @@ __device__ __noinline__ Bytes unwritten(uint64_t word, uint32_t content, Bytes b
   if (detail.synchronises()) __threadfence();
   if (space == Space::global) {
     Marks marks = global_marks(word);
-    if (!marks && content == kPoison) ask_whose(word);
+    if (!marks && content == kPoison) report_unshadowed(word);
     return marks ? unwritten_in(content, marks.get()) & bytes : 0;
   }
   // A shared atomic can mark what it leaves only afterwards, so its mark may be on the way.
-  constexpr unsigned kPatience = INSTRUMENT_CPU ? 2 : 32, kPauseNanoseconds = 4000;
+  constexpr unsigned kRetries = INSTRUMENT_CPU ? 2 : 32, kPauseNanoseconds = 4000;
 #pragma nounroll
-  for (unsigned left = detail.synchronises() ? kPatience : 0;; --left) {
+  for (unsigned left = detail.synchronises() ? kRetries : 0;; --left) {
     Bytes found = unwritten_shared(word, content, bytes, detail, !left && detail.is_atomic());
     if (!found || !left) return found;
     __nanosleep(kPauseNanoseconds);
@@ -256,7 +256,7 @@ OUT_OF_LINE void initcheck_read_range(const void* address, uint64_t size, const 
   bool is_any_written = false;
   for_each_word(number_of(address), size, [&](uint64_t word, Bytes bytes, uint64_t done) {
     bool is_readable = space == Space::shared || global_marks(word);
-    if (!is_readable && done == 0 && holds_poison(word)) ask_whose(word);
+    if (!is_readable && done == 0 && holds_poison(word)) report_unshadowed(word);
     Bytes faulty = is_readable ? unwritten(word, load_word(word), bytes, detail) : 0;
     is_any_written |= faulty != bytes;
     for (; faulty && !first; faulty &= faulty - 1)
@@ -289,7 +289,7 @@ OUT_OF_LINE void initcheck_global_atomic(const void* address, unsigned site, uin
   Bytes bytes = first_bytes(detail.access_size());
   if (!page && instrument::space_of(address) == Space::global && !is_shared(address) &&
       holds_poison(start))
-    ask_whose(start & -4ull);
+    report_unshadowed(start & -4ull);
   if (!page || Marks{marks_in(page, start), unsigned(start % kCellBytes)}.surely_has(bytes)) return;
   bytes <<= start % 8;
   Bytes faulty = claim_pair(start & ~7ull, bytes & 255);

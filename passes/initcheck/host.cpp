@@ -24,8 +24,9 @@ bool is_host_visible(const std::optional<Object>& object) {
   return object && (object->owner & ~kOwnerSite) == kHostVisible;
 }
 
-Task whole(Task::Operation operation, const Object& object) {
-  return {operation, operation == Task::release ? 0 : object.owner, object.start, object.size};
+ShadowUpdate whole(ShadowUpdate::Operation operation, const Object& object) {
+  return {operation, operation == ShadowUpdate::release ? 0 : object.owner, object.start,
+          object.size};
 }
 
 // Fills whole words, as the device does; allocations are aligned to far more than that.
@@ -80,7 +81,7 @@ class Initcheck final : public instrument::Observer {
       if (!address) continue;
       std::lock_guard lock(mutex_);
       variables_.insert({number_of(address), variable.size, kVariable, device, 0, variable.name});
-      if (module.tenant()) addresses_.emplace(&module, number_of(address));
+      if (module.session()) addresses_.emplace(&module, number_of(address));
     }
   }
 
@@ -98,7 +99,7 @@ class Initcheck final : public instrument::Observer {
         "initcheck had no room for the shadow of the device heap"};
     if (message.type == kFaultMessage) faults_.add(message.site, message.as<Fault>());
     if (message.type == kCopyMessage) faults_.add(message.as<UnwrittenCopy>());
-    if (message.type == kStrayMessage) note_stray(message.as<Stray>());
+    if (message.type == kUnshadowedReadMessage) note_unshadowed(message.as<UnshadowedRead>());
     if (message.type == kGapMessage) instrument::mark_incomplete(kGaps[message.as<unsigned>()]);
   }
 
@@ -119,9 +120,9 @@ class Initcheck final : public instrument::Observer {
     return found == shadows_.end() ? nullptr : found->second;
   }
 
-  void note_stray(const Stray& stray) {
-    std::optional<Object> object = objects_.overlapping(stray.address, 1);
-    if (object && object->device != int(stray.device))
+  void note_unshadowed(const UnshadowedRead& read) {
+    std::optional<Object> object = objects_.overlapping(read.address, 1);
+    if (object && object->device != int(read.device))
       instrument::mark_incomplete(
           "a kernel read what looks unwritten in the memory of another device or context, which "
           "initcheck cannot check");
@@ -150,11 +151,11 @@ class Initcheck final : public instrument::Observer {
     if (!shadow->retain(object, event.is_asynchronous)) return;
     objects_.add(object);
     if (!is_on_device) poison_from_host(object);
-    Task task = whole(is_on_device ? Task::poison : Task::unmark, object);
+    ShadowUpdate update = whole(is_on_device ? ShadowUpdate::poison : ShadowUpdate::unmark, object);
     if (event.is_asynchronous)
-      shadow->enqueue(task, event.stream);
+      shadow->enqueue(update, event.stream);
     else
-      shadow->run(task);
+      shadow->run(update);
   }
 
   static bool is_mapped_in_place(const void* address) {
@@ -175,7 +176,7 @@ class Initcheck final : public instrument::Observer {
     being_freed() = is_valid ? object : std::nullopt;
     if (!is_valid || !event.is_asynchronous || object->device != current_context()) return;
     if (auto shadow = shadow_of(object->device))
-      shadow->enqueue(whole(Task::release, *object), event.stream);
+      shadow->enqueue(whole(ShadowUpdate::release, *object), event.stream);
   }
 
   void forget(const Object& object, const Event& event) {
@@ -189,7 +190,7 @@ class Initcheck final : public instrument::Observer {
     std::shared_ptr<Shadow> shadow = shadow_of(object.device);
     if (!objects_.remove(object) || !shadow) return;
     instrument::InContext inside(object.device);
-    if (inside) shadow->run(whole(Task::release, object));
+    if (inside) shadow->run(whole(ShadowUpdate::release, object));
     shadow->release(object, false);
   }
 
@@ -221,11 +222,11 @@ class Initcheck final : public instrument::Observer {
     lock.unlock();
     std::shared_ptr<Shadow> shadow = shadow_of(variable.device);
     if (!shadow || variable.device != current_context() || !shadow->retain(variable, true)) return;
-    shadow->run(whole(Task::adopt, variable));
+    shadow->run(whole(ShadowUpdate::adopt, variable));
     objects_.add(variable);
   }
 
-  static Task task_for(Task::Operation operation, const Event& event) {
+  static ShadowUpdate update_for(ShadowUpdate::Operation operation, const Event& event) {
     return {operation,
             0,
             number_of(event.address),
@@ -251,10 +252,11 @@ class Initcheck final : public instrument::Observer {
     if (!source || (is_host_visible(source) && event.direction == cudaMemcpyDefault)) return;
     std::shared_ptr<Shadow> shadow = shadow_of(source->device);
     if (!shadow || !goes_to_host(event)) return;
-    Task task{Task::inspect, source->owner, number_of(event.source), event.size,
-              event.rows,    event.slices,  event.source_pitch,      event.source_slice_pitch};
-    task.site = event.site;
-    shadow->inspect(task, stream);
+    ShadowUpdate update{
+        ShadowUpdate::inspect, source->owner,      number_of(event.source), event.size, event.rows,
+        event.slices,          event.source_pitch, event.source_slice_pitch};
+    update.site = event.site;
+    shadow->inspect(update, stream);
   }
 
   static uint64_t strides(const Event& copy, uint64_t pitch, uint64_t slice_pitch) {
@@ -285,7 +287,8 @@ class Initcheck final : public instrument::Observer {
     std::shared_ptr<Shadow> shadow = shadow_of_destination(event);
     if (!shadow) return;
     if (has_edges(event) || (source_of(event) && is_shifted(event))) shadow->expect_partial_words();
-    if (has_edges(event)) shadow->enqueue(task_for(Task::settle_edges, event), event.stream);
+    if (has_edges(event))
+      shadow->enqueue(update_for(ShadowUpdate::settle_edges, event), event.stream);
   }
 
   using Signature = std::tuple<const void*, const void*, size_t>;
@@ -318,10 +321,10 @@ class Initcheck final : public instrument::Observer {
     if (source && is_shifted(node) && !is_host_visible(source))
       instrument::mark_incomplete(
           "initcheck cannot follow a hand-made graph node that moves bytes within words");
-    if (source) shadow->enqueue(task_for(Task::unmark_unpoisoned, node), stream);
+    if (source) shadow->enqueue(update_for(ShadowUpdate::unmark_unpoisoned, node), stream);
     if (!has_edges(node)) return;
     shadow->expect_partial_words();
-    shadow->enqueue(task_for(Task::mark_edges, node), stream);
+    shadow->enqueue(update_for(ShadowUpdate::mark_edges, node), stream);
   }
 
   void after_copy(const Event& event) {
@@ -330,10 +333,10 @@ class Initcheck final : public instrument::Observer {
     if (!shadow) return;
     // The marks of another context's memory are out of reach, but its poison has come along.
     bool is_tracked_elsewhere = event.source && objects_.overlapping(number_of(event.source), 1);
-    Task::Operation operation = source                 ? Task::carry
-                                : is_tracked_elsewhere ? Task::mark_unpoisoned
-                                                       : Task::write;
-    shadow->enqueue(task_for(operation, event), event.stream);
+    ShadowUpdate::Operation operation = source                 ? ShadowUpdate::carry
+                                        : is_tracked_elsewhere ? ShadowUpdate::mark_unpoisoned
+                                                               : ShadowUpdate::write;
+    shadow->enqueue(update_for(operation, event), event.stream);
     // Such a call returns only when it is done, so the program is then free to use either side.
     bool involves_host =
         is_host_visible(destination) || is_host_visible(source) || (!source && !event.is_memset);

@@ -120,11 +120,11 @@ INSTRUMENT_DEVICE Marks global_marks(uint64_t word) {
 }
 
 // Poison that has no shadow here may lie in the memory of another device, or of another context.
-__device__ __noinline__ inline void ask_whose(uint64_t word) {
+__device__ __noinline__ inline void report_unshadowed(uint64_t word) {
   if (!initcheck_state.tallies) return;
   uint64_t key = uint64_t(1) << 63 | word >> kPageBits;
   if (instrument::tally(initcheck_state.tallies, key).is_worth_sending())
-    instrument::send(kStrayMessage, {0}, Stray{word, initcheck_state.device});
+    instrument::send(kUnshadowedReadMessage, {0}, UnshadowedRead{word, initcheck_state.device});
 }
 
 // The host could complete a partly written word with bytes that happen to equal poison.

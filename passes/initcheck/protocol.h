@@ -79,7 +79,7 @@ struct Filter {
 constexpr Filter kWholeWords = {1, 0x80000000}, kEachByte = {0x01010101, 0x80808080};
 
 // The host's changes to the shadow, which a kernel makes in the order of the program's stream.
-struct Task {
+struct ShadowUpdate {
   enum Operation : unsigned {
     poison,
     unmark,
@@ -110,7 +110,12 @@ struct Task {
   }
 };
 
-enum MessageType : unsigned { kFaultMessage = 0x1C0, kGapMessage, kCopyMessage, kStrayMessage };
+enum MessageType : unsigned {
+  kFaultMessage = 0x1C0,
+  kGapMessage,
+  kCopyMessage,
+  kUnshadowedReadMessage
+};
 
 struct Fault {
   // Of the first unwritten byte; for shared memory, its offset. For a local variable, the way in
@@ -131,7 +136,7 @@ struct UnwrittenCopy {
 };
 
 // A kernel has read poison for which its context has no shadow.
-struct Stray {
+struct UnshadowedRead {
   uint64_t address;
   unsigned device;
 };

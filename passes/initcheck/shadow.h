@@ -40,18 +40,18 @@ class Shadow {
   }
 
   const instrument::Tally* tallies() const { return state_.tallies; }
-  bool is_usable() const { return upkeep_; }
+  bool is_usable() const { return update_kernel_; }
 
   void bind(instrument::Module& module) {
     const instrument::Json& needs = module.data("initcheck");
-    const void* upkeep = module.kernel("initcheck_upkeep");
-    if (!upkeep) return;
+    const void* update_kernel = module.kernel("initcheck_upkeep");
+    if (!update_kernel) return;
     if (!state_.page_table) return module.set("initcheck_state", &state_, sizeof state_);
     if (needs["leases"].number && !state_.slots) allocate_slots();
     module.set("initcheck_state", &state_, sizeof state_);
-    if (!upkeep_) {
+    if (!update_kernel_) {
       cudaFuncAttributes unused;  // loading a kernel may wait for the device, so do it early
-      if (succeeded(cudaFuncGetAttributes(&unused, upkeep))) upkeep_ = upkeep;
+      if (succeeded(cudaFuncGetAttributes(&unused, update_kernel))) update_kernel_ = update_kernel;
     }
     learn_holes(needs["holes"]);
     if (needs["heap"].number) uses_heap_ = true;
@@ -68,7 +68,7 @@ class Shadow {
     if (found == modules_.end()) return;
     filtered_ -= size_t(found - modules_.begin()) < filtered_;
     modules_.erase(found);
-    upkeep_ = modules_.empty() ? nullptr : modules_[0]->kernel("initcheck_upkeep");
+    update_kernel_ = modules_.empty() ? nullptr : modules_[0]->kernel("initcheck_upkeep");
   }
 
   // From now on, every read of global memory looks for poison in each of its bytes.
@@ -113,26 +113,28 @@ class Shadow {
     pages_.release(object.start, object.size);
   }
 
-  void enqueue(Task task, cudaStream_t stream) {
+  void enqueue(ShadowUpdate update, cudaStream_t stream) {
     constexpr uint64_t kThreads = 256, kMostBlocks = 2048;
-    uint64_t cells =
-        task.operation == Task::announce ? 1 : task.cells_in_row() * task.rows * task.slices;
+    uint64_t cells = update.operation == ShadowUpdate::announce
+                         ? 1
+                         : update.cells_in_row() * update.rows * update.slices;
     unsigned blocks = std::min((cells + kThreads - 1) / kThreads, kMostBlocks);
-    void* arguments[] = {&task};
-    succeeded(cudaLaunchKernel(upkeep_, blocks, std::min(cells, kThreads), arguments, 0, stream));
+    void* arguments[] = {&update};
+    succeeded(
+        cudaLaunchKernel(update_kernel_, blocks, std::min(cells, kThreads), arguments, 0, stream));
   }
 
   // Has the device say whether a range holds unwritten bytes, once the stream gets there.
-  void inspect(Task task, cudaStream_t stream) {
-    task.inspection = inspections_++ % kInspections;
-    for (Task::Operation operation : {Task::inspect, Task::announce})
-      task.operation = operation, enqueue(task, stream);
+  void inspect(ShadowUpdate update, cudaStream_t stream) {
+    update.inspection = inspections_++ % kInspections;
+    for (ShadowUpdate::Operation operation : {ShadowUpdate::inspect, ShadowUpdate::announce})
+      update.operation = operation, enqueue(update, stream);
   }
 
   // Waits for none of the program's streams.
-  void run(Task task) {
+  void run(ShadowUpdate update) {
     instrument::OutsideCapture outside;
-    enqueue(task, stream_);
+    enqueue(update, stream_);
     succeeded(cudaStreamSynchronize(stream_));
   }
 
@@ -167,7 +169,7 @@ class Shadow {
 
   State state_;
   cudaStream_t stream_ = nullptr;
-  std::atomic<const void*> upkeep_{nullptr};
+  std::atomic<const void*> update_kernel_{nullptr};
   std::atomic<bool> uses_heap_{false}, has_partial_words_{false};
   std::atomic<unsigned> inspections_{0};
 

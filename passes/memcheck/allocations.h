@@ -22,9 +22,9 @@ struct Allocation {
   int context = 0;
   unsigned allocated_at = instrument::kNoSite, freed_at = instrument::kNoSite;
   bool is_freed = false;
-  bool is_held = false;       // freed by the program, and kept by us
-  bool is_lingering = false;  // freed, but live to kernels, which may have been launched before
-  bool is_in_graph = false;   // allocated by a graph's node
+  bool is_quarantined = false;    // freed by the program, and kept by us
+  bool is_free_deferred = false;  // freed, but live to kernels, which may have been launched before
+  bool is_in_graph = false;       // allocated by a graph's node
   bool is_stream_ordered = false;
   int pending_flag = -1;  // while an asynchronous free has not been seen to happen
   std::string name;
@@ -35,7 +35,8 @@ struct Allocation {
   // Whether a neighbour's pointer need move only a few times its size to land in it.
   bool is_crowded() const {
     if (owner == Owner::foreign) return size <= kSmall;
-    return owner == Owner::program && !(placement.territory && placement.territory->is_wide(size));
+    return owner == Owner::program &&
+           !(placement.guard_region && placement.guard_region->is_wide(size));
   }
 };
 
@@ -45,15 +46,15 @@ class Allocations : private instrument::AddressMap<Allocation> {
   using AddressMap::begin, AddressMap::end, AddressMap::empty, AddressMap::first_starting_after;
   using AddressMap::holding, AddressMap::starting_at, AddressMap::overlapping;
 
-  struct Claim {
+  struct Margins {
     uint64_t before, after;
   };
 
   // Each gap is shared between the objects on its two sides. An object always has its own end.
-  Claim claim(Iterator at) {
+  Margins margins(Iterator at) {
     const Allocation& own = at->second;
     bool is_padded = own.owner == Owner::program || own.owner == Owner::pool;
-    Claim result{is_padded ? kReach : 0, is_padded ? kReach : 1};
+    Margins result{is_padded ? kMargin : 0, is_padded ? kMargin : 1};
     if (at != begin())
       result.before = std::min(result.before, (own.start - std::prev(at)->second.end()) / 2);
     if (auto next = std::next(at); next != end())
@@ -61,41 +62,42 @@ class Allocations : private instrument::AddressMap<Allocation> {
     return result;
   }
 
-  Allocation* claiming(uint64_t address) {
+  Allocation* holding_or_near(uint64_t address) {
     auto next = first_starting_after(address);
     if (next != begin()) {
       auto at = std::prev(next);
-      if (address < at->second.end() || address - at->second.end() < claim(at).after)
+      if (address < at->second.end() || address - at->second.end() < margins(at).after)
         return &at->second;
     }
-    bool is_near = next != end() && next->first - address <= claim(next).before;
+    bool is_near = next != end() && next->first - address <= margins(next).before;
     return is_near ? &next->second : nullptr;
   }
 
-  // The live allocation whose padding or territory holds an address that is in no object.
+  // The live allocation whose padding or guard_region holds an address that is in no object.
   Allocation* surrounding(uint64_t address) {
     auto next = first_starting_after(address);
     for (auto at : {next == begin() ? end() : std::prev(next), next}) {
       if (at == end() || at->second.is_freed) continue;
-      const auto& territory = at->second.placement.territory;
+      const auto& guard_region = at->second.placement.guard_region;
       if (address - at->second.end() < at->second.padding ||
-          (territory && territory->holds(address)))
+          (guard_region && guard_region->holds(address)))
         return &at->second;
     }
     return nullptr;
   }
 
-  Doubt doubt_about(const Allocation& object) {
+  Ambiguity ambiguity_of(const Allocation& object) {
     bool is_packed = object.owner == Owner::pool || (object.is_in_graph && !object.padding);
-    if (!is_packed) return object.is_crowded() ? Doubt::anywhere : Doubt::nowhere;
+    if (!is_packed) return object.is_crowded() ? Ambiguity::anywhere : Ambiguity::nowhere;
     const Allocation* before = holding(object.start - 1);
-    return before && !before->is_freed ? Doubt::at_start : Doubt::nowhere;
+    return before && !before->is_freed ? Ambiguity::at_start : Ambiguity::nowhere;
   }
 
   // Whether a pointer at this place in an object is surely that object's.
-  bool is_beyond_doubt(const Allocation& object, uint64_t address) {
-    Doubt doubt = doubt_about(object);
-    if (doubt != Doubt::anywhere) return doubt == Doubt::nowhere || address != object.start;
+  bool is_unambiguous(const Allocation& object, uint64_t address) {
+    Ambiguity ambiguity = ambiguity_of(object);
+    if (ambiguity != Ambiguity::anywhere)
+      return ambiguity == Ambiguity::nowhere || address != object.start;
     // Unseen code's, and our own, lie among the program's with no padding.
     bool is_packed = object.size + object.padding <= kPacked || object.owner == Owner::foreign;
     return address == object.start && (!is_packed || (object.is_freed && object.is_in_graph));
@@ -115,10 +117,10 @@ class Allocations : private instrument::AddressMap<Allocation> {
     erase(gone);
   }
 
-  // Notes that the devices' tables are out of date here. The neighbours' claims may change too.
+  // Notes that the devices' tables are out of date here. The neighbours' margins may change too.
   void touch(const Allocation& allocation) {
-    uint64_t last = (allocation.end() + 2 * kReach) >> kGranuleBits;
-    for (uint64_t granule = (allocation.start - 2 * kReach) >> kGranuleBits; granule <= last;
+    uint64_t last = (allocation.end() + 2 * kMargin) >> kGranuleBits;
+    for (uint64_t granule = (allocation.start - 2 * kMargin) >> kGranuleBits; granule <= last;
          ++granule) {
       uint64_t& changed = changed_at_[granule % kSlots];
       by_change_.erase(changed);
@@ -138,13 +140,13 @@ class Allocations : private instrument::AddressMap<Allocation> {
     return slots;
   }
 
-  // Calls `visit` for each object whose claim may reach into a granule of the slot, in order.
+  // Calls `visit` for each object whose margins may reach into a granule of the slot, in order.
   template <class Visit>
   void for_slot(unsigned slot, Visit visit) {
     for (uint64_t window : windows_) {
       uint64_t start = (window * kSlots + slot) << kGranuleBits;
-      Span near = overlapping(start > kReach ? start - kReach : 0, start + kGranule + kReach);
-      for (Iterator at = near.first; at != near.last; ++at) visit(at->second, claim(at));
+      Span near = overlapping(start > kMargin ? start - kMargin : 0, start + kGranule + kMargin);
+      for (Iterator at = near.first; at != near.last; ++at) visit(at->second, margins(at));
     }
   }
 

@@ -47,16 +47,16 @@ class DeviceTable {
     std::vector<Run> runs;
     for (unsigned slot : changed) {
       Run run{entries.size(), 0};
-      allocations.for_slot(slot, [&](const Allocation& each, Allocations::Claim claim) {
+      allocations.for_slot(slot, [&](const Allocation& each, Allocations::Margins margins) {
         // One that is freed and released may have been handed to uninstrumented code since.
-        if (each.is_freed && !each.is_held && !each.is_lingering) return;
+        if (each.is_freed && !each.is_quarantined && !each.is_free_deferred) return;
         bool is_pending = each.pending_flag >= 0 && each.context == context_;
-        bool is_empty = each.is_freed && each.pending_flag < 0 && !each.is_lingering;
-        // A freed object keeps its claim, as bytes past its end.
-        uint64_t size = is_empty ? 0 : each.size, after = claim.after + each.size - size;
+        bool is_empty = each.is_freed && each.pending_flag < 0 && !each.is_free_deferred;
+        // A freed object keeps its margins, as bytes past its end.
+        uint64_t size = is_empty ? 0 : each.size, after = margins.after + each.size - size;
         entries.push_back({each.start, size, uint32_t(std::min<uint64_t>(after, UINT32_MAX)),
-                           uint16_t(claim.before), each.owner == Owner::foreign,
-                           allocations.doubt_about(each),
+                           uint16_t(margins.before), each.owner == Owner::foreign,
+                           allocations.ambiguity_of(each),
                            is_pending ? flags + each.pending_flag : nullptr});
         ++run.count;
       });

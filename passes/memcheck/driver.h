@@ -4,7 +4,7 @@
 #include <cuda.h>
 #include <instrument/device_state.h>
 
-#include "shared.h"
+#include "protocol.h"
 
 namespace memcheck {
 
@@ -26,10 +26,11 @@ inline cudaError_t free_now(void* address, instrument::Memory memory) {
 }
 
 // Waits or fails as cudaFree would. cudaDeviceSynchronize does not: it spoils any capture.
-inline cudaError_t free_a_stand_in() {
-  void* stand_in = nullptr;
-  if (instrument::OutsideCapture outside; cudaMalloc(&stand_in, 1)) return cudaDeviceSynchronize();
-  return cudaFree(stand_in);
+inline cudaError_t free_a_placeholder() {
+  void* placeholder = nullptr;
+  if (instrument::OutsideCapture outside; cudaMalloc(&placeholder, 1))
+    return cudaDeviceSynchronize();
+  return cudaFree(placeholder);
 }
 
 // Whether all of a launch's blocks can run at once, as a cooperative launch's must.

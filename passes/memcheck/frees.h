@@ -23,19 +23,19 @@ class Frees {
     if (!known) return Verdict::proceed;
     const Allocation was = *known;
     lock.unlock();
-    std::shared_ptr<Territory> territory = was.placement.territory;
-    bool is_held = !was.is_in_graph && was.memory != Memory::registered &&
-                   Quarantine::takes(was.size, was.is_stream_ordered);
+    std::shared_ptr<GuardRegion> guard_region = was.placement.guard_region;
+    bool is_quarantined = !was.is_in_graph && was.memory != Memory::registered &&
+                          Quarantine::takes(was.size, was.is_stream_ordered);
     cudaError_t status = cudaSuccess;
-    if (!is_held) {
+    if (!is_quarantined) {
       status = free_now(const_cast<void*>(event.address), was.memory);
     } else if (!was.is_stream_ordered) {  // CUDA does not wait to free those
       instrument::InContext inside(was.context);
-      status = free_a_stand_in();
+      status = free_a_placeholder();
     }
-    if (!status && !is_held && !was.is_stream_ordered && was.memory != Memory::registered) {
-      if (!territory) territory = std::make_shared<Territory>();
-      territory->retire(was.start, was.size);
+    if (!status && !is_quarantined && !was.is_stream_ordered && was.memory != Memory::registered) {
+      if (!guard_region) guard_region = std::make_shared<GuardRegion>();
+      guard_region->retire(was.start, was.size);
     }
     instrument::receive_messages();  // faults are explained while their object is live
     unsigned site = instrument::with_callers(event.site);
@@ -54,12 +54,12 @@ class Frees {
       return Verdict::proceed;
     }
     tracker_.mark_freed(*known, site);
-    known->placement.territory = territory;
-    if (!is_held && !was.is_in_graph)
+    known->placement.guard_region = guard_region;
+    if (!is_quarantined && !was.is_in_graph)
       tracker_.quarantine.remember(*known);
-    else if (is_held && was.is_stream_ordered)
+    else if (is_quarantined && was.is_stream_ordered)
       tracker_.quarantine.hold_in_stream_order(*known, nullptr, table_(), releases);
-    else if (is_held)
+    else if (is_quarantined)
       tracker_.quarantine.hold(*known, releases);
     lock.unlock();
     for (auto& release : releases) release();
@@ -79,7 +79,7 @@ class Frees {
     tracker_.mark_freed(*known, instrument::with_callers(event.site));
     if (known->is_in_graph) return Verdict::proceed;
     if (!Quarantine::takes(known->size, true)) {
-      known->is_lingering = true;
+      known->is_free_deferred = true;
       tracker_.quarantine.remember(*known);
       return Verdict::proceed;
     }

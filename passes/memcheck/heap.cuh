@@ -1,7 +1,7 @@
 // Stands in for the device's malloc and free. Fresh space is used before any block is reused.
 #pragma once
 
-#include "shared.h"
+#include "protocol.h"
 
 namespace memcheck {
 

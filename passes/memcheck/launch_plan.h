@@ -5,7 +5,7 @@
 
 #include <cstdio>
 
-#include "claims.h"
+#include "obligations.h"
 
 namespace memcheck {
 
@@ -32,7 +32,7 @@ class LaunchPlan {
   // Points the launch at the best variant, with `pointers` as its further arguments. False if it
   // stays with the general one.
   bool redirect(instrument::Event& launch, const std::vector<ResolvedPointer>& pointers) {
-    test_claims(launch, pointers);
+    test_obligations(launch, pointers);
     if (!resolved_ || (unproved_ && unproved_->is_declared)) return false;
     bool is_proved = proved_ && kBestVariant == "proved" && !unproved_ && are_aligned(pointers);
     const void* variant = is_proved ? proved_ : resolved_;
@@ -67,7 +67,7 @@ class LaunchPlan {
   };
 
   LaunchPlan(const instrument::Event& launch, const instrument::Json& plan)
-      : module(launch.module), claims_(plan, module->first_device_site()) {
+      : module(launch.module), obligations_(plan, module->first_device_site()) {
     std::string name = launch.symbol + std::string("__memcheck");
     resolved_ = module->kernel(name + "_resolved");
     proved_ = module->kernel(name + "_proved");
@@ -95,8 +95,9 @@ class LaunchPlan {
     return true;
   }
 
-  void test_claims(const instrument::Event& launch, const std::vector<ResolvedPointer>& pointers) {
-    unproved_ = claims_.unproved(launch.grid, launch.block, [&](const Node& leaf) -> Wide {
+  void test_obligations(const instrument::Event& launch,
+                        const std::vector<ResolvedPointer>& pointers) {
+    unproved_ = obligations_.unproved(launch.grid, launch.block, [&](const Node& leaf) -> Wide {
       int64_t which = leaf.inputs[0];
       switch (leaf.op) {
         case Op::argument_:
@@ -113,9 +114,9 @@ class LaunchPlan {
 
   size_t parameters_;
   std::vector<Pointer> pointers_;
-  Claims claims_;
+  Obligations obligations_;
   const void *resolved_, *proved_;
-  const Claim* unproved_ = nullptr;
+  const Obligation* unproved_ = nullptr;
   const char* last_shown_ = nullptr;
 };
 

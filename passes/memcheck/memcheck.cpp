@@ -42,7 +42,7 @@ class Memcheck final : public instrument::Observer {
     cudaError_t status = placer_.place(event, allocate, placement);
     if (status == cudaErrorMemoryAllocation) {  // it must not fail for our sake
       placement = {};
-      if (release_memory()) status = allocate(kReach);
+      if (release_memory()) status = allocate(kMargin);
       if (status) status = allocate(0);
     }
     std::lock_guard lock(mutex_);
@@ -241,7 +241,7 @@ class Memcheck final : public instrument::Observer {
     bool have_ended = std::move(readers).await(kLongestWaitForReaders);
     instrument::receive_messages();
     lock.lock();
-    tracker_.pools.show_frees();
+    tracker_.pools.apply_deferred_frees();
     if (have_ended) return;
     follows_pools_ = false;
     tracker_.pools.dissolve_all(-1);
@@ -259,7 +259,7 @@ class Memcheck final : public instrument::Observer {
       }
       const Allocation* known = tracker_.resolve(pointer.address);
       // Only the general variant can let an access go to the object that was really meant.
-      are_all_known &= known && tracker_.allocations.is_beyond_doubt(*known, pointer.address);
+      are_all_known &= known && tracker_.allocations.is_unambiguous(*known, pointer.address);
       // The table may still hold an earlier launch's array, where a longer one now lies.
       are_all_known &= known && known->owner != Owner::array;
       if (known)
@@ -316,10 +316,10 @@ class Memcheck final : public instrument::Observer {
     bool is_measured = fault.problem != Problem::stray;
     const Allocation* known = is_measured
                                   ? tracker_.measured(fault.address - fault.offset, fault.size)
-                                  : tracker_.allocations.claiming(fault.address);
+                                  : tracker_.allocations.holding_or_near(fault.address);
     if (!known && !is_measured) known = tracker_.allocations.surrounding(fault.address);
     std::optional<Allocation> array;
-    if (is_measured && module->tenant())
+    if (is_measured && module->session())
       array =
           arrays_.find(fault.address - fault.offset, fault.size, instrument::locate(site).kernel);
     if (array) known = &*array;

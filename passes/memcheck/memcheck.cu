@@ -2,7 +2,7 @@
 #include <instrument/device_support.h>
 
 #include "heap.cuh"
-#include "shared.h"
+#include "protocol.h"
 #include "slots.cuh"
 
 using namespace memcheck;
@@ -27,7 +27,7 @@ constexpr unsigned kReservedSharedBytes = 1024;  // what the system keeps ahead 
 struct Bounds {
   uint64_t offset, size;
   bool is_foreign = false;
-  Doubt doubt = Doubt::nowhere;
+  Ambiguity ambiguity = Ambiguity::nowhere;
 };
 
 // The first look may use the multiprocessor's cache. What the host has added while the kernel runs
@@ -55,7 +55,7 @@ INSTRUMENT_DEVICE Bounds find_in_table(uint64_t address) {
   uint64_t offset = address - found->base, size = found->size, before = found->before;
   if (offset + before >= before + size + found->after) return {kUnknown, 0};
   const volatile uint32_t* freed = found->freed;
-  return {offset, freed && *freed ? 0 : size, found->is_foreign, found->doubt};
+  return {offset, freed && *freed ? 0 : size, found->is_foreign, found->ambiguity};
 }
 
 template <template <class> class View = Fresh>
@@ -155,7 +155,7 @@ enum class Neighbour { other, foreign, none };
 INSTRUMENT_DEVICE Neighbour find_neighbour(Failed failed) {
   Bounds found = find(pointer_of(failed));
   if (found.offset >= found.size) return Neighbour::none;
-  bool is_near = found.offset - found.size - failed.offset <= kReach;
+  bool is_near = found.offset - found.size - failed.offset <= kMargin;
   return found.is_foreign && is_near && fits(found, failed.length) ? Neighbour::foreign
                                                                    : Neighbour::other;
 }
@@ -170,11 +170,11 @@ INSTRUMENT_DEVICE bool is_in_foreign_neighbour(Failed failed) {
 
 INSTRUMENT_DEVICE bool may_mean_neighbour(Failed failed) {
   if (failed.object >= 0 || __isShared(pointer_of(failed)) || !is_aligned(failed)) return false;
-  Doubt doubt = find_in_table<Fresh>(failed.address - failed.offset).doubt;
-  if (doubt == Doubt::nowhere) return false;
+  Ambiguity ambiguity = find_in_table<Fresh>(failed.address - failed.offset).ambiguity;
+  if (ambiguity == Ambiguity::nowhere) return false;
   Bounds found = find_in_table<Fresh>(failed.address);
   bool ends_at_start = found.offset - found.size == failed.offset;
-  return fits(found, failed.length) && (doubt == Doubt::anywhere || ends_at_start);
+  return fits(found, failed.length) && (ambiguity == Ambiguity::anywhere || ends_at_start);
 }
 
 INSTRUMENT_DEVICE bool is_in_variable(Failed failed) {

@@ -130,12 +130,12 @@ inline instrument::Finding explain(const Fault& fault, unsigned site,
     case Problem::dangling:
       return finding("out-of-bounds", site, at + " is in the stack, outside every live variable");
     case Problem::in_neighbour: {
-      instrument::Finding doubt = finding(
+      instrument::Finding warning = finding(
           "out-of-bounds", site,
           access + where + ", in a neighbour; it went ahead, as the pointer may be that one's",
           allocated_at);
-      doubt.severity = instrument::Severity::warning;
-      return doubt;
+      warning.severity = instrument::Severity::warning;
+      return warning;
     }
     case Problem::misaligned:
       return finding("misaligned", site,

@@ -3,7 +3,7 @@
 
 #include <mutex>
 
-#include "territory.h"
+#include "guard_region.h"
 
 namespace memcheck {
 
@@ -13,7 +13,7 @@ constexpr uint64_t kPacked = 64 << 10;
 
 // What one allocation was given. Its share of the budgets returns when the last copy dies.
 struct Placement {
-  std::shared_ptr<Territory> territory;
+  std::shared_ptr<GuardRegion> guard_region;
   std::shared_ptr<void> share;
 };
 
@@ -26,7 +26,7 @@ class Placer {
   cudaError_t place(const instrument::Event& event, const Allocate& allocate, Placement& placed) {
     uint64_t size = event.size;
     if (!size || size >> 48) return allocate(0);
-    if (event.is_asynchronous && is_capturing(event.stream)) return allocate(kReach);
+    if (event.is_asynchronous && is_capturing(event.stream)) return allocate(kMargin);
     std::lock_guard lock(mutex_);
     bool is_small = size <= kSmall, is_managed = event.memory == instrument::Memory::managed;
     // A GPU's pools choose their own addresses.
@@ -39,15 +39,15 @@ class Placer {
     }
     if (!may_be_apart) {
       // Irregular, so that no whole number of sizes leads from one's start to another's.
-      uint64_t wide = std::max(16 * size, kPacked) + 2 * kReach * (1 + padded_so_far_++ % 7);
+      uint64_t wide = std::max(16 * size, kPacked) + 2 * kMargin * (1 + padded_so_far_++ % 7);
       bool is_wide = is_small && (placed.share = take(padding_, wide, kPaddingBudget));
-      return allocate(is_wide ? wide : kReach);
+      return allocate(is_wide ? wide : kMargin);
     }
     // Managed memory has chunks of its own, whose rest cannot be reserved; but untouched, it is
     // free.
     uint64_t whole = round_up(size, is_managed && is_paged_on_demand() ? kChunk : kGranule);
     cudaError_t status = cudaSuccess;
-    placed.territory = Territory::around(whole, is_managed, [&] {
+    placed.guard_region = GuardRegion::around(whole, is_managed, [&] {
       return (status = allocate(whole - size)) ? 0 : uint64_t(event.address);
     });
     return status;

@@ -11,17 +11,17 @@ class Pools {
 
   explicit Pools(Allocations& allocations) : allocations_(allocations) {}
 
-  bool is_empty() const { return wholes_.empty(); }
+  bool is_empty() const { return backing_.empty(); }
 
   // The allocation that a pool was made of. Its end counts too.
   Allocation* holding(uint64_t address) {
-    Allocation* found = wholes_.holding(address);
-    return found ? found : wholes_.holding(address - 1);
+    Allocation* found = backing_.holding(address);
+    return found ? found : backing_.holding(address - 1);
   }
 
   // Whether these bytes are a heap or a whole pool, or at least its first two pieces.
   bool is_heap(uint64_t start, uint64_t size) {
-    const Allocation* whole = wholes_.starting_at(start);
+    const Allocation* whole = backing_.starting_at(start);
     auto [first, last] = heaps_.equal_range(start);
     if (!whole && first == last) return false;
     auto second = allocations_.first_starting_after(start);
@@ -51,34 +51,34 @@ class Pools {
 
   // Makes the allocation whole again.
   void dissolve(uint64_t base) {
-    const Allocation* whole = wholes_.starting_at(base);
+    const Allocation* whole = backing_.starting_at(base);
     if (!whole) return;
     heaps_.erase(heaps_.lower_bound(base), heaps_.lower_bound(whole->end()));
     empty_pieces_.erase(empty_pieces_.lower_bound(base), empty_pieces_.upper_bound(whole->end()));
     allocations_.add(*whole);
-    wholes_.erase(base);
+    backing_.erase(base);
   }
 
   // For one context, or with -1 for all.
   void dissolve_all(int context) {
-    for (auto next = wholes_.begin(); next != wholes_.end();)
+    for (auto next = backing_.begin(); next != backing_.end();)
       if (auto at = next++; context < 0 || at->second.context == context) dissolve(at->first);
   }
 
   // A piece is given back without a wait, so kernels that look it up may still be running. Until
   // this is called, the devices' tables show it as live.
-  void show_frees() {
-    for (uint64_t base : std::exchange(lingering_, {}))
+  void apply_deferred_frees() {
+    for (uint64_t base : std::exchange(deferred_frees_, {}))
       if (Allocation* piece = allocations_.starting_at(base))
-        piece->is_lingering = false, allocations_.touch(*piece);
+        piece->is_free_deferred = false, allocations_.touch(*piece);
     has_changed = false;
   }
 
   bool has_changed = false;  // in a way that takes memory from such kernels
 
  private:
-  Allocation* cut_up(const Allocation& whole) {
-    Allocation& kept = wholes_.insert(whole);
+  Allocation* make_pool(const Allocation& whole) {
+    Allocation& kept = backing_.insert(whole);
     allocations_.erase_range(kept.start, kept.end());
     has_changed = true;
     return &kept;
@@ -95,7 +95,7 @@ class Pools {
     Allocation* whole = holding(address);
     if (!size && whole) empty_pieces_.insert(address);
     if (!size) return;
-    if (!whole && object) whole = cut_up(*object);
+    if (!whole && object) whole = make_pool(*object);
     if (!whole || address < whole->start || size > whole->end() - std::min(address, whole->end()))
       return instrument::report(finding("out-of-bounds", site,
                                         "the pool's piece of " + bytes(size) + " at " +
@@ -119,9 +119,9 @@ class Pools {
   }
 
   void mark_freed(Allocation& piece, unsigned site) {
-    piece.is_freed = piece.is_held = piece.is_lingering = has_changed = true;
+    piece.is_freed = piece.is_quarantined = piece.is_free_deferred = has_changed = true;
     piece.freed_at = site;
-    lingering_.insert(piece.start);
+    deferred_frees_.insert(piece.start);
   }
 
   // A heap may be a part of an allocation or of a piece, whose rest stays valid. One in memory
@@ -138,7 +138,7 @@ class Pools {
           limit->allocated_at));
     uint64_t end = start + std::min(size, limit->end() - start);
     Allocation outer = object && !object->is_freed ? *object : Allocation{};
-    if (!whole) whole = cut_up(outer);
+    if (!whole) whole = make_pool(outer);
     allocations_.erase_range(start, end);
     if (outer.size) put(*whole, outer.start, start, outer.allocated_at);
     put(*whole, end, outer.end(), outer.allocated_at);
@@ -175,10 +175,10 @@ class Pools {
   }
 
   Allocations& allocations_;
-  instrument::AddressMap<Allocation> wholes_;
+  instrument::AddressMap<Allocation> backing_;
   std::multimap<uint64_t, uint64_t> heaps_;  // the end of each, by its start
   std::multiset<uint64_t> empty_pieces_;
-  std::set<uint64_t> lingering_;
+  std::set<uint64_t> deferred_frees_;
 };
 
 }  // namespace memcheck

@@ -44,13 +44,13 @@ class Quarantine {
 
   // For memory that went back to CUDA. Its record still names the free, until there are too many.
   void remember(const Allocation& freed) {
-    bool has_addresses = freed.placement.territory != nullptr;
+    bool has_addresses = freed.placement.guard_region != nullptr;
     std::deque<uint64_t>& bases = has_addresses ? retired_ : released_;
     bases.push_back(freed.start);
     while (bases.size() > kMostRemembered ||
            (has_addresses && bases.size() > 1 && Reservation::total > Reservation::budget() / 2)) {
       Allocation* known = allocations_.starting_at(bases.front());
-      if (known && known->is_freed && !known->is_held)
+      if (known && known->is_freed && !known->is_quarantined)
         allocations_.erase_range(known->start, known->end());
       bases.pop_front();
     }
@@ -82,7 +82,7 @@ class Quarantine {
   }
 
   void add(Queue& queue, Allocation& freed, cudaEvent_t done) {
-    freed.is_held = true;
+    freed.is_quarantined = true;
     uint64_t bytes = freed.size + freed.padding;
     // One large block must not push out all the others.
     uint64_t weight = &queue == &ordered_ ? std::min(bytes, kCapacity / 4) : bytes;
@@ -96,16 +96,16 @@ class Quarantine {
     queue.blocks.pop_front();
     queue.bytes -= oldest.bytes, queue.weight -= oldest.weight;
     Allocation* known = allocations_.starting_at(oldest.base);
-    if (!known || !known->is_held) return;
+    if (!known || !known->is_quarantined) return;
     releases.push_back([oldest, stream, was = *known] {
       instrument::OutsideCapture outside;
       void* address = reinterpret_cast<void*>(oldest.base);
       if (oldest.done) cudaEventSynchronize(oldest.done), cudaEventDestroy(oldest.done);
       if (stream && !cudaFreeAsync(address, stream)) return;
-      if (!free_now(address, was.memory) && was.placement.territory && !was.is_stream_ordered)
-        was.placement.territory->retire(was.start, was.size);
+      if (!free_now(address, was.memory) && was.placement.guard_region && !was.is_stream_ordered)
+        was.placement.guard_region->retire(was.start, was.size);
     });
-    known->is_held = false;
+    known->is_quarantined = false;
     allocations_.touch(*known);
     remember(*known);
   }

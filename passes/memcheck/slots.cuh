@@ -3,7 +3,7 @@
 
 #include <instrument/device.h>
 
-#include "shared.h"
+#include "protocol.h"
 
 namespace memcheck {
 

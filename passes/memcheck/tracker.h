@@ -36,14 +36,14 @@ class Tracker {
   // What a pointer from the host points to. The driver is asked about those that are not ours.
   Allocation* resolve(uint64_t address) {
     Allocation* inside = allocations.holding(address);
-    if (inside && inside->is_in_graph) return in_graphs_.claiming(address);
-    if (inside && inside->owner != Owner::foreign && (!inside->is_freed || inside->is_held))
+    if (inside && inside->is_in_graph) return in_graphs_.holding_or_near(address);
+    if (inside && inside->owner != Owner::foreign && (!inside->is_freed || inside->is_quarantined))
       return inside;
-    if (pools.holding(address)) return allocations.claiming(address);
+    if (pools.holding(address)) return allocations.holding_or_near(address);
     auto [base, size] = driver_range(address);
     Allocation* first = allocations.starting_at(base);
     bool is_our_padding = first && first->owner != Owner::foreign && first->owner != Owner::array &&
-                          (!first->is_freed || first->is_held);
+                          (!first->is_freed || first->is_quarantined);
     if (Allocation* whole = pools.holding(base)) is_our_padding |= whole->start == base;
     if (size && !is_our_padding &&
         !(first && first->owner == Owner::foreign && first->size == size)) {
@@ -54,9 +54,9 @@ class Tracker {
     } else if (!size && inside && inside->owner == Owner::foreign) {
       allocations.erase_range(inside->start, inside->end());
     }
-    Allocation* found = allocations.claiming(address);
+    Allocation* found = allocations.holding_or_near(address);
     // Released addresses may have gone to the host's own allocator.
-    bool is_stale = found && found->is_freed && !found->is_held && is_host_memory(address);
+    bool is_stale = found && found->is_freed && !found->is_quarantined && is_host_memory(address);
     return is_stale && found->memory != Memory::registered ? nullptr : found;
   }
 
@@ -162,9 +162,9 @@ class Tracker {
     for (auto& [base, each] : allocations) {
       if (each.context != context || each.is_freed || outlives_context(each)) continue;
       mark_freed(each, instrument::calling_site());
-      const auto& territory = each.placement.territory;
-      if (territory && !free_now(reinterpret_cast<void*>(base), each.memory))
-        territory->retire(base, each.size);
+      const auto& guard_region = each.placement.guard_region;
+      if (guard_region && !free_now(reinterpret_cast<void*>(base), each.memory))
+        guard_region->retire(base, each.size);
       ended.push_back(each);
     }
     for (const Allocation& each : ended) {
@@ -179,8 +179,8 @@ class Tracker {
   bool give_up_addresses() {
     uint64_t before = Reservation::total;
     for (auto& [base, each] : allocations)
-      if (auto territory = std::exchange(each.placement.territory, nullptr))
-        territory->give_up(), allocations.touch(each);
+      if (auto guard_region = std::exchange(each.placement.guard_region, nullptr))
+        guard_region->give_up(), allocations.touch(each);
     return Reservation::total < before;
   }
 

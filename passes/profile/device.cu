@@ -21,13 +21,13 @@ struct Sums {
 static_assert(sizeof(Sums) == 40, "insertion.py makes room for it");
 
 // What one execution of a region adds to this lane's sums.
-struct Step {
+struct Increment {
   int count;
   unsigned traffic;
   unsigned lane;
   unsigned key;  // the low bits of the addresses for which it was measured
 };
-static_assert(sizeof(Step) == 16, "insertion.py makes room for it");
+static_assert(sizeof(Increment) == 16, "insertion.py makes room for it");
 
 // These are `red` and not `atom`, at which ptxas lets the lanes of a warp drift apart. A constant
 // `offset` becomes part of the instruction.
@@ -90,7 +90,7 @@ INSTRUMENT_DEVICE unsigned row_in(unsigned range, uint64_t address) {
 INSTRUMENT_DEVICE unsigned row_with_hint(unsigned counter, unsigned hint, uint64_t address) {
   if (unsigned row = row_in(min(hint, __profile_state.range_count - 1), address)) return row;
   unsigned range = find_range(address), row = row_in(range, address);
-  if (row) in_global(__profile_state.notes)[counter].range = range;
+  if (row) in_global(__profile_state.hints)[counter].range = range;
   return row;
 }
 
@@ -106,7 +106,7 @@ INSTRUMENT_DEVICE uint64_t number_of(const void* address, Shape shape) {
 
 // The same for all the lanes, so that all or none of them go into a sample.
 INSTRUMENT_DEVICE unsigned worst_rank(unsigned counter, unsigned lanes) {
-  return __shfl_sync(lanes, in_global(__profile_state.notes)[counter].rank, 31 - __clz(lanes));
+  return __shfl_sync(lanes, in_global(__profile_state.hints)[counter].rank, 31 - __clz(lanes));
 }
 
 INSTRUMENT_DEVICE void keep_if_worse(unsigned worst, unsigned counter, unsigned lanes,
@@ -118,7 +118,7 @@ INSTRUMENT_DEVICE void keep_if_worse(unsigned worst, unsigned counter, unsigned 
   unsigned tag =
       rank << Sample::kHashBits | (warp + lanes) * 0x9E3779B1 >> (32 - Sample::kHashBits);
   raise_to(&__profile_state.samples[counter].lanes[lane()], uint64_t{tag} << 32 | address);
-  in_global(__profile_state.notes)[counter].rank = rank;  // a lost race only costs another sample
+  in_global(__profile_state.hints)[counter].rank = rank;  // a lost race only costs another sample
 }
 
 __device__ __noinline__ Cost measure_sectors(unsigned counter, uint64_t address, unsigned size) {
@@ -146,7 +146,7 @@ __device__ __noinline__ unsigned measure_words(unsigned counter, unsigned addres
 // The general way, for any lanes and any allocations, which counts straight into memory.
 __device__ __noinline__ void record_sectors(unsigned counter, unsigned lanes, uint64_t address,
                                             Shape shape) {
-  unsigned hint = in_global(__profile_state.notes)[counter].range;
+  unsigned hint = in_global(__profile_state.hints)[counter].range;
   unsigned worst = worst_rank(counter, lanes), firsts;
   Cost cost = sector_cost(lanes, address, shape.size(), firsts);
   keep_if_worse(worst, counter, lanes, address, cost);
@@ -195,10 +195,10 @@ INSTRUMENT_DEVICE void record_bulk(unsigned counter, unsigned lanes, const void*
   add_to_counter(1, counter, ideal - expected);
 }
 
-INSTRUMENT_DEVICE void note_traffic(Sums& sums, Step& step, unsigned owner, uint64_t address,
-                                    Shape shape, unsigned sectors) {
-  if (shape.space() != Space::global || step.lane != owner) return;
-  step.traffic += sectors * shape.copies();
+INSTRUMENT_DEVICE void note_traffic(Sums& sums, Increment& increment, unsigned owner,
+                                    uint64_t address, Shape shape, unsigned sectors) {
+  if (shape.space() != Space::global || increment.lane != owner) return;
+  increment.traffic += sectors * shape.copies();
   sums.address = address;
 }
 
@@ -261,9 +261,9 @@ OUT_OF_LINE void __profile_loner(unsigned counter, const char* address, uint64_t
 
 // From here on, the whole warp is present.
 
-INLINED void __profile_start(Step& step, unsigned owner) {
+INLINED void __profile_start(Increment& increment, unsigned owner) {
   unsigned own = opaque_lane();
-  step = {own == owner, 0, own, 0};
+  increment = {own == owner, 0, own, 0};
 }
 
 INLINED unsigned __profile_is_dense(const void* address, unsigned bits) {
@@ -275,17 +275,18 @@ INLINED unsigned __profile_is_dense(const void* address, unsigned bits) {
 }
 
 // A request that is dense or uniform. Only its alignment can make it cost more.
-INLINED void __profile_expected(Sums& sums, Step& step, unsigned, unsigned owner,
+INLINED void __profile_expected(Sums& sums, Increment& increment, unsigned, unsigned owner,
                                 unsigned traffic_owner, const void* address, unsigned bits) {
   Shape shape = {bits};
   uint64_t number = number_of(address, shape);
   bool is_misaligned = shape.space() == Space::global && !shape.is_uniform() &&
-                       (unsigned(number) - step.lane * shape.size()) % kSectorBytes;
-  step.count += step.lane == owner && is_misaligned;
-  note_traffic(sums, step, traffic_owner, number, shape, shape.expected_cost() + is_misaligned);
+                       (unsigned(number) - increment.lane * shape.size()) % kSectorBytes;
+  increment.count += increment.lane == owner && is_misaligned;
+  note_traffic(sums, increment, traffic_owner, number, shape,
+               shape.expected_cost() + is_misaligned);
 }
 
-INLINED void __profile_scattered(Sums& sums, Step& step, unsigned counter, unsigned owner,
+INLINED void __profile_scattered(Sums& sums, Increment& increment, unsigned counter, unsigned owner,
                                  unsigned traffic_owner, const void* address, unsigned bits) {
   Shape shape = {bits};
   uint64_t number = number_of(address, shape);
@@ -296,40 +297,42 @@ INLINED void __profile_scattered(Sums& sums, Step& step, unsigned counter, unsig
     cost = {measure_words(counter, number), 1};
   else
     cost = measure_banks(counter, number, shape);
-  if (step.lane == owner) step.count += cost.actual - shape.expected_cost();
-  if (step.lane == owner + 1) step.count += cost.ideal - shape.expected_cost();
-  note_traffic(sums, step, traffic_owner, number, shape, cost.actual);
+  if (increment.lane == owner) increment.count += cost.actual - shape.expected_cost();
+  if (increment.lane == owner + 1) increment.count += cost.ideal - shape.expected_cost();
+  note_traffic(sums, increment, traffic_owner, number, shape, cost.actual);
 }
 
-INLINED void __profile_branch(Step& step, unsigned owner, unsigned diverges) {
-  step.count += step.lane == owner && diverges;
+INLINED void __profile_branch(Increment& increment, unsigned owner, unsigned diverges) {
+  increment.count += increment.lane == owner && diverges;
 }
 
-INLINED void __profile_forget(Step& memory) { memory.key = ~0u; }
+INLINED void __profile_forget(Increment& memory) { memory.key = ~0u; }
 
 INLINED unsigned __profile_extend_key(unsigned key, const void* address) {
   return key * kSectorBytes + reinterpret_cast<uint64_t>(address) % kSectorBytes;
 }
 
-INLINED unsigned __profile_is_stale(const Step& memory, unsigned key) {
+INLINED unsigned __profile_is_stale(const Increment& memory, unsigned key) {
   return __any_sync(kAllLanes, memory.key != key);
 }
 
-INLINED void __profile_restart(Step& memory, unsigned key) { memory = {0, 0, opaque_lane(), key}; }
-
-INLINED void __profile_recall(Step& step, const Step& memory) {
-  step.count += memory.count;
-  step.traffic += memory.traffic;
+INLINED void __profile_restart(Increment& memory, unsigned key) {
+  memory = {0, 0, opaque_lane(), key};
 }
 
-INLINED void __profile_keep(Sums& sums, const Step& step, unsigned bank) {
-  sums.banks[bank] += step.count;
-  sums.traffic += step.traffic;
+INLINED void __profile_recall(Increment& increment, const Increment& memory) {
+  increment.count += memory.count;
+  increment.traffic += memory.traffic;
 }
 
-INLINED void __profile_store(Sums& sums, const Step& step, unsigned counter) {
-  add_to_counter(counter, step.lane, step.count);
-  sums.traffic += step.traffic;
+INLINED void __profile_keep(Sums& sums, const Increment& increment, unsigned bank) {
+  sums.banks[bank] += increment.count;
+  sums.traffic += increment.traffic;
+}
+
+INLINED void __profile_store(Sums& sums, const Increment& increment, unsigned counter) {
+  add_to_counter(counter, increment.lane, increment.count);
+  sums.traffic += increment.traffic;
 }
 
 // These two are called by whichever lanes end together.

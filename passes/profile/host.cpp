@@ -59,7 +59,7 @@ std::vector<uint64_t> take_sums(Array<uint64_t>& shards, size_t stride) {
 struct Binding {
   unsigned stride = 0;
   Array<uint64_t> counters;
-  Array<Notes> notes;
+  Array<Hints> hints;
   Array<Sample> samples;
   uint64_t version = 0;
 };
@@ -82,7 +82,7 @@ class Profiler final : public instrument::Observer {
     std::lock_guard lock(mutex_);
     unsigned count = module.data("profile")["counters"].number;
     // A site takes a record to its module's results.
-    unsigned site = module.tenant() && count ? module.first_device_site() : instrument::kNoSite;
+    unsigned site = module.session() && count ? module.first_device_site() : instrument::kNoSite;
     for (const Module::Variable& variable : module.variables()) {
       if (variable.is_constant || !variable.size) continue;
       if (void* address = module.address(variable.symbol))
@@ -98,7 +98,7 @@ class Profiler final : public instrument::Observer {
     Binding& binding = device.bindings[&module];
     binding.stride = instrument::round_up(count, 16);  // whole cache lines
     binding.counters.allocate(size_t(kShards) * binding.stride);
-    binding.notes.allocate(binding.stride);
+    binding.hints.allocate(binding.stride);
     binding.samples.allocate(binding.stride);
     update(device, module, binding);
   }
@@ -107,13 +107,13 @@ class Profiler final : public instrument::Observer {
     std::lock_guard lock(mutex_);
     arrays_.clear([&](const instrument::Array& each) { remove(each); });
     allocations_.forget(module);
-    instrument::erase_where(best_ranks_,
-                            [&](auto& each) { return std::get<0>(each.first) == module.tenant(); });
+    instrument::erase_where(
+        best_ranks_, [&](auto& each) { return std::get<0>(each.first) == module.session(); });
     for (auto& [number, device] : devices_) {
       auto binding = device.bindings.extract(&module);
       if (!binding) continue;
       binding.mapped().counters.release();
-      binding.mapped().notes.release();
+      binding.mapped().hints.release();
       binding.mapped().samples.release();
     }
   }
@@ -152,7 +152,7 @@ class Profiler final : public instrument::Observer {
     device.ranges.release_after_reset();
     for (auto& [module, binding] : device.bindings) {
       binding.counters.release_after_reset();
-      binding.notes.release_after_reset();
+      binding.hints.release_after_reset();
       binding.samples.release_after_reset();
     }
     device = Device();
@@ -198,7 +198,7 @@ class Profiler final : public instrument::Observer {
                    binding.stride,
                    binding.counters.data,
                    device.traffic.data,
-                   binding.notes.data,
+                   binding.hints.data,
                    binding.samples.data};
     module.set("__profile_state", &state, sizeof state);
   }
@@ -253,7 +253,7 @@ class Profiler final : public instrument::Observer {
     // One source line may have hundreds of patterns, and its picture shows only the worst.
     instrument::Location place = instrument::locate(site);
     unsigned& best =
-        best_ranks_[{module.tenant(), place.kernel, place.file, place.line, shape.bits % 2048}];
+        best_ranks_[{module.session(), place.kernel, place.file, place.line, shape.bits % 2048}];
     uint64_t tag = *std::max_element(sample.lanes, sample.lanes + kLanes) >> 32;
     unsigned rank = tag >> Sample::kHashBits;
     if (rank <= best) return;
@@ -269,7 +269,8 @@ class Profiler final : public instrument::Observer {
   Allocations allocations_;
   std::map<int, Device> devices_;
   instrument::LatestArrays arrays_;
-  std::map<std::tuple<const instrument::Tenant*, std::string, std::string, int, unsigned>, unsigned>
+  std::map<std::tuple<const instrument::Session*, std::string, std::string, int, unsigned>,
+           unsigned>
       best_ranks_;
   unsigned any_site_ = 0, sample_count_ = 0;
 };

@@ -47,7 +47,7 @@ struct alignas(16) Range {
 };
 
 // What earlier requests of a pattern have left for later ones.
-struct alignas(8) Notes {
+struct alignas(8) Hints {
   unsigned rank;   // of the worst
   unsigned range;  // the index of the allocation that one was in
 };
@@ -67,7 +67,7 @@ struct State {
   unsigned counter_stride;
   uint64_t* counters;  // [shard][counter]
   uint64_t* traffic;   // [shard][row][kind], in sectors
-  Notes* notes;        // [counter]
+  Hints* hints;        // [counter]
   Sample* samples;     // [counter]
 };
 

@@ -20,7 +20,7 @@ inline bool succeeded(cudaError_t status) {
 
 // What a launch is given.
 struct Grant {
-  unsigned shadows = 0;        // as in a `Request`
+  unsigned shadows = 0;        // as in a `ShadowRequest`
   uint64_t words = 0;          // the size of the pool
   cudaEvent_t done = nullptr;  // to record after the launch
 };
@@ -143,7 +143,7 @@ class DeviceState {
   template <class Condition>
   bool wait_until(Condition holds) {
     using Clock = std::chrono::steady_clock;
-    auto deadline = Clock::now() + std::chrono::seconds(has_given_up_ ? 0 : kPatienceSeconds);
+    auto deadline = Clock::now() + std::chrono::seconds(has_given_up_ ? 0 : kTimeoutSeconds);
     while ((has_given_up_ = !holds()) && Clock::now() < deadline)
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     return !has_given_up_;

@@ -82,7 +82,7 @@ class LaunchLayout {
     if (left < kFewestValueBits + has_time) return false;
     plan.value_bits =
         std::clamp(left - has_time * ample_time_bits, kFewestValueBits, kMostValueBits);
-    unsigned time_bits = std::min(left - plan.value_bits, 24u);  // as many as a ledger holds
+    unsigned time_bits = std::min(left - plan.value_bits, 24u);  // as many as a release log holds
     plan.thread_shift = plan.value_bits + time_bits;
     plan.block_shift = plan.thread_shift + thread_bits;
     plan.time_mask = mask_of(plan.value_bits, time_bits);
@@ -103,17 +103,17 @@ class LaunchLayout {
     plan.table_mask = table - 1;
     plan.units = std::min(wanted_units(), (words - table - fixed_words_) / kUnitWords);
     for (uint64_t* place :
-         {&plan.thread_ledgers, &plan.warp_ledgers, &plan.block_ledgers, &plan.block_shadows})
+         {&plan.thread_logs, &plan.warp_logs, &plan.block_logs, &plan.block_shadows})
       *place += table;
     plan.pages = table + fixed_words_;
     plan.end = plan.pages + uint64_t(plan.units) * kUnitWords;
     if (known_units_ > plan.units) {
-      for (const Stretch& each : stretches_) claimed_ |= each.usage;
-      stretches_.clear();
+      for (const Span& each : spans_) claimed_ |= each.usage;
+      spans_.clear();
     }
     plan.claims_pages = claimed_.can_race();
     plan.claimed_layout = claimed_.layout();
-    for (const Stretch& each : stretches_) {
+    for (const Span& each : spans_) {
       extents.items[extents.count++] = {unsigned(each.range.start), unsigned(each.range.size()),
                                         extents.units, each.usage.layout()};
       extents.units += units_for(each.range.size(), each.usage);
@@ -127,26 +127,26 @@ class LaunchLayout {
   Extents extents{};
 
  private:
-  struct Stretch {
+  struct Span {
     Range range;
     Usage usage;
     unsigned roots;
   };
 
-  static void merge_overlapping(std::vector<Stretch>& stretches) {
-    std::sort(stretches.begin(), stretches.end(),
-              [](const Stretch& a, const Stretch& b) { return a.range.start < b.range.start; });
-    std::vector<Stretch> merged;
-    for (const Stretch& next : stretches) {
+  static void merge_overlapping(std::vector<Span>& spans) {
+    std::sort(spans.begin(), spans.end(),
+              [](const Span& a, const Span& b) { return a.range.start < b.range.start; });
+    std::vector<Span> merged;
+    for (const Span& next : spans) {
       if (merged.empty() || merged.back().range.end <= next.range.start) {
         merged.push_back(next);
       } else {
-        Stretch& last = merged.back();
+        Span& last = merged.back();
         last.range.end = std::max(last.range.end, next.range.end);
         last.usage |= next.usage, last.roots |= next.roots;
       }
     }
-    stretches = merged;
+    spans = merged;
   }
 
   // A pointer of unknown origin may lead anywhere, so its uses count for all memory.
@@ -154,7 +154,7 @@ class LaunchLayout {
     Usage unknown(facts_["unknown"]), variables;
     unsigned unknown_roots = 1 << kUnknownRoot, variable_roots = 0;
     uint64_t foreign_bytes = 0;
-    std::vector<Stretch> found;
+    std::vector<Span> found;
     for (size_t number = 0; number < facts_["roots"].items.size(); ++number) {
       const Json& root = facts_["roots"].at(number);
       uint64_t pointer = root_pointer(launch_, root);
@@ -168,14 +168,14 @@ class LaunchLayout {
       }
     }
     merge_overlapping(found);
-    for (Stretch each : found) {
+    for (Span each : found) {
       if (!(each.usage |= unknown).can_race()) continue;
       plan.checked_roots |= each.roots | unknown_roots;
       each.range = {each.range.start >> kPageBits, ((each.range.end - 1) >> kPageBits) + 1};
-      stretches_.push_back(each);
+      spans_.push_back(each);
     }
-    merge_overlapping(stretches_);
-    for (const Stretch& each : stretches_) known_units_ += units_for(each.range.size(), each.usage);
+    merge_overlapping(spans_);
+    for (const Span& each : spans_) known_units_ += units_for(each.range.size(), each.usage);
 
     if (!(variables | unknown).can_race()) return;
     claimed_ = variables | unknown;
@@ -186,7 +186,7 @@ class LaunchLayout {
       if (facts_["uses_heap"].number) cudaDeviceGetLimit(&heap, cudaLimitMallocHeapSize);
       bytes += foreign_bytes + 4 * heap;  // memcheck's heap is larger than the program's
       pages = allocations.page_count();
-      for (const Stretch& each : stretches_) pages -= std::min(pages, each.range.size());
+      for (const Span& each : spans_) pages -= std::min(pages, each.range.size());
     }
     claimed_units_ = units_for(pages + bytes / kPageBytes + 2, claimed_);
   }
@@ -199,10 +199,10 @@ class LaunchLayout {
     plan.has_clusters = needs & kClusters;
     auto take = [&](uint64_t words) { return std::exchange(fixed_words_, fixed_words_ + words); };
     if ((plan.has_releases = needs & kReleases)) {
-      uint64_t words = plan.blocks * sizeof(Ledger) / sizeof(Stamp);
-      plan.thread_ledgers = take(words * plan.threads);
-      plan.warp_ledgers = take(words * ((plan.threads + kWarp - 1) / kWarp));
-      plan.block_ledgers = take(words);
+      uint64_t words = plan.blocks * sizeof(ReleaseLog) / sizeof(Stamp);
+      plan.thread_logs = take(words * plan.threads);
+      plan.warp_logs = take(words * ((plan.threads + kWarp - 1) / kWarp));
+      plan.block_logs = take(words);
     }
     if (!(needs & kSlot)) return;
     cudaFuncAttributes attributes{};
@@ -232,7 +232,7 @@ class LaunchLayout {
 
   const instrument::Event& launch_;
   const Json& facts_;
-  std::vector<Stretch> stretches_;  // in pages
+  std::vector<Span> spans_;  // in pages
   Usage claimed_;
   uint64_t known_units_ = 0, claimed_units_ = 0, fixed_words_ = 0;
 };

@@ -25,12 +25,12 @@ constexpr unsigned kBlockOnly = 1, kSizes = 62;
 constexpr unsigned kRankBits = 4;
 
 // The threads that a release or an acquire holds among.
-enum Reach : unsigned { kBlock, kCluster, kDevice };
+enum SyncScope : unsigned { kBlock, kCluster, kDevice };
 
 // How a thread that may hold a lock came into its critical section.
 enum Entry : unsigned { kProperEntry, kClusterFencedEntry, kBlockFencedEntry, kUnfencedEntry };
 
-// How a stretch of memory is shadowed. Each granule has a cell for its last write, and may have
+// How a span of memory is shadowed. Each granule has a cell for its last write, and may have
 // two for plain reads and two for atomics.
 struct Layout {
   unsigned bits;
@@ -67,21 +67,21 @@ constexpr unsigned kRelayed = kWideChannels + kNarrowChannels;
 // A kernel that uses clusters gives up some wide channels to releases of cluster scope, and one to
 // the latest such ticket that has been passed on beyond its cluster.
 constexpr unsigned kFirstClusterChannel = 8, kClusterChannels = 3, kBeyondCluster = 11;
-struct alignas(16) Clocks {
+struct alignas(16) VectorClock {
   unsigned at[kRelayed + 1];
 };
 
-// What has been acquired; and what awaits a fence, having been seen in flags of each reach.
-struct Knowledge {
-  Clocks parts[4];  // the last exists only in a kernel that uses clusters
-  INSTRUMENT_ANYWHERE Clocks& acquired() { return parts[0]; }
-  INSTRUMENT_ANYWHERE Clocks& seen(unsigned reach) {
-    return parts[reach == kBlock ? 1 : reach == kDevice ? 2 : 3];
+// What has been acquired; and what awaits a fence, having been seen in flags of each scope.
+struct ThreadClocks {
+  VectorClock parts[4];  // the last exists only in a kernel that uses clusters
+  INSTRUMENT_ANYWHERE VectorClock& acquired() { return parts[0]; }
+  INSTRUMENT_ANYWHERE VectorClock& seen(unsigned scope) {
+    return parts[scope == kBlock ? 1 : scope == kDevice ? 2 : 3];
   }
 };
 
 // What a thread, a warp or a block has released: accesses before a time, under a ticket.
-struct Ledger {
+struct ReleaseLog {
   Stamp latest;    // a time, and its first ticket inverted
   Stamp earlier;   // the time before that
   Stamp first;     // the first ticket of all, inverted
@@ -92,10 +92,10 @@ struct BlockState {
   // What threads tell each other at a barrier. Two alternate, as a thread may be one ahead.
   struct Exchange {
     unsigned barrier, time, news;
-    Knowledge knowledge;
+    ThreadClocks clocks;
   } exchanges[2];
   static constexpr unsigned kFlags = 8;
-  Clocks flags[kFlags];
+  VectorClock flags[kFlags];
 };
 
 // Decided by the host. Places in the pool are in words.
@@ -115,7 +115,7 @@ struct Plan {
   Layout shared_layout;
   bool has_releases, has_clusters;
 
-  uint64_t thread_ledgers, warp_ledgers, block_ledgers, block_shadows, pages, end;
+  uint64_t thread_logs, warp_logs, block_logs, block_shadows, pages, end;
 };
 
 struct Extents {
@@ -143,9 +143,9 @@ struct Shadow {
   unsigned starts, closing_blocks, next_unit, tickets, numbered_flags;
   alignas(128) unsigned gaps;  // a bit for each that this launch has met
   static constexpr unsigned kFlags = 1024, kClusters = 512, kFlagsInCluster = 4;
-  Clocks flags[kFlags];
+  VectorClock flags[kFlags];
   unsigned flag_numbers[kFlags];
-  Clocks cluster_flags[kClusters * kFlagsInCluster];
+  VectorClock cluster_flags[kClusters * kFlagsInCluster];
 };
 
 // The host picks a shadow for each launch in a stream. A graph's launches pick as they start.
@@ -153,10 +153,10 @@ constexpr unsigned kStreamShadows = 24, kGraphShadows = 8, kShadows = 32;
 constexpr unsigned kGraphMask = ~0u << kStreamShadows;
 
 // How long a launch waits for a shadow while none is given up, before it runs unchecked.
-constexpr unsigned kPatienceSeconds = 5;
+constexpr unsigned kTimeoutSeconds = 5;
 
 // What a launch asks of the kernels that open and close it.
-struct Request {
+struct ShadowRequest {
   unsigned shadows;  // a bit for each that it may have
   unsigned serial;
   // A shadow that is opened ahead of a graph's launch, for a node that was made or changed by hand,

@@ -100,7 +100,7 @@ class Racecheck final : public instrument::Observer {
  private:
   // What the launch call that this thread is in has to close.
   struct Opened {
-    std::vector<std::pair<Request, instrument::Module*>> requests;
+    std::vector<std::pair<ShadowRequest, instrument::Module*>> requests;
     cudaEvent_t done;
   };
   static inline thread_local Opened* opened_;
@@ -169,10 +169,10 @@ class Racecheck final : public instrument::Observer {
     return layout;
   }
 
-  void open(LaunchLayout& layout, cudaStream_t stream, Grant grant, Request::Timing timing) {
+  void open(LaunchLayout& layout, cudaStream_t stream, Grant grant, ShadowRequest::Timing timing) {
     const Event& launch = layout.launch();
     if (!layout.fit(grant.words)) return skip(launch, "needs more shadow memory than there is");
-    Request request{grant.shadows, ++serial_, timing};
+    ShadowRequest request{grant.shadows, ++serial_, timing};
     void* arguments[] = {&request, &layout.plan, &layout.extents};
     // If this fails, so will the program's own launch, and it will learn why.
     const void* kernel = launch.module->kernel("racecheck_open");
@@ -193,11 +193,11 @@ class Racecheck final : public instrument::Observer {
       captured_.insert(digest_of(launch, facts));
       Grant grant = device.for_capture(launch.stream, capture, layout->wanted_words(),
                                        facts["may_wait"].number);
-      return open(*layout, launch.stream, grant, Request::kCaptured);
+      return open(*layout, launch.stream, grant, ShadowRequest::kCaptured);
     }
     Grant grant = device.for_stream(launch.stream, layout->wanted_words());
     if (!grant.shadows) return skip(launch, "runs beside more launches than there are shadows");
-    open(*layout, launch.stream, grant, Request::kInStream);
+    open(*layout, launch.stream, grant, ShadowRequest::kInStream);
   }
 
   // A launch that was captured as it now stands opens its own shadow. Any other has one for as long
@@ -229,7 +229,7 @@ class Racecheck final : public instrument::Observer {
     Grant grant = device.for_graph(graph.stream, has_captured, layouts.size(), wanted);
     if (!grant.shadows) return;  // the stream is not valid
     opened_ = new Opened{{}, grant.done};
-    for (LaunchLayout& each : layouts) open(each, graph.stream, grant, Request::kAhead);
+    for (LaunchLayout& each : layouts) open(each, graph.stream, grant, ShadowRequest::kAhead);
   }
 
   void close(const Event& launch) {

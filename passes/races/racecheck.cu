@@ -1,6 +1,6 @@
 // What racecheck's pass calls.
 #include "cells.h"
-#include "opening.h"
+#include "setup_kernels.h"
 
 using namespace races;
 using instrument::BlockSlots;
@@ -19,13 +19,13 @@ INSTRUMENT_DEVICE Thread** thread_table(Launch launch, unsigned slot) {
                                     plan.shared_layout.words(plan.shared_bytes));
 }
 
-INSTRUMENT_DEVICE Reach widest_in_shared(const Thread& self) {
+INSTRUMENT_DEVICE SyncScope widest_in_shared(const Thread& self) {
   return self.plan().has_clusters ? kCluster : kBlock;
 }
 
 struct Flag {
   const void* address;
-  Reach reach;
+  SyncScope scope;
 };
 
 // The blocks of a cluster have different addresses for one word of shared memory.
@@ -33,14 +33,15 @@ INSTRUMENT_DEVICE Flag flag_of(const Thread& self, Detail detail, const void* ad
   bool is_remote = self.plan().has_clusters && instrument::is_in_other_block(address);
   if (detail.space_of(address) == Space::global && !is_remote) return {address, detail.scope()};
   return {reinterpret_cast<const void*>(shared_offset(address) + kFirstOther),
-          Reach(min(detail.scope(), widest_in_shared(self)))};
+          SyncScope(min(detail.scope(), widest_in_shared(self)))};
 }
 
 // `key` is a named barrier's number, or an `mbarrier`'s address in shared memory.
 INSTRUMENT_DEVICE Flag flag_of_barrier(const Thread& self, Detail detail, unsigned key) {
   uint64_t which = kFirstOther + 4 * (key & instrument::kSharedOffsetMask);
   if (detail.is_cluster_barrier()) which = self.cluster_barriers % 2 ? kOddPhase : kEvenPhase;
-  return {reinterpret_cast<const void*>(which), Reach(min(detail.scope(), widest_in_shared(self)))};
+  return {reinterpret_cast<const void*>(which),
+          SyncScope(min(detail.scope(), widest_in_shared(self)))};
 }
 
 INSTRUMENT_DEVICE bool is_shareable(Detail detail, const void* address) {
@@ -113,28 +114,28 @@ __device__ __noinline__ void check_remote(Thread& self, Stamp mark, const void* 
   self.slot = own;
 }
 
-__device__ __noinline__ void tell_block(Thread& self) {
+__device__ __noinline__ void publish_to_block(Thread& self) {
   BlockState::Exchange& exchange = self.block().exchanges[self.barriers % 2];
   if (self.time > self.block_floor && self.time > load_fresh(&exchange.time))
     atomicMax(&exchange.time, self.time);
   if (!self.has_news_for_block) return;
 #pragma nounroll
   for (unsigned part = 0; part < self.parts(); ++part)
-    add_to(exchange.knowledge.parts[part], self.knowledge.parts[part]);
+    add_to(exchange.clocks.parts[part], self.clocks.parts[part]);
   exchange.news = self.barriers + 1;
 }
 
-__device__ __noinline__ void hear_block(Thread& self) {
+__device__ __noinline__ void acquire_from_block(Thread& self) {
   BlockState::Exchange& exchange = self.block().exchanges[self.barriers % 2];
   self.advance_past(max(self.block_floor, exchange.time));
   self.block_floor = self.time;
   forget_lock_history(self);
   self.has_news_for_block = self.has_news_for_warp = false;
   if (exchange.news != self.barriers + 1) return;
-  prepare_knowledge(self);
+  prepare_clocks(self);
 #pragma nounroll
   for (unsigned part = 0; part < self.parts(); ++part)
-    join(self.knowledge.parts[part], exchange.knowledge.parts[part]);
+    join(self.clocks.parts[part], exchange.clocks.parts[part]);
 }
 
 __device__ Thread unchecked_thread;
@@ -186,7 +187,7 @@ INLINED void racecheck_exit(Thread& self, unsigned bits) {
   if (!self.checked_roots || !needs.slot()) return;
   if (needs.clocks()) {
     self.has_news_for_block = false;
-    tell_block(self);
+    publish_to_block(self);
     __threadfence();
   }
   release_slot(slots(self.launch), self.slot);
@@ -228,7 +229,7 @@ OUT_OF_LINE void racecheck_write_flag(Thread& self, const void* address, unsigne
   Detail detail{bits};
   if (!self.checked_roots || !self.plan().has_releases || !is_shareable(detail, address)) return;
   Flag flag = flag_of(self, detail, address);
-  write_flag(self, flag.address, flag.reach, detail.releases());
+  write_flag(self, flag.address, flag.scope, detail.releases());
   self.has_unlocked = false;
   if (address != self.lock.address) return;
   if (detail.has_value() && value == self.lock.free_value) unlock(self);
@@ -244,10 +245,10 @@ OUT_OF_LINE void racecheck_read_flag(Thread& self, const void* address, unsigned
   if (!self.plan().has_releases) return;
   if (address != self.awaited) await_lock(self, address);
   Flag flag = flag_of(self, detail, address);
-  read_flag(self, flag.address, flag.reach, detail.acquires());
+  read_flag(self, flag.address, flag.scope, detail.acquires());
   bool has_changed = found != written && found == expected;
   if (!detail.exchanges() || !detail.is_flag() || !has_changed || self.has_unlocked) return;
-  Entry entry = detail.acquires() ? entry_with(flag.reach) : kUnfencedEntry;
+  Entry entry = detail.acquires() ? entry_with(flag.scope) : kUnfencedEntry;
   self.lock = {address, found, entry, detail.compares(), false};
 }
 
@@ -256,8 +257,8 @@ OUT_OF_LINE void racecheck_fence(Thread& self, unsigned bits) {
   if (!self.checked_roots || !self.plan().has_releases) return;
   if (detail.acquires()) acquire_seen(self, detail.scope());
   if (!detail.releases()) return;
-  Cover cover = cover_so_far(self);
-  for (unsigned within = kBlock; within <= detail.scope(); ++within) self.fences[within] = cover;
+  Frontier frontier = frontier_so_far(self);
+  for (unsigned within = kBlock; within <= detail.scope(); ++within) self.fences[within] = frontier;
   self.published = nullptr;
 }
 
@@ -267,7 +268,7 @@ INLINED void racecheck_arrive(Thread& self, unsigned bits, unsigned barrier) {
   Needs needs{bits};
   if (!self.checked_roots) return;
   if (needs.same_barriers()) self.block().exchanges[self.barriers % 2].barrier = barrier;
-  if (needs.clocks()) tell_block(self);
+  if (needs.clocks()) publish_to_block(self);
 }
 
 INLINED void racecheck_depart(Thread& self, unsigned bits, unsigned barrier) {
@@ -276,7 +277,7 @@ INLINED void racecheck_depart(Thread& self, unsigned bits, unsigned barrier) {
   if (needs.same_barriers() && self.block().exchanges[self.barriers % 2].barrier != barrier)
     report_gap(self.launch, Gap::barriers);
   if (needs.clocks())
-    hear_block(self);
+    acquire_from_block(self);
   else
     self.advance_past(self.time);
   ++self.barriers;
@@ -287,7 +288,7 @@ OUT_OF_LINE void racecheck_signal(Thread& self, unsigned bits, unsigned key) {
   Detail detail{bits};
   if (!self.checked_roots) return;
   Flag flag = flag_of_barrier(self, detail, key);
-  write_flag(self, flag.address, flag.reach, detail.releases());
+  write_flag(self, flag.address, flag.scope, detail.releases());
 }
 
 OUT_OF_LINE void racecheck_wait(Thread& self, unsigned bits, unsigned key) {
@@ -295,7 +296,7 @@ OUT_OF_LINE void racecheck_wait(Thread& self, unsigned bits, unsigned key) {
   if (!self.checked_roots) return;
   forget_lock_history(self);
   Flag flag = flag_of_barrier(self, detail, key);
-  read_flag(self, flag.address, flag.reach, detail.acquires());
+  read_flag(self, flag.address, flag.scope, detail.acquires());
   self.cluster_barriers += detail.is_cluster_barrier();
 }
 
@@ -308,10 +309,10 @@ OUT_OF_LINE void racecheck_sync_lanes(Thread& self, unsigned mask) {
            present = block_size() - (rank - instrument::lane());
   bool is_whole = (mask | (present < instrument::warp_size() ? ~0u << present : 0)) == ~0u;
   if (self.plan().has_releases && __any_sync(members, self.has_news_for_warp)) {
-    prepare_knowledge(self);
+    prepare_clocks(self);
 #pragma nounroll
     for (unsigned index = 0; index < self.parts() * kClocks; ++index) {
-      unsigned& clock = self.knowledge.parts[index / kClocks].at[index % kClocks];
+      unsigned& clock = self.clocks.parts[index / kClocks].at[index % kClocks];
       clock = most_of(members, clock);
     }
     self.has_news_for_warp = !is_whole;

@@ -1,8 +1,8 @@
 // Order that comes from fences, flags and locks.
 //
 // A vector clock with an entry for each thread would not fit, so clocks are kept for each channel
-// instead, and a ledger says what each thread, warp and block has released on which. Whatever is
-// merged or forgotten here makes more accesses look ordered, never fewer.
+// instead, and a release log says what each thread, warp and block has released on which. Whatever
+// is merged or forgotten here makes more accesses look ordered, never fewer.
 #pragma once
 
 #include "thread.h"
@@ -37,38 +37,38 @@ __device__ __noinline__ inline unsigned flag_number(ShadowNumber number, const v
   }
 }
 
-INSTRUMENT_DEVICE unsigned channel_of(Launch launch, const void* address, Reach reach) {
+INSTRUMENT_DEVICE unsigned channel_of(Launch launch, const void* address, SyncScope scope) {
   unsigned number = flag_number(launch, address);
-  if (reach == kBlock) return kWideChannels + number % kNarrowChannels;
-  if (reach == kCluster) return kFirstClusterChannel + number % kClusterChannels;
+  if (scope == kBlock) return kWideChannels + number % kNarrowChannels;
+  if (scope == kCluster) return kFirstClusterChannel + number % kClusterChannels;
   return launch.plan().has_clusters ? number % kFirstClusterChannel : number % kWideChannels;
 }
 
-// What has been released through a flag, to the threads within some reach of this one.
-INSTRUMENT_DEVICE Clocks& flag_at(const Thread& self, const void* address, unsigned reach) {
+// What has been released through a flag, to the threads within some scope of this one.
+INSTRUMENT_DEVICE VectorClock& flag_at(const Thread& self, const void* address, unsigned scope) {
   Shadow& shadow = self.launch.shadow();
-  if (reach == kDevice) return shadow.flags[flag_index(address)];
+  if (scope == kDevice) return shadow.flags[flag_index(address)];
   unsigned number = flag_number(self.launch, address);
-  if (reach == kBlock) return self.block().flags[number % BlockState::kFlags];
+  if (scope == kBlock) return self.block().flags[number % BlockState::kFlags];
   uint64_t key = reinterpret_cast<uint64_t>(address);
   unsigned slot = key == kEvenPhase ? 0 : key == kOddPhase ? 1 : 2 + number % 2;
   unsigned cluster = (self.launch.block_of(self.identity) >> kRankBits) % Shadow::kClusters;
   return shadow.cluster_flags[cluster * Shadow::kFlagsInCluster + slot];
 }
 
-// The next reach that the launch tells apart.
-INSTRUMENT_DEVICE unsigned wider(const Thread& self, unsigned reach) {
-  return reach + (self.plan().has_clusters ? 1 : 2);
+// The next scope that the launch tells apart.
+INSTRUMENT_DEVICE unsigned wider(const Thread& self, unsigned scope) {
+  return scope + (self.plan().has_clusters ? 1 : 2);
 }
 
-INSTRUMENT_DEVICE void prepare_knowledge(Thread& self) {
+INSTRUMENT_DEVICE void prepare_clocks(Thread& self) {
 #pragma nounroll
-  for (unsigned index = 0; !self.has_knowledge && index < self.parts(); ++index)
-    self.knowledge.parts[index] = {};
-  self.has_knowledge = true;
+  for (unsigned index = 0; !self.has_clocks && index < self.parts(); ++index)
+    self.clocks.parts[index] = {};
+  self.has_clocks = true;
 }
 
-INSTRUMENT_DEVICE bool join(Clocks& own, const Clocks& other) {
+INSTRUMENT_DEVICE bool join(VectorClock& own, const VectorClock& other) {
   bool has_grown = false;
 #pragma nounroll
   for (unsigned index = 0; index < kClocks; ++index)
@@ -76,13 +76,13 @@ INSTRUMENT_DEVICE bool join(Clocks& own, const Clocks& other) {
   return has_grown;
 }
 
-INSTRUMENT_DEVICE void learn(Thread& self, Clocks& own, const Clocks& other) {
+INSTRUMENT_DEVICE void learn(Thread& self, VectorClock& own, const VectorClock& other) {
   if (join(own, other)) self.has_news_for_warp = self.has_news_for_block = true;
 }
 
 // All loads are made before any is used, so they take one round trip.
-INSTRUMENT_DEVICE Clocks fetch(const Clocks& source) {
-  Clocks copy;
+INSTRUMENT_DEVICE VectorClock fetch(const VectorClock& source) {
+  VectorClock copy;
   for (unsigned index = 0; index < kClocks; index += 2) {
     uint64_t pair = load_fresh(reinterpret_cast<const uint64_t*>(source.at + index));
     copy.at[index] = pair, copy.at[index + 1] = pair >> 32;
@@ -90,55 +90,56 @@ INSTRUMENT_DEVICE Clocks fetch(const Clocks& source) {
   return copy;
 }
 
-INSTRUMENT_DEVICE void add_to(Clocks& target, const Clocks& own, unsigned count = kClocks) {
+INSTRUMENT_DEVICE void add_to(VectorClock& target, const VectorClock& own,
+                              unsigned count = kClocks) {
 #pragma nounroll
   for (unsigned index = 0; index < count; ++index)
     if (own.at[index]) atomicMax(target.at + index, own.at[index]);
 }
 
-// Ledgers
+// Release logs
 
 enum Level : unsigned { kOfThread, kOfWarp, kOfBlock };
 
-INSTRUMENT_DEVICE Ledger& ledger_of(Launch launch, Stamp stamp, Level level) {
+INSTRUMENT_DEVICE ReleaseLog& log_of(Launch launch, Stamp stamp, Level level) {
   constexpr unsigned kWarp = instrument::warp_size();
   const Plan& plan = launch.plan();
   uint64_t block = launch.block_of(stamp), warps = (plan.threads + kWarp - 1) / kWarp;
   if (plan.has_clusters) block = (block >> kRankBits) * cluster_size() + block % (1 << kRankBits);
-  auto entry = [&](uint64_t start, uint64_t index) -> Ledger& {
-    return reinterpret_cast<Ledger*>(launch.in_pool(start))[index];
+  auto entry = [&](uint64_t start, uint64_t index) -> ReleaseLog& {
+    return reinterpret_cast<ReleaseLog*>(launch.in_pool(start))[index];
   };
-  if (level == kOfBlock) return entry(plan.block_ledgers, block);
+  if (level == kOfBlock) return entry(plan.block_logs, block);
   unsigned thread = launch.thread_of(stamp);
-  if (level == kOfWarp) return entry(plan.warp_ledgers, block * warps + thread / kWarp);
-  return entry(plan.thread_ledgers, block * plan.threads + thread);
+  if (level == kOfWarp) return entry(plan.warp_logs, block * warps + thread / kWarp);
+  return entry(plan.thread_logs, block * plan.threads + thread);
 }
 
 INSTRUMENT_DEVICE uint64_t content_of(Launch launch, Stamp word) {
   return launch.is_current(word) ? word & ((1ull << kGenerationShift) - 1) : 0;
 }
 
-INSTRUMENT_DEVICE void add_channels(Launch launch, Ledger& ledger, unsigned channels) {
-  atomicMax(&ledger.channels, launch.generation());
-  atomicOr(&ledger.channels, channels);
+INSTRUMENT_DEVICE void add_channels(Launch launch, ReleaseLog& log, unsigned channels) {
+  atomicMax(&log.channels, launch.generation());
+  atomicOr(&log.channels, channels);
 }
 
-INSTRUMENT_DEVICE void enter(Launch launch, Ledger& ledger, unsigned cover, unsigned ticket,
+INSTRUMENT_DEVICE void enter(Launch launch, ReleaseLog& log, unsigned frontier, unsigned ticket,
                              unsigned channel) {
   Stamp generation = launch.generation();
-  Stamp entry = generation | Stamp(cover) << 32 | ~ticket;
-  add_channels(launch, ledger, 1 << channel);
-  atomicMax(&ledger.first, generation | ~ticket);
+  Stamp entry = generation | Stamp(frontier) << 32 | ~ticket;
+  add_channels(launch, log, 1 << channel);
+  atomicMax(&log.first, generation | ~ticket);
   // The time that gives way is saved first, so that no reader finds it in neither place.
 #pragma nounroll
-  for (Stamp latest = load_fresh(&ledger.latest);;) {
+  for (Stamp latest = load_fresh(&log.latest);;) {
     unsigned other = content_of(launch, latest) >> 32;
-    if (other && other != cover) {
-      atomicMax(&ledger.earlier, generation | min(other, cover));
+    if (other && other != frontier) {
+      atomicMax(&log.earlier, generation | min(other, frontier));
       __threadfence();
     }
     if (latest >= entry) return;
-    Stamp found = atomicCAS(&ledger.latest, latest, entry);
+    Stamp found = atomicCAS(&log.latest, latest, entry);
     if (found == latest) return;
     latest = found;
   }
@@ -158,13 +159,13 @@ INSTRUMENT_DEVICE Released find_release(const Thread& self, Stamp prior, bool is
   Stamp difference = prior ^ self.identity;
 #pragma nounroll
   for (unsigned level = kOfThread; level <= kOfBlock && !found.is_acquired; ++level) {
-    const Ledger& ledger = ledger_of(launch, prior, Level(level));
-    uint64_t latest = content_of(launch, load_fresh(&ledger.latest));
+    const ReleaseLog& log = log_of(launch, prior, Level(level));
+    uint64_t latest = content_of(launch, load_fresh(&log.latest));
     unsigned needed = max(launch.time_of(prior) + !(is_atomic && level == kOfThread), 1u);
     if (latest >> 32 < needed) continue;
-    unsigned channels = content_of(launch, load_fresh(&ledger.channels)) & kChannelMask;
-    bool is_earlier = content_of(launch, load_fresh(&ledger.earlier)) >= needed;
-    unsigned ticket = ~unsigned(is_earlier ? load_fresh(&ledger.first) : latest);
+    unsigned channels = content_of(launch, load_fresh(&log.channels)) & kChannelMask;
+    bool is_earlier = content_of(launch, load_fresh(&log.earlier)) >= needed;
+    unsigned ticket = ~unsigned(is_earlier ? load_fresh(&log.first) : latest);
     if (difference & self.plan().block_mask) {
       channels &= kWideMask;
       unsigned confined = 0;
@@ -174,9 +175,9 @@ INSTRUMENT_DEVICE Released find_release(const Thread& self, Stamp prior, bool is
       if (confined) channels = (channels & ~confined) | 1 << kBeyondCluster;
     }
 #pragma nounroll
-    for (; channels && self.has_knowledge; channels &= channels - 1) {
+    for (; channels && self.has_clocks; channels &= channels - 1) {
       unsigned channel = __ffs(channels) - 1;
-      const Clocks* known = self.knowledge.parts;
+      const VectorClock* known = self.clocks.parts;
       found.is_acquired |= known[0].at[channel] >= ticket;
       found.is_seen |= max(known[1].at[channel], known[2].at[channel]) >= ticket ||
                        (self.plan().has_clusters && known[3].at[channel] >= ticket);
@@ -187,33 +188,35 @@ INSTRUMENT_DEVICE Released find_release(const Thread& self, Stamp prior, bool is
 
 // Releasing
 
-INSTRUMENT_DEVICE Cover cover_so_far(Thread& self) {
+INSTRUMENT_DEVICE Frontier frontier_so_far(Thread& self) {
   self.advance_past(self.time);
   unsigned of_groups = max(self.latest_group.floor, self.older_groups.floor);
   return {self.time, max(self.warp_floor, of_groups), self.block_floor};
 }
 
-__device__ __noinline__ inline void publish(Thread& self, const void* flag, Cover cover,
-                                            Reach reach) {
+__device__ __noinline__ inline void publish(Thread& self, const void* flag, Frontier frontier,
+                                            SyncScope scope) {
   Launch launch = self.launch;
   unsigned ticket = atomicAdd(&launch.shadow().tickets, 1) + 1;
   if (!ticket) report_gap(launch, Gap::tickets);
-  unsigned channel = channel_of(launch, flag, reach);
-  prepare_knowledge(self);
-  Clocks news = self.knowledge.acquired();
+  unsigned channel = channel_of(launch, flag, scope);
+  prepare_clocks(self);
+  VectorClock news = self.clocks.acquired();
   news.at[channel] = ticket;
-  if (reach != kBlock)
-    cover.block = max(cover.block, news.at[kRelayed]);
+  if (scope != kBlock)
+    frontier.block = max(frontier.block, news.at[kRelayed]);
   else
-    news.at[kRelayed] = max(news.at[kRelayed], cover.thread);
-  if (cover.warp <= cover.block) cover.warp = 0;
+    news.at[kRelayed] = max(news.at[kRelayed], frontier.thread);
+  if (frontier.warp <= frontier.block) frontier.warp = 0;
 #pragma nounroll
   for (unsigned level = kOfThread; level <= kOfBlock; ++level) {
-    unsigned time = level == kOfThread ? cover.thread : level == kOfWarp ? cover.warp : cover.block;
-    if (time) enter(launch, ledger_of(launch, self.identity, Level(level)), time, ticket, channel);
+    unsigned time = level == kOfThread ? frontier.thread
+                    : level == kOfWarp ? frontier.warp
+                                       : frontier.block;
+    if (time) enter(launch, log_of(launch, self.identity, Level(level)), time, ticket, channel);
   }
 #pragma nounroll
-  for (unsigned within = kBlock; within <= reach; within = wider(self, within)) {
+  for (unsigned within = kBlock; within <= scope; within = wider(self, within)) {
     if (within == kDevice && self.plan().has_clusters)
       for (unsigned index = kFirstClusterChannel; index < kBeyondCluster; ++index)
         news.at[kBeyondCluster] = max(news.at[kBeyondCluster], news.at[index]), news.at[index] = 0;
@@ -223,44 +226,43 @@ __device__ __noinline__ inline void publish(Thread& self, const void* flag, Cove
 }
 
 // A write that does not itself release passes on what the thread's fences have covered.
-INSTRUMENT_DEVICE void write_flag(Thread& self, const void* flag, Reach reach, bool releases) {
+INSTRUMENT_DEVICE void write_flag(Thread& self, const void* flag, SyncScope scope, bool releases) {
   if (releases) {
-    publish(self, flag, cover_so_far(self), reach);
+    publish(self, flag, frontier_so_far(self), scope);
     return self.advance_past(self.time);  // or later atomics would count as part of it
   }
   if (!self.fences[kBlock].thread || flag == self.published) return;
   self.published = flag;
 #pragma nounroll
-  for (unsigned within = reach + 1, told = 0; within--;)
-    if (Cover cover = self.fences[within]; cover.thread > told)
-      publish(self, flag, cover, Reach(within)), told = cover.thread;
+  for (unsigned within = scope + 1, told = 0; within--;)
+    if (Frontier frontier = self.fences[within]; frontier.thread > told)
+      publish(self, flag, frontier, SyncScope(within)), told = frontier.thread;
 }
 
 // Acquiring
 
-INSTRUMENT_DEVICE Entry entry_with(Reach reach) {
-  return reach == kDevice    ? kProperEntry
-         : reach == kCluster ? kClusterFencedEntry
+INSTRUMENT_DEVICE Entry entry_with(SyncScope scope) {
+  return scope == kDevice    ? kProperEntry
+         : scope == kCluster ? kClusterFencedEntry
                              : kBlockFencedEntry;
 }
 
-INSTRUMENT_DEVICE void acquire_seen(Thread& self, Reach reach) {
-  self.lock.entry = Entry(min(self.lock.entry, entry_with(reach)));
+INSTRUMENT_DEVICE void acquire_seen(Thread& self, SyncScope scope) {
+  self.lock.entry = Entry(min(self.lock.entry, entry_with(scope)));
 #pragma nounroll
-  for (unsigned within = kBlock; within <= reach && self.has_knowledge;
-       within = wider(self, within))
-    learn(self, self.knowledge.acquired(), self.knowledge.seen(within));
+  for (unsigned within = kBlock; within <= scope && self.has_clocks; within = wider(self, within))
+    learn(self, self.clocks.acquired(), self.clocks.seen(within));
 }
 
-__device__ __noinline__ inline void read_flag(Thread& self, const void* flag, Reach reach,
+__device__ __noinline__ inline void read_flag(Thread& self, const void* flag, SyncScope scope,
                                               bool acquires) {
-  prepare_knowledge(self);
-  reach != kBlock ? __threadfence() : __threadfence_block();
+  prepare_clocks(self);
+  scope != kBlock ? __threadfence() : __threadfence_block();
 #pragma nounroll
-  for (unsigned within = kBlock; within <= reach; within = wider(self, within)) {
-    Clocks found = fetch(flag_at(self, flag, within));
-    learn(self, self.knowledge.seen(within), found);
-    if (acquires) learn(self, self.knowledge.acquired(), found);
+  for (unsigned within = kBlock; within <= scope; within = wider(self, within)) {
+    VectorClock found = fetch(flag_at(self, flag, within));
+    learn(self, self.clocks.seen(within), found);
+    if (acquires) learn(self, self.clocks.acquired(), found);
   }
 }
 
@@ -274,13 +276,13 @@ INSTRUMENT_DEVICE void forget_lock_history(Thread& self) {
 }
 
 INSTRUMENT_DEVICE void await_lock(Thread& self, const void* address) {
-  prepare_knowledge(self);
+  prepare_clocks(self);
   forget_lock_history(self);
   self.awaited = address;
-  self.before_lock = self.knowledge.acquired();
+  self.before_lock = self.clocks.acquired();
 #pragma nounroll
   for (unsigned part = 1; part < self.parts(); ++part)
-    join(self.before_lock, self.knowledge.parts[part]);
+    join(self.before_lock, self.clocks.parts[part]);
 }
 
 INSTRUMENT_DEVICE unsigned unlocked_bit(const Thread& self) {
@@ -288,12 +290,12 @@ INSTRUMENT_DEVICE unsigned unlocked_bit(const Thread& self) {
 }
 
 INSTRUMENT_DEVICE void unlock(Thread& self) {
-  add_channels(self.launch, ledger_of(self.launch, self.identity, kOfThread), unlocked_bit(self));
+  add_channels(self.launch, log_of(self.launch, self.identity, kOfThread), unlocked_bit(self));
   __threadfence();
 #pragma nounroll
   for (unsigned index = 0; !self.lock.has_told_anything && index < self.parts() * kClocks;
        ++index) {
-    unsigned& clock = self.knowledge.parts[index / kClocks].at[index % kClocks];
+    unsigned& clock = self.clocks.parts[index / kClocks].at[index % kClocks];
     clock = min(clock, self.before_lock.at[index % kClocks]);
   }
   self.awaited = nullptr, self.has_unlocked = true;
@@ -307,7 +309,7 @@ INSTRUMENT_DEVICE bool was_unfenced(const Thread& self, Stamp prior) {
   Stamp beyond = entry == kBlockFencedEntry ? self.plan().block_mask : self.plan().cluster_mask;
   if (entry != kUnfencedEntry && !((prior ^ self.identity) & beyond)) return false;
   Launch launch = self.launch;
-  return content_of(launch, load_fresh(&ledger_of(launch, prior, kOfThread).channels)) &
+  return content_of(launch, load_fresh(&log_of(launch, prior, kOfThread).channels)) &
          unlocked_bit(self);
 }
 

@@ -1,7 +1,7 @@
 // synccheck on the host: gives each device its memory, and puts faults into words.
 #include <sstream>
 
-#include "posts.h"
+#include "synccheck_protocol.h"
 
 namespace races::synccheck {
 namespace {
@@ -70,8 +70,8 @@ State make_state() {
     unsigned count =
         instrument::most_resident_blocks(size_class ? most / 2 + kSmallestClass : most) * 9 / 8;
     auto* slot_owners = instrument::allocate_zeroed<instrument::SlotOwner>(count);
-    state.posts[size_class] = instrument::allocate_zeroed<Post>(size_t(count) * most);
-    if (!slot_owners || !state.posts[size_class]) return {};
+    state.statuses[size_class] = instrument::allocate_zeroed<ThreadStatus>(size_t(count) * most);
+    if (!slot_owners || !state.statuses[size_class]) return {};
     state.slots[size_class] = {slot_owners, count};
   }
   state.tallies = instrument::allocate_zeroed<instrument::Tally>(instrument::kTallies);

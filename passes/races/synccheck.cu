@@ -1,5 +1,5 @@
 // What synccheck's pass calls.
-#include "posts.h"
+#include "synccheck_protocol.h"
 
 using namespace races::synccheck;
 using instrument::block_size;
@@ -12,15 +12,15 @@ __constant__ State synccheck_state;
 
 namespace {
 
-using Posts = volatile Post*;  // those of one block; null if it has none
+using Statuses = volatile ThreadStatus*;  // those of one block; null if it has none
 
 INSTRUMENT_DEVICE unsigned size_class() { return 32 - __clz((block_size() - 1) / kSmallestClass); }
 
 INSTRUMENT_DEVICE BlockSlots slots() { return synccheck_state.slots[size_class()]; }
 
-INSTRUMENT_DEVICE Posts posts_of(unsigned slot) {
+INSTRUMENT_DEVICE Statuses statuses_of(unsigned slot) {
   if (slot == kNoSlot) return nullptr;
-  return synccheck_state.posts[size_class()] + (slot * kSmallestClass << size_class());
+  return synccheck_state.statuses[size_class()] + (slot * kSmallestClass << size_class());
 }
 
 INSTRUMENT_DEVICE unsigned existing_lanes() {
@@ -63,17 +63,17 @@ __device__ __noinline__ void report(unsigned site, Problem problem, unsigned oth
 
 // The lanes that a mask names are not all here. Waits until each has come, or never will, and
 // returns those that came.
-__device__ __noinline__ unsigned gather(Posts posts, unsigned site, unsigned mask,
+__device__ __noinline__ unsigned gather(Statuses statuses, unsigned site, unsigned mask,
                                         unsigned operation) {
   unsigned rank = instrument::thread_in_block(), first = rank - instrument::lane();
-  volatile Post& own = posts[rank];
+  volatile ThreadStatus& own = statuses[rank];
   unsigned state = own.state, members = mask;
   own.state = operation;
   __threadfence_block();
   own.mask = mask;
   for (unsigned awaited = mask & ~(1u << instrument::lane()); awaited;) {
     unsigned lane = __ffs(awaited) - 1;
-    volatile Post& other = posts[first + lane];
+    volatile ThreadStatus& other = statuses[first + lane];
     unsigned its_mask = other.mask;
     __threadfence_block();
     unsigned its_state = other.state;
@@ -97,7 +97,7 @@ __device__ __noinline__ unsigned gather(Posts posts, unsigned site, unsigned mas
       report(site, problem, first + lane, mask, its_mask);
     members &= ~(1u << lane), awaited &= awaited - 1;
   }
-  __syncwarp(members);  // all have seen this post
+  __syncwarp(members);  // all have seen this status
   own.mask = 0;
   __threadfence_block();
   own.state = state;
@@ -107,48 +107,48 @@ __device__ __noinline__ unsigned gather(Posts posts, unsigned site, unsigned mas
 
 }  // namespace
 
-OUT_OF_LINE Posts synccheck_posts() {
-  return synccheck_state.tallies ? posts_of(find_slot(slots())) : nullptr;
+OUT_OF_LINE Statuses synccheck_posts() {
+  return synccheck_state.tallies ? statuses_of(find_slot(slots())) : nullptr;
 }
 
-OUT_OF_LINE Posts synccheck_enter() {
+OUT_OF_LINE Statuses synccheck_enter() {
   if (!synccheck_state.tallies) return nullptr;
   if (instrument::thread_in_block() == 0) acquire_slot(slots());
   __syncthreads();
-  Posts posts = synccheck_posts();
-  volatile Post& own = posts[instrument::thread_in_block()];
+  Statuses statuses = synccheck_posts();
+  volatile ThreadStatus& own = statuses[instrument::thread_in_block()];
   own.arrivals = own.mask = own.tainted = 0, own.state = kRunning;
   __syncthreads();
-  return posts;
+  return statuses;
 }
 
-INLINED void synccheck_return_early(Posts posts) {
-  if (posts) posts[instrument::thread_in_block()].state = kReturnsEarly;
+INLINED void synccheck_return_early(Statuses statuses) {
+  if (statuses) statuses[instrument::thread_in_block()].state = kReturnsEarly;
 }
 
-OUT_OF_LINE void synccheck_exit(Posts posts, unsigned is_early) {
-  if (!posts) return;
-  volatile Post& own = posts[instrument::thread_in_block()];
+OUT_OF_LINE void synccheck_exit(Statuses statuses, unsigned is_early) {
+  if (!statuses) return;
+  volatile ThreadStatus& own = statuses[instrument::thread_in_block()];
   own.state = is_early || own.state == kReturnsEarly ? kReturnsEarly : kEnded;
   __threadfence();
-  release_slot(slots(), (posts - posts_of(0)) / kSmallestClass >> size_class());
+  release_slot(slots(), (statuses - statuses_of(0)) / kSmallestClass >> size_class());
 }
 
-INLINED void synccheck_arrive(Posts posts, unsigned site, unsigned is_aligned) {
-  if (!posts) return;
-  volatile Post& own = posts[instrument::thread_in_block()];
+INLINED void synccheck_arrive(Statuses statuses, unsigned site, unsigned is_aligned) {
+  if (!statuses) return;
+  volatile ThreadStatus& own = statuses[instrument::thread_in_block()];
   unsigned arrivals = own.arrivals + 1;
   own.barriers[arrivals % 2] = site << 1 | is_aligned;
   own.arrivals = arrivals;
 }
 
 // If the threads were not all at one barrier, then some thread's neighbour was not at its own.
-INLINED void synccheck_depart(Posts posts, unsigned site, unsigned is_aligned) {
-  if (!posts) return;
-  unsigned arrivals = posts[instrument::thread_in_block()].arrivals;
+INLINED void synccheck_depart(Statuses statuses, unsigned site, unsigned is_aligned) {
+  if (!statuses) return;
+  unsigned arrivals = statuses[instrument::thread_in_block()].arrivals;
   unsigned next = instrument::thread_in_block() + 1;
   if (next == block_size()) next = 0;
-  volatile Post& other = posts[next];
+  volatile ThreadStatus& other = statuses[next];
   unsigned its_arrivals = other.arrivals, barrier = other.barriers[arrivals % 2];
   if (int(its_arrivals - arrivals) < 0)
     report(site, other.state == kReturnsEarly ? Problem::returned_early : Problem::ended, next, 0,
@@ -158,8 +158,9 @@ INLINED void synccheck_depart(Posts posts, unsigned site, unsigned is_aligned) {
 }
 
 // Returns a mask with which the operation cannot hang.
-INLINED unsigned synccheck_warp(Posts posts, unsigned site, unsigned mask, unsigned operation) {
-  if (!posts) return mask;
+INLINED unsigned synccheck_warp(Statuses statuses, unsigned site, unsigned mask,
+                                unsigned operation) {
+  if (!statuses) return mask;
   unsigned own = 1u << instrument::lane(), rank = instrument::thread_in_block();
   unsigned named = mask & existing_lanes();
   unsigned here = __activemask();
@@ -167,15 +168,15 @@ INLINED unsigned synccheck_warp(Posts posts, unsigned site, unsigned mask, unsig
   bool is_right = named & own && !(named & ~agreeing);
   if (is_right) return mask;
   if (!(named & own)) report(site, Problem::not_in_mask, rank, mask, 0);
-  return named & own ? gather(posts, site, named, kFirstOperation + operation) : own;
+  return named & own ? gather(statuses, site, named, kFirstOperation + operation) : own;
 }
 
 // Taints. One holds a shuffle's site plus one, above the absent lane that it read.
 
 // Returns the taint of what the thread receives, given that of what it sends.
-INLINED unsigned synccheck_shuffle(Posts posts, unsigned site, unsigned members, Mode mode,
+INLINED unsigned synccheck_shuffle(Statuses statuses, unsigned site, unsigned members, Mode mode,
                                    unsigned operand, unsigned clamp, unsigned taint) {
-  if (!posts) return 0;
+  if (!statuses) return 0;
   unsigned source = source_lane(mode, operand, clamp);
   bool is_present = (members & existing_lanes()) >> source & 1;
   unsigned received = __shfl_sync(members, taint, is_present ? source : instrument::lane());
@@ -188,14 +189,14 @@ INLINED void synccheck_use(unsigned site, unsigned taint) {
            taint % instrument::warp_size(), 0, instrument::Site{site});
 }
 
-INLINED void synccheck_pass(Posts posts, unsigned taint, unsigned tainted) {
-  if (!posts) return;
-  volatile Post& own = posts[instrument::thread_in_block()];
+INLINED void synccheck_pass(Statuses statuses, unsigned taint, unsigned tainted) {
+  if (!statuses) return;
+  volatile ThreadStatus& own = statuses[instrument::thread_in_block()];
   own.taint = taint, own.tainted = tainted;
 }
 
-INLINED unsigned synccheck_take(Posts posts, unsigned bit) {
-  if (!posts) return 0;
-  volatile Post& own = posts[instrument::thread_in_block()];
+INLINED unsigned synccheck_take(Statuses statuses, unsigned bit) {
+  if (!statuses) return 0;
+  volatile ThreadStatus& own = statuses[instrument::thread_in_block()];
   return own.tainted >> bit & 1 ? own.taint : 0;
 }

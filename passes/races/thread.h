@@ -51,7 +51,7 @@ struct Detail {
   INSTRUMENT_DEVICE bool compares() const { return bits >> 16 & 1; }
   INSTRUMENT_DEVICE bool is_non_coherent() const { return bits & kNonCoherent; }
   INSTRUMENT_DEVICE bool is_cluster_barrier() const { return bits >> 19 & 1; }
-  INSTRUMENT_DEVICE Reach scope() const {
+  INSTRUMENT_DEVICE SyncScope scope() const {
     return !is_narrow() ? kDevice : bits >> 17 & 1 ? kCluster : kBlock;
   }
 
@@ -62,7 +62,7 @@ struct Detail {
 };
 
 // Accesses that come before these times are ordered before a release.
-struct Cover {
+struct Frontier {
   unsigned thread, warp, block;
 };
 
@@ -92,13 +92,13 @@ struct Thread {
   unsigned block_floor, warp_floor;
   LaneGroup latest_group, older_groups;  // from synchronising parts of the warp
   const void *observed, *published;      // the flags that it last read and released through
-  Cover fences[kDevice + 1];             // the latest of each reach, or a wider one
+  Frontier fences[kDevice + 1];          // the latest of each scope, or a wider one
   bool has_unlocked;                     // with its latest write to a flag
-  bool has_knowledge, has_news_for_warp, has_news_for_block;
+  bool has_clocks, has_news_for_warp, has_news_for_block;
   const void* awaited;  // the flag that `before_lock` was taken for
   Lock lock;
-  Clocks before_lock;
-  Knowledge knowledge;  // set once `has_knowledge`
+  VectorClock before_lock;
+  ThreadClocks clocks;  // set once `has_clocks`
 
   INSTRUMENT_DEVICE const Plan& plan() const { return launch.plan(); }
   INSTRUMENT_DEVICE unsigned parts() const { return 3 + plan().has_clusters; }
@@ -111,6 +111,6 @@ struct Thread {
     if (__builtin_expect(time <= latest, false)) report_gap(launch, Gap::time);
   }
 };
-static_assert(sizeof(Thread) <= 400 + sizeof(Clocks), "racecheck.py makes room for it");
+static_assert(sizeof(Thread) <= 400 + sizeof(VectorClock), "racecheck.py makes room for it");
 
 }  // namespace races

@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "outcome.h"
+#include "trailer.h"
 
 namespace trace {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 class Tracer final : public instrument::Observer {
  public:
   void bind(instrument::Module& module) override {
-    if (!writer_) writer_.emplace(events_, most_bytes(), count_written, module.tenant());
+    if (!writer_) writer_.emplace(events_, most_bytes(), count_written, module.session());
   }
 
   void after(const instrument::Event& event) override {
@@ -38,7 +38,7 @@ class Tracer final : public instrument::Observer {
     }
   }
 
-  void checkpoint(const instrument::Tenant*) override { end(false); }
+  void checkpoint(const instrument::Session*) override { end(false); }
   void salvage() override { end(true); }
   void finish() override { end(false); }
 
@@ -77,13 +77,13 @@ class Tracer final : public instrument::Observer {
     std::lock_guard lock(mutex_);
     if (!writer_) return;
     log_launch();
-    ending_.write(*writer_, dropped_, is_killed);
+    trailer_.write(*writer_, dropped_, is_killed);
   }
 
   std::mutex mutex_;  // a signal's thread may end the trace at any time
   Events events_;
   std::optional<Writer> writer_;
-  Ending ending_{events_};
+  Trailer trailer_{events_};
   std::array<uint64_t, kDeviceReasons> dropped_{};
   instrument::LatestArrays latest_;
   std::vector<instrument::Array> buffers_;

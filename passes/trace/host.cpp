@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "channel.h"
-#include "outcome.h"
+#include "trailer.h"
 
 namespace trace {
 namespace {
@@ -23,13 +23,13 @@ constexpr auto kLongestWaitToLaunch = 50ms;
 
 using instrument::current_context;
 
-// The trace of a process or a tenant. Its methods hold an `Outermost`, because the linker may give
+// The trace of a process or a session. Its methods hold an `Outermost`, because the linker may give
 // our code the program's instrumented copy of a template.
 class Tracer {
  public:
-  explicit Tracer(const instrument::Tenant* tenant = nullptr) : tenant_(tenant) {}
+  explicit Tracer(const instrument::Session* session = nullptr) : session_(session) {}
 
-  // For a tenant, whose modules all close together.
+  // For a session, whose modules all close together.
   ~Tracer() {
     end(false);
     if (server_.joinable()) server_.join();
@@ -106,7 +106,7 @@ class Tracer {
     channel->drain_all(writer_);
     if (failure) {
       channel->salvage(writer_);
-      ending_.note_incomplete(std::string("a kernel failed: ") + cudaGetErrorString(failure));
+      trailer_.note_incomplete(std::string("a kernel failed: ") + cudaGetErrorString(failure));
     }
     writer_.drop(std::exchange(dropped[kWhenClosed], 0));
     for (unsigned reason = 0; reason < kDeviceReasons; ++reason)
@@ -151,7 +151,7 @@ class Tracer {
 
   void write_everything(bool is_killed) {
     for (Channel* channel : channels_) channel->drain_all(writer_);
-    ending_.write(writer_, dropped_, is_killed);
+    trailer_.write(writer_, dropped_, is_killed);
   }
 
   void start() {
@@ -177,7 +177,7 @@ class Tracer {
     }
   }
 
-  const instrument::Tenant* const tenant_;
+  const instrument::Session* const session_;
   Events events_;
   instrument::LatestArrays arrays_;
   std::thread server_;
@@ -188,10 +188,10 @@ class Tracer {
   std::map<int, Device> devices_;
 
   std::mutex mutex_;  // for all that follows
-  Writer writer_{events_, most_bytes(), count_written, tenant_};
+  Writer writer_{events_, most_bytes(), count_written, session_};
   std::vector<Channel*> channels_;
   std::array<uint64_t, kDeviceReasons> dropped_{};
-  Ending ending_{events_};
+  Trailer trailer_{events_};
   bool has_ended_ = false;
 };
 
@@ -203,7 +203,7 @@ class Dispatcher final : public instrument::Observer {
     pthread_atfork(nullptr, nullptr, [] {
       instrument::Outermost inside;
       std::exchange(tracer_, new Tracer)->abandon();
-      for (auto [tenant, each] : *std::exchange(by_tenant_, new ByTenant)) each->abandon();
+      for (auto [session, each] : *std::exchange(by_session_, new BySession)) each->abandon();
       is_child_ = true;
     });
   }
@@ -216,7 +216,7 @@ class Dispatcher final : public instrument::Observer {
 
   void bind(instrument::Module& module) override { tracer_for(&module).bind(module); }
   void unbind(instrument::Module& module) override {
-    if (auto own = by_tenant_->extract(module.tenant())) delete own.mapped();
+    if (auto own = by_session_->extract(module.session())) delete own.mapped();
   }
   Verdict before(Event& event) override {
     if (event.kind == Kind::launch) tracer_for(event.module).before_launch(event);
@@ -229,15 +229,15 @@ class Dispatcher final : public instrument::Observer {
   void failed(const Event& event) override { tracer_for(event.module).after_launch(); }
   void collect(bool is_reset) override {
     tracer().collect(is_reset);
-    for (auto [tenant, each] : *by_tenant_) each->collect(is_reset);
+    for (auto [session, each] : *by_session_) each->collect(is_reset);
   }
-  void checkpoint(const instrument::Tenant* tenant) override {
-    if (!tenant) tracer().checkpoint();
-    if (by_tenant_->count(tenant)) by_tenant_->at(tenant)->checkpoint();
+  void checkpoint(const instrument::Session* session) override {
+    if (!session) tracer().checkpoint();
+    if (by_session_->count(session)) by_session_->at(session)->checkpoint();
   }
   void salvage() override {
-    if (by_tenant_->empty()) tracer().end(true);
-    for (auto [tenant, each] : *by_tenant_) each->end(true);
+    if (by_session_->empty()) tracer().end(true);
+    for (auto [session, each] : *by_session_) each->end(true);
   }
   void finish() override {
     if (!is_child_ || tracer().has_started()) tracer().end(false);
@@ -245,13 +245,14 @@ class Dispatcher final : public instrument::Observer {
 
  private:
   static Tracer& tracer_for(const instrument::Module* module) {
-    if (!module || !module->tenant()) return tracer();
-    Tracer*& own = (*by_tenant_)[module->tenant()];
-    return *(own ? own : own = new Tracer(module->tenant()));
+    if (!module || !module->session()) return tracer();
+    Tracer*& own = (*by_session_)[module->session()];
+    return *(own ? own : own = new Tracer(module->session()));
   }
 
-  using ByTenant = std::map<const instrument::Tenant*, Tracer*>;  // Python makes one call at a time
-  static inline ByTenant* by_tenant_ = new ByTenant;
+  using BySession =
+      std::map<const instrument::Session*, Tracer*>;  // Python makes one call at a time
+  static inline BySession* by_session_ = new BySession;
   static inline Tracer* tracer_ = nullptr;
   static inline bool is_child_ = false;
 };

@@ -41,8 +41,8 @@ class Writer {
   using OnWritten = void (*)(const Shape& shape, uint64_t accesses);
 
   Writer(Events& events, uint64_t most_bytes, OnWritten on_written,
-         const instrument::Tenant* tenant)
-      : events_(events), tenant_(tenant), room_(most_bytes), on_written_(on_written) {}
+         const instrument::Session* session)
+      : events_(events), session_(session), room_(most_bytes), on_written_(on_written) {}
 
   void add(const Record& record, Rows rows, const uint64_t* lists) {
     add(record, rows, lists, record.warp);
@@ -152,7 +152,7 @@ class Writer {
   }
 
   void open_file() {
-    path_ = instrument::results_file("trace", tenant_);
+    path_ = instrument::results_file("trace", session_);
     if (path_.empty()) return fail("there is no results folder");
     file_.adopt(open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0644), path_);
     if (!file_.is_open()) return fail(strerror(errno));
@@ -178,7 +178,7 @@ class Writer {
   }
 
   Events& events_;
-  const instrument::Tenant* tenant_;
+  const instrument::Session* session_;
   uint64_t room_;
   OnWritten on_written_;
   std::vector<Shape> shapes_;

@@ -47,7 +47,7 @@ void inherit_attributes(const void* original, const void* substitute, size_t sha
   std::lock_guard lock(attributes().mutex);
   Attributes::Inherited& last = attributes().inherited[{context, substitute}];
   // Code that we do not see may have raised the limit; and Python's kernels reuse addresses.
-  bool may_be_stale = shared_bytes > last.shared_bytes || (shared_bytes && current_tenant());
+  bool may_be_stale = shared_bytes > last.shared_bytes || (shared_bytes && current_session());
   if (last.version == attributes().version && !may_be_stale) return;
   Found wanted{}, present{};
   if (cudaFuncGetAttributes(&wanted, original) || cudaFuncGetAttributes(&present, substitute))

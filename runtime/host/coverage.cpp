@@ -17,9 +17,9 @@ std::atomic<bool> has_called_cuda{false}, has_used_cuda{false};
 thread_local std::string reason_of_tool;
 thread_local bool is_in_library = false;
 
-Coverage& coverage_of(Tenant* tenant) {
+Coverage& coverage_of(Session* session) {
   static Coverage* of_process = new Coverage;
-  return tenant ? tenant->coverage : *of_process;
+  return session ? session->coverage : *of_process;
 }
 
 bool is_listed(const Json& list, const std::string& text) {
@@ -38,14 +38,14 @@ std::set<std::string> programs_tools(bool only_checkers) {
   std::set<std::string> names;
   for (const LoadedModule* module : modules())
     for (const std::string& name : tools_of(*module, only_checkers))
-      if (!module->tenant()) names.insert(name);
+      if (!module->session()) names.insert(name);
   return names;
 }
 
 // A tool that some sources have cannot vouch for the kernels of the others. The REPL's inputs
 // differ on purpose, and it notes their gaps itself.
 std::string missing_tool(const LoadedModule* module) {
-  if (!module || module->tenant() || module->table["is_hooks_file"].number) return "";
+  if (!module || module->session() || module->table["is_hooks_file"].number) return "";
   const std::string& source = module->table["source"].text;
   std::set<std::string> lacking = programs_tools(false);
   for (const std::string& name : tools_of(*module)) lacking.erase(name);
@@ -70,11 +70,11 @@ Row row_for(const LoadedModule& module, const std::string& symbol) {
   for (const Json& gap : facts["gaps"].items) row.gaps.push_back(gap.text);
   for (const std::string& tool : tools_of(module)) {
     if (is_listed(facts["left_out_by"], tool))
-      row.excuse = "the filters of " + tool + " leave it out";
+      row.exemption = "the filters of " + tool + " leave it out";
     else
       row.seen_by.push_back(tool);
   }
-  if (tools_of(module).empty()) row.excuse = "it was built with no tool";
+  if (tools_of(module).empty()) row.exemption = "it was built with no tool";
   return row;
 }
 
@@ -82,9 +82,9 @@ Row row_without_tools(const std::string& name) {
   Row row;
   row.is_library = is_in_library;
   if (is_in_library)
-    row.excuse = kInLibrary;
+    row.exemption = kInLibrary;
   else if (programs_tools(false).empty())
-    row.excuse = "it was built with no tool";
+    row.exemption = "it was built with no tool";
   else
     row.gaps = {"another compiler built " + name + ", so no tool sees it"};
   return row;
@@ -106,16 +106,16 @@ std::vector<std::string> add_launch(Row& row, const std::string& reason) {
   std::vector<std::string> reasons = row.gaps;
   if (!reason.empty()) reasons.insert(reasons.begin(), reason);
   ++row.launches;
-  row.checked += reasons.empty() && row.excuse.empty();
-  if (row.reason.empty()) row.reason = reasons.empty() ? row.excuse : reasons[0];
+  row.checked += reasons.empty() && row.exemption.empty();
+  if (row.reason.empty()) row.reason = reasons.empty() ? row.exemption : reasons[0];
   return reasons;
 }
 
 template <class Count>
 void update(const void* function, Count count) {
   const Kernel* kernel = find_kernel(function);
-  AsTenant owner(kernel ? kernel->module->own_tenant : current_tenant());
-  Coverage& coverage = coverage_of(current_tenant());
+  SessionScope owner(kernel ? kernel->module->own_session : current_session());
+  Coverage& coverage = coverage_of(current_session());
   std::unique_lock lock(coverage.mutex);
   std::vector<std::string> reasons = count(row_of(coverage, function, kernel));
   lock.unlock();
@@ -124,7 +124,7 @@ void update(const void* function, Count count) {
 
 template <class Make>
 void count_by_name(const std::string& name, Make make) {
-  Coverage& coverage = coverage_of(current_tenant());
+  Coverage& coverage = coverage_of(current_session());
   std::unique_lock lock(coverage.mutex);
   Row*& row = coverage.by_name[name];
   if (!row) row = &coverage.rows.emplace_back(make());
@@ -135,7 +135,7 @@ void count_by_name(const std::string& name, Make make) {
 
 Row library_row(const std::string& name) {
   Row row;
-  row.kernel = name, row.excuse = row.reason = kInLibrary, row.is_library = true;
+  row.kernel = name, row.exemption = row.reason = kInLibrary, row.is_library = true;
   return row;
 }
 
@@ -150,15 +150,15 @@ JsonObject line_of(const Row& row) {
       .add("seen_by", JsonArray::of(row.seen_by));
 }
 
-void store_coverage_of(Tenant* tenant) {
+void store_coverage_of(Session* session) {
   std::vector<Row> changed;
-  std::unique_lock lock(coverage_of(tenant).mutex);
-  for (Row& row : coverage_of(tenant).rows) {
+  std::unique_lock lock(coverage_of(session).mutex);
+  for (Row& row : coverage_of(session).rows) {
     if (row.launches) changed.push_back(row);
     row.launches = row.checked = 0;
   }
   lock.unlock();
-  for (const Row& row : changed) write_line(line_of(row), tenant);
+  for (const Row& row : changed) write_line(line_of(row), session);
 }
 
 }  // namespace
@@ -205,7 +205,7 @@ void note_launch(const LoadedModule& module, const char* symbol) {
 
 void store_coverage() {
   store_coverage_of(nullptr);
-  for (const auto& tenant : tenants()) store_coverage_of(tenant.get());
+  for (const auto& session : sessions()) store_coverage_of(session.get());
 }
 
 bool has_checkers() { return !programs_tools(true).empty(); }
@@ -244,9 +244,9 @@ void conclude_coverage() {
   }
 }
 
-bool is_idle(Tenant* tenant) {
-  std::lock_guard lock(coverage_of(tenant).mutex);
-  return coverage_of(tenant).rows.empty() && (tenant || !has_used_cuda);
+bool is_idle(Session* session) {
+  std::lock_guard lock(coverage_of(session).mutex);
+  return coverage_of(session).rows.empty() && (session || !has_used_cuda);
 }
 
 void forget_coverage() {

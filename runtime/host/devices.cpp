@@ -145,7 +145,7 @@ void bind(LoadedModule& module, Device& device) {
     start_service_thread();
   }
   bind_imports(module);
-  for (Observer* observer : observers(module.tenant())) observer->bind(module);
+  for (Observer* observer : observers(module.session())) observer->bind(module);
 }
 
 }  // namespace
@@ -168,7 +168,7 @@ void collect_all_devices() {
 
 void unbind(LoadedModule& module) {
   std::lock_guard lock(devices().mutex);
-  for (Observer* observer : observers(module.tenant())) observer->unbind(module);
+  for (Observer* observer : observers(module.session())) observer->unbind(module);
   for (auto& [number, device] : devices().by_number)
     if (auto binding = device.bindings.extract(&module)) free_counters(binding.mapped());
 }
@@ -200,7 +200,7 @@ void note_cuda_use() {
   // Registered after CUDA has started, so it runs before CUDA shuts down; and again after a
   // library is loaded, so that it runs before that library's device code is taken away.
   static std::atomic<size_t> covered{0};
-  size_t count = current_tenant() ? 1 : modules_loaded();  // a tenant's owner unloads it
+  size_t count = current_session() ? 1 : modules_loaded();  // a session's owner unloads it
   if (covered.exchange(count) == count) return;
   atexit([] {
     if (!devices().is_exiting) collect_all_devices();
@@ -214,7 +214,7 @@ void bind_modules() {
   std::lock_guard lock(devices().mutex);
   Device& device = current_device();
   if (size_t loaded = modules_loaded(); std::exchange(device.modules_seen, loaded) != loaded) {
-    AsTenant none(nullptr);  // what fails here may be shared by all
+    SessionScope none(nullptr);  // what fails here may be shared by all
     for (LoadedModule* module : modules())
       if (module->has_device_code && !device.bindings.count(module)) bind(*module, device);
   }
@@ -234,9 +234,9 @@ void collect_device(bool is_reset) {
   receive_messages();
   if (status) salvage_messages();
   succeeded(status, "a kernel failed");
-  const Tenant* only = is_reset ? nullptr : current_tenant();
+  const Session* only = is_reset ? nullptr : current_session();
   for (auto& [module, binding] : device.bindings)
-    if ((!status || is_cpu_device()) && (!only || only == module->tenant()))
+    if ((!status || is_cpu_device()) && (!only || only == module->session()))
       store_counters(*module, binding);
   for (Observer* observer : observers(only)) observer->collect(is_reset);
   if (!is_reset) return;
@@ -263,7 +263,7 @@ void collect_after_crash() {
 // Brings the results file up to date, for a process that goes on.
 extern "C" void __instrument_flush() {
   collect_all_devices();
-  for (Observer* observer : observers(current_tenant())) observer->checkpoint(current_tenant());
+  for (Observer* observer : observers(current_session())) observer->checkpoint(current_session());
   store_everything();
 }
 

@@ -7,7 +7,7 @@ namespace {
 
 thread_local const CallSite* current_call = nullptr;
 thread_local Forward next_function;
-thread_local Tenant* tenant_now = nullptr;
+thread_local Session* session_now = nullptr;
 
 // Replaced and never changed, since a library may bring a tool while other threads call CUDA.
 std::atomic<const std::vector<Observer*>*>& observer_list() {
@@ -37,15 +37,15 @@ extern "C" void __instrument_forward_to(void* function, int flags) {
 
 Forward forward() { return next_function; }
 
-const std::vector<Observer*>& observers(const Tenant* tenant) {
-  return tenant ? tenant->observers : *observer_list();
+const std::vector<Observer*>& observers(const Session* session) {
+  return session ? session->observers : *observer_list();
 }
 
 extern "C" const std::vector<Observer*>* __instrument_observers() { return &observers(); }
 
-Tenant* current_tenant() { return tenant_now; }
-AsTenant::AsTenant(Tenant* tenant) : outer_(std::exchange(tenant_now, tenant)) {}
-AsTenant::~AsTenant() { tenant_now = outer_; }
+Session* current_session() { return session_now; }
+SessionScope::SessionScope(Session* session) : outer_(std::exchange(session_now, session)) {}
+SessionScope::~SessionScope() { session_now = outer_; }
 
 unsigned current_site(Kind kind) {
   if (!current_call) return kNoSite;
@@ -81,7 +81,7 @@ Event Call::event_on(cudaStream_t stream, Kind kind, const Event& description) c
 cudaError_t dispatch(Event* first, Event* last, const std::function<cudaError_t()>& call) {
   using Verdict = Observer::Verdict;
   note_cuda_call(false);
-  const std::vector<Observer*>& all = observers(tenant_now);
+  const std::vector<Observer*>& all = observers(session_now);
   size_t told = 0;  // over all the events
   auto fail = [&](cudaError_t status) {
     for (size_t at = 0; at < told; ++at) all[at % all.size()]->failed(first[at / all.size()]);

@@ -20,7 +20,7 @@ struct Suppression {
 
 Findings& findings() {
   static Findings* of_process = new Findings;
-  return current_tenant() ? current_tenant()->findings : *of_process;
+  return current_session() ? current_session()->findings : *of_process;
 }
 
 [[noreturn]] void refuse_setting(const std::string& problem) {
@@ -151,7 +151,7 @@ void store_finding(const Finding& finding, const Location& where, size_t id) {
   fields.add("related", related).add("callers", callers);
   JsonObject line;
   line.add("finding", fields).add("id", id).add("is_shown", int(is_stderr_shown()));
-  write_line(line, current_tenant());
+  write_line(line, current_session());
 }
 
 void report_at(const Finding& finding, const Location& where) {
@@ -174,7 +174,7 @@ void report_at(const Finding& finding, const Location& where) {
   if (is_suppressed(finding, where)) {
     findings().suppressed.insert(key);
     return write_line(JsonObject().add("suppressed", std::to_string(std::hash<std::string>()(key))),
-                      current_tenant());
+                      current_session());
   }
   bool is_first_error = finding.severity == Severity::error && !findings().has_errors;
   findings().has_errors |= is_first_error;
@@ -195,12 +195,12 @@ std::string original_of(const char* symbol) {
   return symbol;
 }
 
-void store_repeats_of(Tenant* tenant) {
-  AsTenant inside(tenant);
+void store_repeats_of(Session* session) {
+  SessionScope inside(session);
   std::lock_guard lock(findings().mutex);
   for (auto& [key, each] : findings().folded) {
     if (std::exchange(each.stored_count, each.count) != each.count)
-      write_line(JsonObject().add("repeats", each.id).add("count", each.count), tenant);
+      write_line(JsonObject().add("repeats", each.id).add("count", each.count), session);
   }
 }
 
@@ -208,14 +208,14 @@ void store_repeats_of(Tenant* tenant) {
 
 void store_repeats() {
   store_repeats_of(nullptr);
-  for (const auto& tenant : tenants()) store_repeats_of(tenant.get());
+  for (const auto& session : sessions()) store_repeats_of(session.get());
 }
 
-void repeat_lasting_reasons(Tenant& tenant) {
-  AsTenant none(nullptr);
+void repeat_lasting_reasons(Session& session) {
+  SessionScope none(nullptr);
   std::lock_guard lock(findings().mutex);
   for (const std::string& reason : findings().reasons)
-    write_line(JsonObject().add("incomplete", reason), &tenant);
+    write_line(JsonObject().add("incomplete", reason), &session);
 }
 
 // From now on, what was reported before is reported again, and not only counted.
@@ -246,13 +246,13 @@ void forget_findings() { new (&findings()) Findings; }
 extern "C" void __instrument_device_failure(const char* kind, const char* message,
                                             const char* kernel, const char* file, int line) {
   receive_messages();
-  AsTenant launcher(latest_launcher());
+  SessionScope launcher(latest_launcher());
   Finding finding{"cpu", kind, message, Severity::error, file ? kNoSite : current_site(), {}, 1};
   Location where = locate(finding.site);
   if (file) where = {as_in_sites(file), line, ""};
   where.kernel = kernel ? demangle(original_of(kernel).c_str()) : "";
-  if (Tenant* tenant = current_tenant())
-    tenant->failure = (file ? where.file + ":" + std::to_string(line) + ": " : "") + message;
+  if (Session* session = current_session())
+    session->failure = (file ? where.file + ":" + std::to_string(line) + ": " : "") + message;
   report_at(finding, where);
   mark_incomplete(std::string("the CPU device could not go on (") + kind + ")");
 }
@@ -260,8 +260,8 @@ extern "C" void __instrument_device_failure(const char* kind, const char* messag
 }  // namespace runtime
 
 void report(const Finding& finding) {
-  Tenant* tenant = runtime::tenant_of(finding.site);
-  runtime::AsTenant inside(tenant ? tenant : runtime::current_tenant());
+  Session* session = runtime::session_of(finding.site);
+  runtime::SessionScope inside(session ? session : runtime::current_session());
   runtime::report_at(finding, locate(finding.site));
 }
 
@@ -269,7 +269,7 @@ void mark_incomplete(const std::string& reason) {
   std::lock_guard lock(runtime::findings().mutex);
   if (!runtime::findings().reasons.insert(reason).second) return;
   runtime::mark_incomplete_alone(reason);
-  runtime::write_line(JsonObject().add("incomplete", reason), runtime::current_tenant());
+  runtime::write_line(JsonObject().add("incomplete", reason), runtime::current_session());
 }
 
 }  // namespace instrument

@@ -26,9 +26,9 @@ constexpr timespec kPause = {0, 1000000};
 constexpr int kPausesToSave = 2000, kPausesToConclude = 10000;
 
 struct Journal : ResultsFile {
-  std::recursive_mutex mutex;  // for the tenants' files too
-  std::vector<std::shared_ptr<Tenant>> tenants;
-  bool is_guest = false;  // in Python, which closes its tenants itself
+  std::recursive_mutex mutex;  // for the sessions' files too
+  std::vector<std::shared_ptr<Session>> sessions;
+  bool is_guest = false;  // in Python, which closes its sessions itself
   bool is_default_folder = false;
   bool is_forked = false;  // a child writes a file only once it has something to say
   std::atomic<bool> has_service_thread{false}, is_saved{false};
@@ -73,7 +73,7 @@ void write_module(const LoadedModule& module) {
   JsonObject line;
   line.add("module", RawJson{{module.unit->table, module.unit->table_size}});
   line.add("device_base", module.device_base).add("host_base", module.unit->host_base);
-  write_line(line, module.own_tenant);
+  write_line(line, module.own_session);
 }
 
 // The file stays locked while the process lives, which tells others not to replace it.
@@ -117,9 +117,9 @@ void create_file_if_forked() {
   if (journal().is_forked && !journal().folder.empty()) create_file();
 }
 
-JsonObject last_line(int status, Tenant* tenant) {
+JsonObject last_line(int status, Session* session) {
   JsonObject line = JsonObject().add("end", status);
-  return is_idle(tenant) ? line.add("is_idle", true) : line;
+  return is_idle(session) ? line.add("is_idle", true) : line;
 }
 
 void save_after_signal(int signal) {
@@ -179,7 +179,7 @@ void after_fork_in_child() {
   bool is_guest = journal().is_guest;
   // The parent's lock stays, which shows `instrument run` that this process may yet launch.
   journal().file.close();
-  for (const auto& tenant : journal().tenants) close_file(tenant->results);
+  for (const auto& session : journal().sessions) close_file(session->results);
   new (&journal()) Journal;
   journal().folder = folder;
   journal().is_forked = true;
@@ -218,7 +218,7 @@ void open_journal(const LoadedModule& module) {
   });
   for (const Json& reason : module.table["incomplete"].items) mark_incomplete_alone(reason.text);
   std::lock_guard lock(journal().mutex);
-  if (journal().file.is_open() || module.tenant()) return write_module(module);
+  if (journal().file.is_open() || module.session()) return write_module(module);
   if (journal().has_given_up) return;
   std::string folder = choose_folder(module);
   if (folder.empty()) return;
@@ -227,45 +227,45 @@ void open_journal(const LoadedModule& module) {
   create_file();
 }
 
-bool open_tenant(std::shared_ptr<Tenant> tenant, const std::string& folder) {
+bool open_session(std::shared_ptr<Session> session, const std::string& folder) {
   std::unique_lock lock(journal().mutex);
   journal().is_guest = true;
-  tenant->results.folder = folder;
-  open_file(tenant->results);
-  if (!tenant->results.file.is_open()) return false;
-  journal().tenants.push_back(tenant);
+  session->results.folder = folder;
+  open_file(session->results);
+  if (!session->results.file.is_open()) return false;
+  journal().sessions.push_back(session);
   lock.unlock();
-  repeat_lasting_reasons(*tenant);
+  repeat_lasting_reasons(*session);
   return true;
 }
 
-void close_tenant(Tenant& tenant) {
-  JsonObject line = last_line(0, &tenant);
+void close_session(Session& session) {
+  JsonObject line = last_line(0, &session);
   std::lock_guard lock(journal().mutex);
-  append(tenant.results, line);
-  close_file(tenant.results);
-  auto& all = journal().tenants;
+  append(session.results, line);
+  close_file(session.results);
+  auto& all = journal().sessions;
   all.erase(
-      std::find_if(all.begin(), all.end(), [&](auto& each) { return each.get() == &tenant; }));
+      std::find_if(all.begin(), all.end(), [&](auto& each) { return each.get() == &session; }));
 }
 
-std::vector<std::shared_ptr<Tenant>> tenants() {
+std::vector<std::shared_ptr<Session>> sessions() {
   std::lock_guard lock(journal().mutex);
-  return journal().tenants;
+  return journal().sessions;
 }
 
-void write_line(const JsonObject& line, Tenant* tenant) {
+void write_line(const JsonObject& line, Session* session) {
   std::lock_guard lock(journal().mutex);
-  if (tenant) return append(tenant->results, line);
+  if (session) return append(session->results, line);
   create_file_if_forked();
   append(journal(), line);
-  for (const auto& each : journal().tenants) append(each->results, line);
+  for (const auto& each : journal().sessions) append(each->results, line);
 }
 
 void write_counters(const LoadedModule& module, const JsonArray& values, const JsonArray& indexed) {
   write_line(
       JsonObject().add("counters", module.index).add("values", values).add("indexed", indexed),
-      module.own_tenant);
+      module.own_session);
 }
 
 void store_everything() {
@@ -305,10 +305,10 @@ extern "C" int __instrument_before_exit(int status) {
 
 }  // namespace instrument::runtime
 
-std::string instrument::results_file(const std::string& extension, const Tenant* tenant) {
+std::string instrument::results_file(const std::string& extension, const Session* session) {
   runtime::Journal& journal = runtime::journal();
   std::lock_guard lock(journal.mutex);
   runtime::create_file_if_forked();
-  const runtime::ResultsFile& results = tenant ? tenant->results : journal;
+  const runtime::ResultsFile& results = session ? session->results : journal;
   return results.file.is_open() ? results.stem + extension : "";
 }

@@ -28,7 +28,7 @@ struct Registry {
   std::unordered_map<const void*, Kernel> kernels;
   std::atomic<LoadedModule*> hooks_file{nullptr};
   std::atomic<size_t> loaded{0};
-  std::atomic<bool> is_cpu{false}, has_tenants{false};
+  std::atomic<bool> is_cpu{false}, has_sessions{false};
   unsigned next_site = 0;
 };
 
@@ -42,8 +42,8 @@ const LoadedModule* module_of(unsigned site) {
   return after == all.begin() ? nullptr : after[-1];
 }
 
-char* new_stand_in(LoadedModule& module) {
-  return module.stand_ins.emplace_back(new char).get();  // only its address matters
+char* new_placeholder(LoadedModule& module) {
+  return module.placeholders.emplace_back(new char).get();  // only its address matters
 }
 
 }  // namespace
@@ -93,11 +93,11 @@ SiteRow find_site(unsigned site) {
   return {nullptr, nullptr};
 }
 
-Tenant* tenant_of(unsigned site) {
-  if (!registry().has_tenants) return nullptr;
+Session* session_of(unsigned site) {
+  if (!registry().has_sessions) return nullptr;
   std::shared_lock lock(registry().mutex);
   const LoadedModule* module = module_of(site);
-  return module && module->has_site(site) ? module->own_tenant : nullptr;
+  return module && module->has_site(site) ? module->own_session : nullptr;
 }
 
 std::optional<std::string_view> sender_of(detail::MessageHeader header) {
@@ -134,7 +134,7 @@ const void* LoadedModule::kernel(const std::string& name) const {
   return found == kernels.end() ? nullptr : found->second;
 }
 
-LoadedModule& register_unit(Unit& unit, Tenant* tenant) {
+LoadedModule& register_unit(Unit& unit, Session* session) {
   auto* module = new LoadedModule;
   std::optional<Json> table = Json::parse({unit.table, unit.table_size});
   if (!table) {
@@ -145,13 +145,13 @@ LoadedModule& register_unit(Unit& unit, Tenant* tenant) {
   for (const Json& tool : module->table["tools"].items)
     module->tool_names.push_back(tool["name"].text);
   module->unit = &unit;
-  module->own_tenant = tenant;
+  module->own_session = session;
   unit.module = module;
   {
     std::unique_lock lock(registry().mutex);
     if (registry().modules.empty()) registry().is_cpu = module->table["device"].text == "cpu";
-    if (tenant) registry().has_tenants = true;
-    module->index = tenant ? tenant->module_count++ : registry().modules.size();
+    if (session) registry().has_sessions = true;
+    module->index = session ? session->module_count++ : registry().modules.size();
     module->device_base = registry().next_site;
     unit.host_base = module->device_base + module->device_site_count();
     // One with no sites takes a number too, since a message finds its module by its site.
@@ -172,14 +172,14 @@ const void* register_kernel(LoadedModule& module, void** handle, const char* nam
       mark_incomplete(std::string("CUDA did not find the kernel ") + name);
     return module.kernels[name] = kernel;
   }
-  char* stub = new_stand_in(module);
+  char* stub = new_placeholder(module);
   __cudaRegisterFunction(handle, stub, const_cast<char*>(name), name, -1, 0, 0, 0, 0, 0);
   return module.kernels[name] = stub;
 }
 
 const void* register_variable(LoadedModule& module, void** handle, const char* name, size_t size) {
   if (module.library) return module.symbols[name] = nullptr;
-  char* shadow = new_stand_in(module);
+  char* shadow = new_placeholder(module);
   __cudaRegisterVar(handle, shadow, const_cast<char*>(name), name, 0, size, 0, 0);
   return module.symbols[name] = shadow;
 }

@@ -29,7 +29,7 @@ struct Inbox {
   std::recursive_mutex mutex;
   std::vector<Ring*> rings;
   std::string records;  // in hexadecimal
-  Tenant* records_tenant = nullptr;
+  Session* records_session = nullptr;
   std::vector<HostCounter::Storage*> host_counters;
 };
 
@@ -68,11 +68,11 @@ void take_messages(Ring& ring, bool skip_gaps) {
 void deliver(MessageHeader header, const uint64_t* payload) {
   unsigned type = header.type(), site = header.site();
   if (type >= detail::kFirstRecordType) return store_record(header.bits, payload);
-  AsTenant inside(tenant_of(site));
+  SessionScope inside(session_of(site));
   std::optional<std::string_view> tool = sender_of(header);
   if (!tool) return mark_incomplete("a message from the device was damaged");
   if (tool->empty() && type == detail::kFailedAssertionType) return report_failed_assertion(site);
-  for (Observer* observer : observers(current_tenant()))
+  for (Observer* observer : observers(current_session()))
     if (observer->owning_tool == *tool) observer->on_message({type, site, payload});
 }
 
@@ -98,24 +98,24 @@ void close_ring(Ring* ring) {
 void store_pending_records() {
   std::lock_guard lock(inbox().mutex);
   if (!inbox().records.empty())
-    write_line(JsonObject().add("records", inbox().records), inbox().records_tenant);
+    write_line(JsonObject().add("records", inbox().records), inbox().records_session);
   inbox().records.clear();
 }
 
 void store_host_counters() {
   using Storage = HostCounter::Storage;
   for (Storage* counter : inbox().host_counters) {
-    std::map<Tenant*, JsonArray> by_tenant;
+    std::map<Session*, JsonArray> by_session;
     for (unsigned page = 0; page < Storage::kPages; ++page) {
       for (unsigned slot = 0; counter->pages[page] && slot < Storage::kPage; ++slot) {
         uint64_t value = (*counter->pages[page])[slot].exchange(0);
         if (!value) continue;
         unsigned site = page * Storage::kPage + slot;
-        by_tenant[tenant_of(site)].add(JsonArray().add(site).add(value));
+        by_session[session_of(site)].add(JsonArray().add(site).add(value));
       }
     }
-    for (auto& [tenant, values] : by_tenant)
-      write_line(JsonObject().add("host_counter", counter->name).add("values", values), tenant);
+    for (auto& [session, values] : by_session)
+      write_line(JsonObject().add("host_counter", counter->name).add("values", values), session);
   }
 }
 
@@ -135,10 +135,10 @@ void receive_messages() {
 
 void store_record(uint64_t header, const uint64_t* payload) {
   std::lock_guard lock(runtime::inbox().mutex);
-  if (Tenant* tenant = runtime::tenant_of(unsigned(header));
-      tenant != runtime::inbox().records_tenant) {
+  if (Session* session = runtime::session_of(unsigned(header));
+      session != runtime::inbox().records_session) {
     runtime::store_pending_records();
-    runtime::inbox().records_tenant = tenant;
+    runtime::inbox().records_session = session;
   }
   std::string& records = runtime::inbox().records;
   for (int word = -1; word < int(detail::MessageHeader{header}.words()); ++word) {

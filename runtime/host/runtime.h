@@ -45,7 +45,7 @@ struct Coverage {
     const LoadedModule* module = nullptr;
     std::vector<std::string> seen_by;  // tools
     std::vector<std::string> gaps;     // each makes any launch incomplete
-    std::string excuse;                // why no launch is checked, and yet none is missed
+    std::string exemption;             // why no launch is checked, and yet none is missed
     std::string reason_in_graphs;
     std::string reason;  // of the first launch that was not checked
     bool is_library = false;
@@ -65,7 +65,7 @@ struct Frame {
 
 }  // namespace instrument::runtime
 
-struct instrument::Tenant {
+struct instrument::Session {
   runtime::ResultsFile results;
   runtime::Findings findings;
   runtime::Coverage coverage;
@@ -111,14 +111,14 @@ class LoadedModule final : public Module {
   const Json& data(const std::string& tool) const override { return table["data"][tool]; }
   unsigned first_device_site() const override { return device_base; }
   unsigned device_site_count() const override { return table["device_sites"].items.size(); }
-  const Tenant* tenant() const override { return own_tenant; }
+  const Session* session() const override { return own_session; }
   const std::vector<Variable>& variables() const override { return own_variables; }
   const void* kernel(const std::string& name) const override;
   void* address(const std::string& symbol) const override;
   void set(const std::string& name, const void* value, size_t size) override;
 
   const Unit* unit;
-  Tenant* own_tenant = nullptr;
+  Session* own_session = nullptr;
   Json table;
   unsigned index, device_base;  // the index counts the modules of its results file
   std::atomic<bool> has_device_code{false};
@@ -128,7 +128,7 @@ class LoadedModule final : public Module {
   cudaLibrary_t library = nullptr;
   std::map<std::string, const void*> symbols, kernels;
   std::vector<std::pair<const Module*, std::string>> imports;  // besides the hooks file's
-  std::vector<std::unique_ptr<char>> stand_ins;
+  std::vector<std::unique_ptr<char>> placeholders;
 };
 
 struct Kernel {
@@ -141,7 +141,7 @@ struct Kernel {
 std::vector<LoadedModule*> modules();
 // It rises with each module that is loaded.
 size_t modules_loaded();
-LoadedModule& register_unit(Unit& unit, Tenant* tenant);
+LoadedModule& register_unit(Unit& unit, Session* session);
 // These tell CUDA too, under a host address that is made up, unless the module is a library.
 const void* register_kernel(LoadedModule& module, void** handle, const char* name);
 const void* register_variable(LoadedModule& module, void** handle, const char* name, size_t size);
@@ -156,7 +156,7 @@ struct SiteRow {
   const Json* row;  // null if there is no such site
 };
 SiteRow find_site(unsigned site);
-Tenant* tenant_of(unsigned site);
+Session* session_of(unsigned site);
 // Returns the name of the tool that sent a message: "" for code of no tool, and nothing if the word
 // is not a header.
 std::optional<std::string_view> sender_of(detail::MessageHeader header);
@@ -175,7 +175,7 @@ void store_coverage();
 void conclude_coverage();
 bool has_checkers();
 // Whether it has launched nothing, nor given a tool anything else to look at.
-bool is_idle(Tenant* tenant);
+bool is_idle(Session* session);
 void forget_coverage();
 
 // unseen.cpp
@@ -221,16 +221,16 @@ void store_pending_records();
 void store_host_counters();
 
 // events.cpp
-const std::vector<Observer*>& observers(const Tenant* tenant = nullptr);
+const std::vector<Observer*>& observers(const Session* session = nullptr);
 // Whose launch or message this thread is dealing with; null in a program.
-Tenant* current_tenant();
-class AsTenant {
+Session* current_session();
+class SessionScope {
  public:
-  explicit AsTenant(Tenant* tenant);
-  ~AsTenant();
+  explicit SessionScope(Session* session);
+  ~SessionScope();
 
  private:
-  Tenant* outer_;
+  Session* outer_;
 };
 unsigned current_site(Kind kind = Kind::call);
 // The real function that the wrapper now running stands for. Take it before any other call.
@@ -252,7 +252,7 @@ cudaError_t dispatch(Event& event, const std::function<cudaError_t()>& call);
 
 // wrap_launches.cpp
 cudaError_t launch(Event& event, const std::function<cudaError_t()>& call);
-Tenant* latest_launcher();
+Session* latest_launcher();
 
 // job.cpp
 // Adds what identifies this process to the first line of a results file.
@@ -263,11 +263,11 @@ void remove_earlier_run(const std::string& folder);
 // journal.cpp
 void open_journal(const LoadedModule& module);
 // False if its file cannot be made.
-bool open_tenant(std::shared_ptr<Tenant> tenant, const std::string& folder);
-void close_tenant(Tenant& tenant);
-std::vector<std::shared_ptr<Tenant>> tenants();
-// Without a tenant, the line concerns the whole process, and goes to every file.
-void write_line(const JsonObject& line, Tenant* tenant = nullptr);
+bool open_session(std::shared_ptr<Session> session, const std::string& folder);
+void close_session(Session& session);
+std::vector<std::shared_ptr<Session>> sessions();
+// Without a session, the line concerns the whole process, and goes to every file.
+void write_line(const JsonObject& line, Session* session = nullptr);
 // `values` has a module's physical counters, and `indexed` a slot and its count for each in use.
 void write_counters(const LoadedModule& module, const JsonArray& values, const JsonArray& indexed);
 // Writes all that the host holds.
@@ -283,7 +283,7 @@ void report_failed_assertion(unsigned site);
 // For a reason that is not stored, since it may not hold once other processes' results are added.
 void mark_incomplete_alone(const std::string& reason);
 // A tool that could not set itself up stays so.
-void repeat_lasting_reasons(Tenant& tenant);
+void repeat_lasting_reasons(Session& session);
 void forget_findings();
 
 }  // namespace instrument::runtime

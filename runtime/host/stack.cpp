@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kForHooks = 1024;
 constexpr size_t kMostForLevels = 4096;  // each of a GPU's threads is given the whole limit
 
-struct Room {
+struct StackLimits {
   size_t modules_seen = 0, largest_frame = 0;
   size_t programs_limit = 0, our_limit = 0;
 };
@@ -23,25 +23,25 @@ void make_stack_room() {
   std::vector<const void*> kernels = recursive_kernels();
   if (kernels.empty()) return;
   static auto* mutex = new std::mutex;
-  static auto* rooms = new std::map<int, Room>;
+  static auto* by_context = new std::map<int, StackLimits>;
   KeepLastError kept;
   OutsideCapture outside;
   std::lock_guard lock(*mutex);
   size_t limit = 0;
   if (cudaDeviceGetLimit(&limit, cudaLimitStackSize)) return;
-  Room& room = (*rooms)[current_context()];
-  bool has_new_kernels = std::exchange(room.modules_seen, modules_loaded()) != modules_loaded();
-  if (!has_new_kernels && limit == room.our_limit) return;
-  if (limit != room.our_limit) room.programs_limit = limit;
+  StackLimits& limits = (*by_context)[current_context()];
+  bool has_new_kernels = std::exchange(limits.modules_seen, modules_loaded()) != modules_loaded();
+  if (!has_new_kernels && limit == limits.our_limit) return;
+  if (limit != limits.our_limit) limits.programs_limit = limit;
   for (const void* kernel : kernels) {
     cudaFuncAttributes found{};
     cudaFuncGetAttributes(&found, kernel);
-    room.largest_frame = std::max(room.largest_frame, found.localSizeBytes);
+    limits.largest_frame = std::max(limits.largest_frame, found.localSizeBytes);
   }
-  size_t for_levels = room.programs_limit + std::min(room.programs_limit, kMostForLevels);
-  size_t needed = room.largest_frame + for_levels + kForHooks;
+  size_t for_levels = limits.programs_limit + std::min(limits.programs_limit, kMostForLevels);
+  size_t needed = limits.largest_frame + for_levels + kForHooks;
   if (needed > limit) cudaDeviceSetLimit(cudaLimitStackSize, needed);
-  cudaDeviceGetLimit(&room.our_limit, cudaLimitStackSize);  // it may have been rounded
+  cudaDeviceGetLimit(&limits.our_limit, cudaLimitStackSize);  // it may have been rounded
 }
 
 }  // namespace instrument::runtime

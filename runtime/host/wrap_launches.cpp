@@ -5,8 +5,8 @@
 
 namespace instrument::runtime {
 
-static std::atomic<Tenant*> launcher{nullptr};
-Tenant* latest_launcher() { return launcher; }
+static std::atomic<Session*> launcher{nullptr};
+Session* latest_launcher() { return launcher; }
 
 const Kernel* name_kernel(Event& event) {
   const Kernel* kernel = find_kernel(event.function);
@@ -40,12 +40,12 @@ std::vector<void*> arguments_in(void** extra, const void* function) {
 }
 
 cudaError_t launch(Event& event, const std::function<cudaError_t()>& call) {
-  launcher.store(current_tenant(), std::memory_order_relaxed);
+  launcher.store(current_session(), std::memory_order_relaxed);
   const Kernel* kernel = name_kernel(event);
   const void* function = event.function;  // an observer may swap it
   bind_modules();
   bool is_captured = is_capturing(event.stream);
-  if (is_captured && function && !current_tenant()) note_node(event);
+  if (is_captured && function && !current_session()) note_node(event);
   if (kernel && kernel->is_recursive && !is_captured) make_stack_room();
   if (LoadedModule* hooks = hooks_file(); event.function && hooks && hooks->unit->on_launch) {
     if (Outermost once; once) hooks->unit->on_launch(event.kernel, event.grid, event.block);

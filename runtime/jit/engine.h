@@ -20,7 +20,7 @@ struct Kernel {
   size_t allowed_shared_bytes = 0;
 };
 
-struct Unit {
+struct LoadedUnit {
   struct FatbinWrapper {
     int magic, version;
     const void *image, *unused;
@@ -33,13 +33,13 @@ struct Unit {
   std::vector<Kernel> kernels;
 };
 
-struct OwnedTenant : Tenant {
+struct JitSession : Session {
   std::string file;
-  std::vector<std::unique_ptr<Unit>> units;
+  std::vector<std::unique_ptr<LoadedUnit>> units;
 };
 
-// Waits for a stream. If a kernel has failed, the tenant is marked and the CPU device starts
+// Waits for a stream. If a kernel has failed, the session is marked and the CPU device starts
 // afresh.
-cudaError_t finish(Tenant& tenant, cudaStream_t stream);
+cudaError_t finish(Session& session, cudaStream_t stream);
 
 }  // namespace instrument::jit

@@ -10,27 +10,29 @@ constexpr size_t kAlignment = 256;  // of cudaMalloc
 constexpr size_t kSpareBytes = 512;
 
 // instrument/jit/arguments.py packs these: a request, its arrays, and then the parameters.
-struct Request {
+struct LaunchRequest {
   dim3 grid, block;
   uint64_t shared_bytes;
   cudaStream_t stream;
   uint32_t is_cooperative, must_wait, array_count, parameter_bytes;
 };
 
-struct Passed {
+struct ArrayArgument {
   uint64_t start, size;
   uint32_t position;  // of its address among the parameters
   uint8_t is_on_host, is_written;
   uint8_t lead;  // how far a view starts past an aligned address of the array that it shows
   uint8_t unused;
 };
-static_assert(sizeof(Request) == 56 && sizeof(Passed) == 24);
+static_assert(sizeof(LaunchRequest) == 56 && sizeof(ArrayArgument) == 24);
 
 // Host arrays that overlap must overlap on the device too.
 class Copies {
  public:
-  Copies(const Passed* first, const Passed* last, cudaStream_t stream) : stream_(stream) {
-    std::copy_if(first, last, std::back_inserter(arrays_), [](Passed a) { return a.is_on_host; });
+  Copies(const ArrayArgument* first, const ArrayArgument* last, cudaStream_t stream)
+      : stream_(stream) {
+    std::copy_if(first, last, std::back_inserter(arrays_),
+                 [](ArrayArgument a) { return a.is_on_host; });
   }
   ~Copies() {
     for (const Region& region : regions_) cudaFree(region.allocation);
@@ -40,8 +42,9 @@ class Copies {
   void forget() { regions_.clear(); }
 
   cudaError_t to_device() {
-    std::sort(arrays_.begin(), arrays_.end(), [](Passed a, Passed b) { return a.start < b.start; });
-    for (const Passed& each : arrays_) {
+    std::sort(arrays_.begin(), arrays_.end(),
+              [](ArrayArgument a, ArrayArgument b) { return a.start < b.start; });
+    for (const ArrayArgument& each : arrays_) {
       if (regions_.empty() || each.start > regions_.back().end)
         regions_.push_back({each.start, each.start, each.lead, nullptr});
       regions_.back().end = std::max(regions_.back().end, each.start + each.size);
@@ -58,7 +61,7 @@ class Copies {
   }
 
   cudaError_t to_host() {
-    for (const Passed& each : arrays_) {
+    for (const ArrayArgument& each : arrays_) {
       if (!each.is_written || !each.size) continue;
       void* host = reinterpret_cast<void*>(each.start);
       if (cudaError_t status = cudaMemcpyAsync(host, on_device(each.start), each.size,
@@ -80,7 +83,7 @@ class Copies {
     void* allocation;
   };
   cudaStream_t stream_;
-  std::vector<Passed> arrays_;
+  std::vector<ArrayArgument> arrays_;
   std::vector<Region> regions_;
 };
 
@@ -98,7 +101,7 @@ cudaError_t allow_shared_memory(Kernel& kernel, size_t bytes) {
   return status;
 }
 
-cudaError_t start(Kernel& kernel, const Request& request, char* parameters,
+cudaError_t start(Kernel& kernel, const LaunchRequest& request, char* parameters,
                   const std::vector<Array>& arrays) {
   if (cudaError_t status = allow_shared_memory(kernel, request.shared_bytes)) return status;
   cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
@@ -119,17 +122,17 @@ cudaError_t start(Kernel& kernel, const Request& request, char* parameters,
 }  // namespace
 
 // The error is negated if it arose while the kernel ran.
-extern "C" int __instrument_jit_launch(Kernel* kernel, const Request* request) {
-  Tenant& tenant = *kernel->module->own_tenant;
-  runtime::AsTenant inside(&tenant);
-  tenant.failure.clear();
-  const Passed* first = reinterpret_cast<const Passed*>(request + 1);
-  const Passed* last = first + request->array_count;
+extern "C" int __instrument_jit_launch(Kernel* kernel, const LaunchRequest* request) {
+  Session& session = *kernel->module->own_session;
+  runtime::SessionScope inside(&session);
+  session.failure.clear();
+  const ArrayArgument* first = reinterpret_cast<const ArrayArgument*>(request + 1);
+  const ArrayArgument* last = first + request->array_count;
   std::string parameters(reinterpret_cast<const char*>(last), request->parameter_bytes);
   Copies copies(first, last, request->stream);
   cudaError_t status = copies.to_device();
   std::vector<Array> arrays;
-  for (const Passed* each = first; each != last && !status; ++each) {
+  for (const ArrayArgument* each = first; each != last && !status; ++each) {
     uint64_t address = each->is_on_host ? uint64_t(copies.on_device(each->start)) : each->start;
     char* place = parameters.data() + each->position;
     memcpy(place, &address, sizeof address);
@@ -139,7 +142,7 @@ extern "C" int __instrument_jit_launch(Kernel* kernel, const Request* request) {
   if (!status) status = start(*kernel, *request, parameters.data(), arrays);
   if (status) return cudaGetLastError(), status;
   if (copies.empty() && !request->must_wait && !is_cpu_device()) return cudaSuccess;
-  if ((status = finish(tenant, request->stream))) return copies.forget(), -status;
+  if ((status = finish(session, request->stream))) return copies.forget(), -status;
   return copies.empty() ? cudaSuccess : copies.to_host();
 }
 

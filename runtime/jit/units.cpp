@@ -1,4 +1,4 @@
-// Opens and closes tenants, and loads their units.
+// Opens and closes sessions, and loads their units.
 #include "engine.h"
 
 extern "C" {
@@ -32,7 +32,7 @@ void restart_cpu_device() {
   for (auto& [address, bytes] : values) memcpy(address, bytes.data(), bytes.size());
 }
 
-void add_kernel(Unit& unit, const Json& description) {
+void add_kernel(LoadedUnit& unit, const Json& description) {
   runtime::LoadedModule& module = *unit.registered.module;
   const char* name = description["symbol"].text.c_str();
   Kernel kernel{&module, runtime::register_kernel(module, unit.handle, name), {}};
@@ -44,11 +44,11 @@ void add_kernel(Unit& unit, const Json& description) {
 
 }  // namespace
 
-cudaError_t finish(Tenant& tenant, cudaStream_t stream) {
+cudaError_t finish(Session& session, cudaStream_t stream) {
   cudaError_t status = cudaStreamSynchronize(stream);
   receive_messages();
   if (!status) return status;
-  runtime::AsTenant inside(&tenant);
+  runtime::SessionScope inside(&session);
   mark_incomplete(std::string("a kernel failed: ") + cudaGetErrorString(status));
   if (is_cpu_device()) restart_cpu_device();
   cudaGetLastError();
@@ -60,35 +60,35 @@ extern "C" {
 size_t __instrument_jit_observer_count() { return runtime::observers().size(); }
 
 // Null if its results file cannot be made.
-OwnedTenant* __instrument_jit_open(const char* folder, const size_t* observers, size_t count) {
-  auto tenant = std::make_shared<OwnedTenant>();
+JitSession* __instrument_jit_open(const char* folder, const size_t* observers, size_t count) {
+  auto session = std::make_shared<JitSession>();
   for (size_t index = 0; index < count; ++index)
-    tenant->observers.push_back(runtime::observers().at(observers[index]));
-  if (!runtime::open_tenant(tenant, folder)) return nullptr;
-  tenant->file = results_file("jsonl", tenant.get());
-  return tenant.get();
+    session->observers.push_back(runtime::observers().at(observers[index]));
+  if (!runtime::open_session(session, folder)) return nullptr;
+  session->file = results_file("jsonl", session.get());
+  return session.get();
 }
 
-const char* __instrument_jit_file(OwnedTenant* tenant) { return tenant->file.c_str(); }
+const char* __instrument_jit_file(JitSession* session) { return session->file.c_str(); }
 
-const char* __instrument_jit_failure(OwnedTenant* tenant) { return tenant->failure.c_str(); }
+const char* __instrument_jit_failure(JitSession* session) { return session->failure.c_str(); }
 
 // `image` is a fatbin, or the CPU device's descriptor. It must outlive the unit. A GPU gets it as a
 // library, because CUDA keeps registered code for good, and runs it for later code at its address.
-cudaError_t __instrument_jit_load(OwnedTenant* tenant, const char* table, const char* interface,
-                                  const void* image, int is_gpu, Unit** loaded) {
-  runtime::AsTenant inside(tenant);
+cudaError_t __instrument_jit_load(JitSession* session, const char* table, const char* interface,
+                                  const void* image, int is_gpu, LoadedUnit** loaded) {
+  runtime::SessionScope inside(session);
   cudaLibrary_t library = nullptr;
   if (is_gpu) {
     OutsideCapture outside;
     if (cudaError_t status = cudaLibraryLoadData(&library, image, 0, 0, 0, 0, 0, 0))
       return cudaGetLastError(), status;
   }
-  Unit& unit = *tenant->units.emplace_back(new Unit{});
+  LoadedUnit& unit = *session->units.emplace_back(new LoadedUnit{});
   unit.table = table;
   unit.interface = Json::parse(interface).value();
   unit.registered = {0, nullptr, unit.table.data(), unit.table.size(), "", nullptr};
-  runtime::LoadedModule& module = runtime::register_unit(unit.registered, tenant);
+  runtime::LoadedModule& module = runtime::register_unit(unit.registered, session);
   module.library = library;
   unit.wrapper = {kWrapperMagic, 1, image, nullptr};
   if (!library) unit.handle = __cudaRegisterFatBinary(&unit.wrapper);
@@ -106,20 +106,20 @@ cudaError_t __instrument_jit_load(OwnedTenant* tenant, const char* table, const 
 }
 
 // In the order of the importer's table, and before its first launch.
-void __instrument_jit_import(Unit* importer, Unit* owner, const char* symbol) {
+void __instrument_jit_import(LoadedUnit* importer, LoadedUnit* owner, const char* symbol) {
   importer->registered.module->imports.emplace_back(owner->registered.module, symbol);
 }
 
-Kernel* __instrument_jit_kernel(Unit* unit, size_t index) { return &unit->kernels.at(index); }
+Kernel* __instrument_jit_kernel(LoadedUnit* unit, size_t index) { return &unit->kernels.at(index); }
 
-cudaError_t __instrument_jit_synchronize(OwnedTenant* tenant) {
+cudaError_t __instrument_jit_synchronize(JitSession* session) {
   cudaDeviceSynchronize();
-  return finish(*tenant, cudaStreamLegacy);
+  return finish(*session, cudaStreamLegacy);
 }
 
-cudaError_t __instrument_jit_copy(Unit* unit, const char* symbol, void* bytes, size_t size,
+cudaError_t __instrument_jit_copy(LoadedUnit* unit, const char* symbol, void* bytes, size_t size,
                                   int is_write) {
-  runtime::AsTenant inside(unit->registered.module->own_tenant);
+  runtime::SessionScope inside(unit->registered.module->own_session);
   void* address = unit->registered.module->address(symbol);
   cudaError_t status = !address   ? cudaErrorInvalidSymbol
                        : is_write ? cudaMemcpy(address, bytes, size, cudaMemcpyDefault)
@@ -129,32 +129,33 @@ cudaError_t __instrument_jit_copy(Unit* unit, const char* symbol, void* bytes, s
   return status ? status : later;
 }
 
-void __instrument_jit_mark_incomplete(OwnedTenant* tenant, const char* reason) {
-  runtime::AsTenant inside(tenant);
+void __instrument_jit_mark_incomplete(JitSession* session, const char* reason) {
+  runtime::SessionScope inside(session);
   mark_incomplete(reason);
 }
 
-void __instrument_jit_flush(OwnedTenant* tenant) {
-  runtime::AsTenant inside(tenant);
-  if (!tenant->units.empty()) bind_now();  // with no launch yet, tools must still leave their files
+void __instrument_jit_flush(JitSession* session) {
+  runtime::SessionScope inside(session);
+  if (!session->units.empty())
+    bind_now();  // with no launch yet, tools must still leave their files
   __instrument_flush();
 }
 
-void __instrument_jit_close(OwnedTenant* tenant) {
+void __instrument_jit_close(JitSession* session) {
   {
-    runtime::AsTenant inside(tenant);
+    runtime::SessionScope inside(session);
     __instrument_flush();
-    for (auto& unit : tenant->units) runtime::unbind(*unit->registered.module);
+    for (auto& unit : session->units) runtime::unbind(*unit->registered.module);
   }
   runtime::store_everything();
-  for (auto& unit : tenant->units) {
+  for (auto& unit : session->units) {
     if (unit->handle)
       __cudaUnregisterFatBinary(unit->handle);
     else if (cudaLibraryUnload(unit->registered.module->library))
       cudaGetLastError();
     runtime::unregister(unit->registered.module);
   }
-  runtime::close_tenant(*tenant);
+  runtime::close_session(*session);
 }
 
 }  // extern "C"

@@ -66,7 +66,7 @@ class Launches {
   void collect_at_end(bool is_dying) {
     for (size_t before = 0; !is_dying && !pending_.empty() && before != pending_.size();) {
       before = pending_.size();
-      wait_for_one(kPatienceAtExit);
+      wait_for_one(kTimeoutAtExit);
     }
     collect_finished();
     for (const Pending& each : std::exchange(pending_, {}))
@@ -76,7 +76,7 @@ class Launches {
 
  private:
   using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::milliseconds kPatience{500}, kPatienceAtExit{5000};
+  static constexpr std::chrono::milliseconds kTimeout{500}, kTimeoutAtExit{5000};
   static constexpr std::chrono::microseconds kPause{50};
 
   struct Place {
@@ -100,21 +100,21 @@ class Launches {
     return status;
   }
 
-  // Patience runs out only while none of our kernels runs: they may wait for the program itself.
-  void wait_for_one(Clock::duration patience) {
+  // Time runs out only while none of our kernels runs: they may wait for the program itself.
+  void wait_for_one(Clock::duration timeout) {
     size_t before = pending_.size();
-    for (auto limit = Clock::now() + patience; Clock::now() < limit;) {
+    for (auto limit = Clock::now() + timeout; Clock::now() < limit;) {
       collect_finished();
       if (pending_.size() < before) return;
       for (const Pending& each : pending_)
-        if (state_of(each) == kRunning) limit = Clock::now() + patience;
+        if (state_of(each) == kRunning) limit = Clock::now() + timeout;
       std::this_thread::sleep_for(kPause);
     }
   }
 
   void make_room() {
     collect_finished();
-    if (pending_.size() >= most_pending_) wait_for_one(kPatience);
+    if (pending_.size() >= most_pending_) wait_for_one(kTimeout);
     if (pending_.size() >= most_pending_) most_pending_ *= 2;
   }
 

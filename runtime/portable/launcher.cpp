@@ -33,7 +33,7 @@ struct State {
   std::recursive_mutex mutex;
   std::vector<instrument_module*> modules;
   std::vector<void (*)(int)> before_end;
-  std::shared_ptr<Tenant> guest;
+  std::shared_ptr<Session> guest;
   std::chrono::steady_clock::time_point next_store;
 };
 
@@ -150,7 +150,7 @@ bool deliver_messages(const instrument_module& module, const uint64_t* words) {
 
 void store(bool is_checkpoint) {
   std::lock_guard lock(state().mutex);
-  AsTenant inside(state().guest.get());
+  SessionScope inside(state().guest.get());
   for (instrument_module* module : state().modules) store_counters(*module);
   for (Observer* observer : observers()) observer->collect(false);
   if (is_checkpoint)
@@ -206,9 +206,9 @@ instrument_module* instrument_open_module(const char* table, size_t size, const 
 }
 
 instrument_module* instrument_open_guest(const char* table, size_t size, const char* results) {
-  auto guest = std::make_shared<Tenant>();
+  auto guest = std::make_shared<Session>();
   guest->observers = observers();
-  if (state().guest || !open_tenant(guest, results)) return nullptr;
+  if (state().guest || !open_session(guest, results)) return nullptr;
   state().guest = guest;
   instrument_module* module = open_module({table, size}, "");
   module->results = results_file("jsonl", guest.get());
@@ -221,7 +221,7 @@ const char* instrument_guest_file(const instrument_module* module) {
 
 void instrument_close_guest(instrument_module*) {
   store(true);
-  close_tenant(*state().guest);
+  close_session(*state().guest);
 }
 
 size_t instrument_state_prefix(const instrument_module* module) {
@@ -251,7 +251,7 @@ void instrument_collect(instrument_module* module, const instrument_launch* laun
                         const void* given) {
   const auto* words = static_cast<const uint64_t*>(given);
   std::lock_guard lock(state().mutex);
-  AsTenant inside(state().guest.get());
+  SessionScope inside(state().guest.get());
   note_launch(*module->unit.module, launch ? launch->kernel : nullptr);
   if (launch) announce(*module, *launch, words[buffer::kMessagesDropped]);
   bool is_intact = std::equal(words, words + buffer::kArgumentCount, module->header);
@@ -274,7 +274,7 @@ void instrument_collect(instrument_module* module, const instrument_launch* laun
 void instrument_flush() { store(true); }
 
 void instrument_mark_incomplete(const char* reason) {
-  AsTenant inside(state().guest.get());
+  SessionScope inside(state().guest.get());
   mark_incomplete(reason);
 }
 

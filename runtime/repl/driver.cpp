@@ -26,10 +26,10 @@ JsonObject join_tools(const std::string& library) {
   return {};
 }
 
-JsonObject find_device_variable(const std::string& stand_in) {
+JsonObject find_device_variable(const std::string& host_shadow) {
   OutsideCapture outside;
   void* address = nullptr;
-  cudaError_t status = cudaGetSymbolAddress(&address, dlsym(RTLD_DEFAULT, stand_in.c_str()));
+  cudaError_t status = cudaGetSymbolAddress(&address, dlsym(RTLD_DEFAULT, host_shadow.c_str()));
   return status ? error_reply(describe(status)) : JsonObject().add("address", uintptr_t(address));
 }
 
@@ -48,11 +48,13 @@ JsonObject run(const std::string& library, bool keeps_last_error) {
   if (!handle) return error_reply(dlerror());
   restore_kernel_attributes();
   if (!keeps_last_error) cudaGetLastError();  // it was shown after the step that made it
-  Ending ending = run_step(reinterpret_cast<void (*)()>(dlsym(handle, "__instrument_repl_run")));
+  Outcome outcome = run_step(reinterpret_cast<void (*)()>(dlsym(handle, "__instrument_repl_run")));
   fflush(nullptr);
   JsonObject reply = wait_for_device();
   __instrument_unfold_findings();
-  reply.add("cause", ending.cause).add("status", ending.status).add("is_exit", int(ending.is_exit));
+  reply.add("cause", outcome.cause)
+      .add("status", outcome.status)
+      .add("is_exit", int(outcome.is_exit));
   return reply.add("value", take_value()).add("launched", JsonArray::of(take_launched_libraries()));
 }
 

@@ -18,13 +18,13 @@ __attribute__((weak)) void __instrument_cpu_recover();
 namespace instrument::repl {
 
 // stopping.cpp
-struct Ending {
+struct Outcome {
   std::string cause;  // empty if the step ran to its end
   int status = 0;     // what a program would have exited with
   bool is_exit = false;
 };
 // Runs the code of a library that was just loaded, and comes back however that code stops.
-Ending run_step(void (*entry)());
+Outcome run_step(void (*entry)());
 [[noreturn]] void stop_step(const std::string& cause, int status);
 // For a place within a CUDA call where no lock is held.
 void stop_if_interrupted();

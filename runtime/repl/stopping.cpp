@@ -27,7 +27,7 @@ struct sigaction earlier_actions[NSIG];
 pthread_t main_thread = pthread_self();
 sigjmp_buf way_out;
 volatile sig_atomic_t is_running, is_interrupted, stopping_signal;
-Ending ending;
+Outcome outcome;
 
 bool is_in_step() { return is_running && pthread_equal(pthread_self(), main_thread); }
 
@@ -79,7 +79,7 @@ int note_code_around(dl_phdr_info* file, size_t, void* address) {
   return 0;
 }
 
-Ending describe_exception(const char* what) {
+Outcome describe_exception(const char* what) {
   const char* symbol = abi::__cxa_current_exception_type()->name();
   std::string cause = "threw " + demangle_or(symbol, symbol);
   return {what ? cause + ": " + what : cause, kSignalled + SIGABRT};
@@ -87,19 +87,19 @@ Ending describe_exception(const char* what) {
 
 }  // namespace
 
-Ending run_step(void (*entry)()) {
+Outcome run_step(void (*entry)()) {
   if (code_of_steps.empty()) catch_signals();
   dl_iterate_phdr(note_code_around, reinterpret_cast<void*>(entry));
-  ending = {};
+  outcome = {};
   is_interrupted = stopping_signal = 0;
   if (!sigsetjmp(way_out, true)) {
     try {
       is_running = true;
       entry();
     } catch (const std::exception& error) {
-      ending = describe_exception(error.what());
+      outcome = describe_exception(error.what());
     } catch (...) {
-      ending = describe_exception(nullptr);
+      outcome = describe_exception(nullptr);
     }
   }
   is_running = false;
@@ -109,13 +109,13 @@ Ending run_step(void (*entry)()) {
     std::string crash = std::string("crashed on the host: ") + strsignal(signal);
     return {signal == SIGINT ? "was interrupted" : crash, kSignalled + signal};
   }
-  return ending;
+  return outcome;
 }
 
 void stop_step(const std::string& cause, int status) {
-  ending.cause = cause, ending.status = status;
+  outcome.cause = cause, outcome.status = status;
   if (is_in_step()) siglongjmp(way_out, 1);
-  ending.is_exit ? exit(status) : abort();
+  outcome.is_exit ? exit(status) : abort();
 }
 
 void stop_if_interrupted() {
@@ -130,7 +130,7 @@ extern "C" void __instrument_repl_poll() {
 extern "C" {
 
 void __wrap_exit(int status) {
-  ending.is_exit = true;
+  outcome.is_exit = true;
   stop_step("called exit(" + std::to_string(status) + ")", status & 255);
 }
 

@@ -28,7 +28,7 @@ struct Site {
 };
 
 // Modules that were compiled at run time, and have tools and results of their own.
-struct Tenant;
+struct Session;
 
 struct Location {
   std::string file;
@@ -55,7 +55,7 @@ void report(const Finding& finding);
 void mark_incomplete(const std::string& reason);
 // The path for a file of the tool's own among this process's results, which go together when a
 // later run replaces them. It changes in a forked child, and is empty if results cannot be kept.
-std::string results_file(const std::string& extension, const Tenant* tenant = nullptr);
+std::string results_file(const std::string& extension, const Session* session = nullptr);
 
 // The instrumented code of one source file. Its variables and kernels are found by their symbols.
 class Module {
@@ -69,7 +69,7 @@ class Module {
   virtual unsigned first_device_site() const = 0;
   virtual unsigned device_site_count() const = 0;
   bool has_site(unsigned site) const { return site - first_device_site() < device_site_count(); }
-  virtual const Tenant* tenant() const = 0;                    // null in a program
+  virtual const Session* session() const = 0;                  // null in a program
   virtual const std::vector<Variable>& variables() const = 0;  // the program's own
   virtual const void* kernel(const std::string& name) const = 0;
   // A variable's address on the current device. If CUDA has none: null, and the run is incomplete.
@@ -190,7 +190,7 @@ class Observer {
   // The current context is idle, and results are wanted: it ends, or the program ends or asks.
   virtual void collect(bool /*is_reset*/) {}
   // It follows `collect` when results are about to be read, though more launches may come.
-  virtual void checkpoint(const Tenant*) {}
+  virtual void checkpoint(const Session*) {}
   // The program ends normally, and its static objects are gone.
   virtual void finish() {}
   // A signal is ending the program, and kernels may still be running. It is called from the

@@ -107,78 +107,79 @@ INSTRUMENT_DEVICE bool is_padding(uint64_t byte, uint64_t row, uint64_t width) {
   return false;
 }
 
-INSTRUMENT_DEVICE void inspect(const Cell& cell, uint64_t row, const Task& task) {
-  unsigned long long* lowest = initcheck_state.inspections + task.inspection;
+INSTRUMENT_DEVICE void inspect(const Cell& cell, uint64_t row, const ShadowUpdate& update) {
+  unsigned long long* lowest = initcheck_state.inspections + update.inspection;
   for (Bytes blank = cell.unwritten(); blank; blank &= blank - 1) {
     uint64_t byte = cell.address + __ffs(blank) - 1;
     if (~byte <= load_volatile(lowest)) return;
-    if (!is_padding(byte, row, task.width)) atomicMax(lowest, ~byte);
+    if (!is_padding(byte, row, update.width)) atomicMax(lowest, ~byte);
   }
 }
 
 }  // namespace initcheck
 
-extern "C" __global__ void initcheck_upkeep(initcheck::Task task) {
+extern "C" __global__ void initcheck_upkeep(initcheck::ShadowUpdate update) {
   using namespace initcheck;
-  if (task.operation == Task::announce) {
-    if (uint64_t found = atomicExch(initcheck_state.inspections + task.inspection, 0))
-      instrument::send(kCopyMessage, {0}, UnwrittenCopy{~found, task.owner, task.site});
+  if (update.operation == ShadowUpdate::announce) {
+    if (uint64_t found = atomicExch(initcheck_state.inspections + update.inspection, 0))
+      instrument::send(kCopyMessage, {0}, UnwrittenCopy{~found, update.owner, update.site});
     return;
   }
-  uint64_t in_row = task.cells_in_row(), total = in_row * task.rows * task.slices;
+  uint64_t in_row = update.cells_in_row(), total = in_row * update.rows * update.slices;
 #pragma nounroll
   for (uint64_t index = blockIdx.x * blockDim.x + threadIdx.x; index < total;
        index += gridDim.x * blockDim.x) {
     uint64_t column = index, row = 0, slice = 0;
     if (index >= in_row) {
       row = index / in_row, column = index - row * in_row;
-      slice = row / task.rows, row -= slice * task.rows;
+      slice = row / update.rows, row -= slice * update.rows;
     }
-    uint64_t start = task.address + slice * task.slice_pitch + row * task.pitch;
-    uint64_t end = start + task.width;
-    bool is_last_edge = task.is_of_edges() && column;
+    uint64_t start = update.address + slice * update.slice_pitch + row * update.pitch;
+    uint64_t end = start + update.width;
+    bool is_last_edge = update.is_of_edges() && column;
     uint64_t address =
         (is_last_edge ? end - 1 : start + column * kCellBytes) & -uint64_t(kCellBytes);
     if (address >= end) continue;
     Cell cell{address, overlap(address, start, end), find_page(address)};
     if (!cell.page) continue;
-    switch (task.operation) {
-      case Task::poison:
+    switch (update.operation) {
+      case ShadowUpdate::poison:
         cell.poison();
         [[fallthrough]];
-      case Task::unmark:
+      case ShadowUpdate::unmark:
         *cell.marks() = 0;
         [[fallthrough]];
-      case Task::release:
-        cell.owner() = task.owner;
+      case ShadowUpdate::release:
+        cell.owner() = update.owner;
         break;
-      case Task::adopt:
-        cell.owner() = task.owner;
+      case ShadowUpdate::adopt:
+        cell.owner() = update.owner;
         atomicOr(cell.marks(), whole_words(cell.bytes));
         break;
-      case Task::settle_edges:
+      case ShadowUpdate::settle_edges:
         cell.settle_edges();
         break;
-      case Task::mark_edges:
+      case ShadowUpdate::mark_edges:
         cell.settle_edges();
         atomicOr(cell.marks(), cell.bytes & ~cell.inner());
         break;
-      case Task::mark_unpoisoned:
+      case ShadowUpdate::mark_unpoisoned:
         cell.set_written(cell.bytes & ~cell.poisoned());
         break;
-      case Task::unmark_unpoisoned:  // a word that is wholly marked, and not poison, needs no marks
+      case ShadowUpdate::unmark_unpoisoned:  // a word that is wholly marked, and not poison, needs
+                                             // no marks
         atomicAnd(cell.marks(), ~(cell.inner() & ~cell.poisoned() & ~whole_words(~*cell.marks())));
         break;
-      case Task::write:
+      case ShadowUpdate::write:
         cell.set_written(cell.bytes);
         break;
-      case Task::inspect:
-        inspect(cell, start, task);
+      case ShadowUpdate::inspect:
+        inspect(cell, start, update);
         break;
-      case Task::announce:
+      case ShadowUpdate::announce:
         break;
-      case Task::carry:
-        cell.carry(task.source + slice * task.source_slice_pitch + row * task.source_pitch +
+      case ShadowUpdate::carry:
+        cell.carry(update.source + slice * update.source_slice_pitch + row * update.source_pitch +
                    address - start);
     }
   }

@@ -33,9 +33,9 @@ uint64_t most_bytes() {
 }
 
 // It may be written again, when a process goes on after its results were read.
-class Ending {
+class Trailer {
  public:
-  explicit Ending(Events& events) : events_(events) {}
+  explicit Trailer(Events& events) : events_(events) {}
 
   void write(Writer& writer, const std::array<uint64_t, kDeviceReasons>& dropped, bool is_killed) {
     writer.flush();

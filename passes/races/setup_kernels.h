@@ -8,7 +8,7 @@ namespace races {
 using instrument::nanoseconds;
 
 // The open shadow that a request was given.
-INSTRUMENT_DEVICE Launch find_request(Request request) {
+INSTRUMENT_DEVICE Launch find_request(ShadowRequest request) {
   unsigned left = load_fresh(&state().open) & request.shadows;
   __threadfence();
   while (left && load_fresh(state().serials + __ffs(left) - 1) != request.serial) left &= left - 1;
@@ -16,13 +16,13 @@ INSTRUMENT_DEVICE Launch find_request(Request request) {
 }
 
 // This and the next are for the holder of the state's lock.
-INSTRUMENT_DEVICE bool was_opened_ahead(Request request, unsigned kernel) {
-  if (request.timing != Request::kCaptured) return false;
+INSTRUMENT_DEVICE bool was_opened_ahead(ShadowRequest request, unsigned kernel) {
+  if (request.timing != ShadowRequest::kCaptured) return false;
   unsigned found = find_claim(load_fresh(&state().open), unclaimed(kernel));
-  return found != kShadows && load_fresh(state().timings + found) == Request::kAhead;
+  return found != kShadows && load_fresh(state().timings + found) == ShadowRequest::kAhead;
 }
 
-INSTRUMENT_DEVICE Launch try_to_take(Request request, const Plan& wanted) {
+INSTRUMENT_DEVICE Launch try_to_take(ShadowRequest request, const Plan& wanted) {
   State& all = state();
   unsigned open = load_fresh(&all.open);
   if (open && (find_claim(open, unclaimed(wanted.kernel)) != kShadows ||
@@ -48,7 +48,7 @@ INSTRUMENT_DEVICE Launch try_to_take(Request request, const Plan& wanted) {
 }
 
 // It waits only for a launch of the same kernel to start, or in a graph for a shadow to be free.
-INSTRUMENT_DEVICE Launch take_shadow(Request request, const Plan& wanted) {
+INSTRUMENT_DEVICE Launch take_shadow(ShadowRequest request, const Plan& wanted) {
   State& all = state();
   uint64_t since = 0;
   for (unsigned closings = 0;; __nanosleep(1000)) {
@@ -61,7 +61,7 @@ INSTRUMENT_DEVICE Launch take_shadow(Request request, const Plan& wanted) {
     if (launch.number != kShadows || !is_needed) return launch;
     if (unsigned now = load_fresh(&all.closings); !since || now != closings)
       closings = now, since = nanoseconds();
-    if (nanoseconds() - since > kPatienceSeconds * 1000000000ull) break;
+    if (nanoseconds() - since > kTimeoutSeconds * 1000000000ull) break;
   }
   send_gap(wanted.kernel, Gap::crowded);
   return {kShadows};
@@ -80,7 +80,7 @@ INSTRUMENT_DEVICE void enter_pages(Launch launch, Extent extent) {
 }
 
 // It runs as one block.
-extern "C" __global__ void racecheck_open(Request request, Plan wanted, Extents extents) {
+extern "C" __global__ void racecheck_open(ShadowRequest request, Plan wanted, Extents extents) {
   __shared__ unsigned taken;
   if (threadIdx.x == 0) {
     Launch launch = take_shadow(request, wanted);
@@ -108,7 +108,7 @@ extern "C" __global__ void racecheck_open(Request request, Plan wanted, Extents 
 }
 
 // It runs as any grid, whose last block gives the shadow up.
-extern "C" __global__ void racecheck_close(Request request) {
+extern "C" __global__ void racecheck_close(ShadowRequest request) {
   __shared__ unsigned taken;
   if (threadIdx.x == 0) taken = find_request(request).number;
   __syncthreads();

@@ -7,7 +7,7 @@
 namespace races::synccheck {
 
 // Where a thread says what it is doing, for the others in its block.
-struct Post {
+struct ThreadStatus {
   unsigned arrivals;     // at block barriers, so far
   unsigned barriers[2];  // the last two; each is a site, above whether it must be the same for all
   unsigned mask;         // of the warp operation that it is waiting in, or zero
@@ -22,7 +22,7 @@ constexpr unsigned kClasses = 6, kSmallestClass = 32;
 
 struct State {
   instrument::BlockSlots slots[kClasses];
-  Post* posts[kClasses];
+  ThreadStatus* statuses[kClasses];
   instrument::Tally* tallies;  // null if there was no memory
   unsigned device;
 };

@@ -10,20 +10,20 @@ constexpr uint64_t kUnknown = 1ull << 63;
 INSTRUMENT_ANYWHERE bool is_unknown(uint64_t offset) { return (offset + kUnknown / 2) >> 63; }
 constexpr uint64_t kNullRegion = 1 << 16;
 // How far outside an object a pointer may stand and still be taken for its own.
-constexpr uint64_t kReach = 256;
+constexpr uint64_t kMargin = 256;
 
 // The table of allocations: an address's 2 MB granule picks a slot, which leads to a sorted run of
 // entries. Runs are never changed, so kernels can read while the host makes new ones.
 constexpr unsigned kGranuleBits = 21, kSlots = 1 << 17, kCountBits = 22;
 // Where a pointer that is found in an object may in truth have come from a neighbour.
-enum class Doubt : uint8_t { nowhere, at_start, anywhere };
+enum class Ambiguity : uint8_t { nowhere, at_start, anywhere };
 struct alignas(32) Entry {
   uint64_t base, size;
   // Pointers from `before` bytes ahead of it to `after` bytes past its end are taken for its own.
   uint32_t after;
   uint16_t before;
   bool is_foreign;
-  Doubt doubt = Doubt::nowhere;
+  Ambiguity ambiguity = Ambiguity::nowhere;
   const volatile uint32_t* freed;  // set in stream order by an asynchronous free; may be null
 };
 INSTRUMENT_ANYWHERE unsigned slot_of(uint64_t address) {

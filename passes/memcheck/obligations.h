@@ -9,30 +9,32 @@
 
 namespace memcheck {
 
-struct Claim {
+struct Obligation {
   int64_t offset, length, size, alignment;
   bool is_declared;
   unsigned site;
 };
 
-class Claims {
+class Obligations {
  public:
-  Claims(const instrument::Json& plan, unsigned first_site) : has_masks_(plan["has_masks"].number) {
+  Obligations(const instrument::Json& plan, unsigned first_site)
+      : has_masks_(plan["has_masks"].number) {
     for (const instrument::Json& node : plan["nodes"].items) {
       nodes_.push_back({op_named(node.at(0).text),
                         int(node.at(1).number),
                         {node.at(2).number, node.at(3).number, node.at(4).number}});
     }
-    for (const instrument::Json& claim : plan["claims"].items)
-      claims_.push_back({claim.at(0).number, claim.at(1).number, claim.at(2).number,
-                         claim.at(3).number, claim.at(4).number != 0,
-                         unsigned(first_site + claim.at(5).number)});
+    for (const instrument::Json& obligation : plan["claims"].items)
+      obligations_.push_back({obligation.at(0).number, obligation.at(1).number,
+                              obligation.at(2).number, obligation.at(3).number,
+                              obligation.at(4).number != 0,
+                              unsigned(first_site + obligation.at(5).number)});
   }
 
   // Null if all hold; else one about a declared object, if any of those fails. `given` has the
   // value of each leaf that is not a dimension.
   template <class Given>
-  const Claim* unproved(dim3 grid, dim3 block, Given given) {
+  const Obligation* unproved(dim3 grid, dim3 block, Given given) {
     const unsigned extents[] = {block.x, block.y, block.z, grid.x, grid.y, grid.z};
     Interval thread = Interval::between(0, Wide(block.x) - 1);
     auto leaf = [&](const Node& node) {
@@ -69,31 +71,32 @@ class Claims {
   static constexpr size_t kMostVerdicts = 256, kBlocksPerNode = 4;
 
   struct Verdict {
-    const Claim* unproved = nullptr;
+    const Obligation* unproved = nullptr;
     bool may_try_each_thread = false;
     uint64_t blocks_run = 0;
   };
 
   template <class Leaf>
-  const Claim* first_to_fail(Leaf leaf) {
+  const Obligation* first_to_fail(Leaf leaf) {
     evaluate(nodes_, leaf, values_);
-    const Claim* failed = nullptr;
-    for (const Claim& claim : claims_)
-      if ((!failed || claim.is_declared > failed->is_declared) && !holds(claim)) failed = &claim;
+    const Obligation* failed = nullptr;
+    for (const Obligation& obligation : obligations_)
+      if ((!failed || obligation.is_declared > failed->is_declared) && !holds(obligation))
+        failed = &obligation;
     return failed;
   }
 
-  bool holds(Claim claim) const {
-    Interval offset = values_[claim.offset], length = values_[claim.length],
-             size = values_[claim.size];
+  bool holds(Obligation obligation) const {
+    Interval offset = values_[obligation.offset], length = values_[obligation.length],
+             size = values_[obligation.size];
     if (offset.is_empty() || length.is_empty() || size.is_empty()) return true;
     return offset.low >= 0 && length.low >= 0 && offset.high + length.high <= size.low &&
-           offset.low % claim.alignment == 0 && offset.stride % claim.alignment == 0;
+           offset.low % obligation.alignment == 0 && offset.stride % obligation.alignment == 0;
   }
 
   bool has_masks_;
   std::vector<Node> nodes_;
-  std::vector<Claim> claims_;
+  std::vector<Obligation> obligations_;
   std::vector<Interval> values_;
   std::map<std::vector<Wide>, Verdict> verdicts_;
 };

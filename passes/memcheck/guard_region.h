@@ -100,12 +100,12 @@ class Reservation {
 };
 
 // The addresses around one allocation, and after it is freed its own too.
-class Territory {
+class GuardRegion {
  public:
   // Calls `allocate`, which gives the address of `size` bytes or 0. Null if they are not set apart.
   // One thread at a time may call it.
   template <class Allocate>
-  static std::shared_ptr<Territory> around(uint64_t size, bool is_managed, Allocate allocate) {
+  static std::shared_ptr<GuardRegion> around(uint64_t size, bool is_managed, Allocate allocate) {
     // The driver asks for more than it needs, to align it, and so may the system.
     uint64_t asked = round_up(size, kChunk) + kChunk, hole = asked + 2 * kGranule;
     uint64_t gap = std::min(std::clamp(64 * size, kLeastGap, kMostGap), Reservation::spare() / 64);
@@ -114,7 +114,7 @@ class Territory {
     if (instrument::OutsideCapture outside; has_chunks)
       cudaFree(nullptr);  // a context that is yet to be made would take the hole for itself
     if (gap && has_chunks && !is_managed) fill_open_chunks();
-    auto made = std::make_shared<Territory>();
+    auto made = std::make_shared<GuardRegion>();
     if (gap) made->above_ = Reservation(Reservation::system, gap + hole + gap);
     if (!made->above_) return allocate(), nullptr;
     made->below_ = made->above_.take(gap);
