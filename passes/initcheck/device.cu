@@ -45,14 +45,15 @@ INSTRUMENT_DEVICE const void* pointer_to(uint64_t address) {
   return reinterpret_cast<const void*>(address);
 }
 
-// Through the cache, since it is asked at each atomic on a variable.
+// Returns whether an address's word is poison. It reads through the cache, since it is asked at
+// each atomic on a variable.
 INSTRUMENT_DEVICE bool holds_poison(uint64_t address) {
   return *reinterpret_cast<const uint32_t*>(address & -4ull) == kPoison;
 }
 
 INSTRUMENT_DEVICE unsigned lowest(Bytes bytes) { return __ffs(bytes) - 1; }
 
-// Zero in each byte of a value that equals the poison of its address.
+// Returns a word that is zero in each byte of a value that equals the poison of its address.
 INSTRUMENT_DEVICE uint32_t difference_from_poison(uint32_t value, const void* address,
                                                   Detail detail) {
   unsigned phase = detail.is_aligned() ? 0 : number_of(address) & 3;
@@ -67,7 +68,8 @@ INSTRUMENT_DEVICE bool has_poison_byte(uint32_t value, const void* address, Deta
   return has_zero(difference_from_poison(value, address, detail), kEachByte);
 }
 
-// `object` is the start of the shared variable, if the compiler knew which it is.
+// Reports an unwritten byte. `object` is the start of the shared variable, if the compiler knew
+// which it is.
 __device__ __noinline__ void report(const void* address, const void* object, unsigned site,
                                     Detail detail, unsigned size) {
   bool is_shared = initcheck::is_shared(address);
@@ -84,7 +86,8 @@ __device__ __noinline__ void report(const void* address, const void* object, uns
   send_fault(fault, site);
 }
 
-// Which of some bytes of a shared word are unwritten. With `claim`, they are from now on written.
+// Returns which of some bytes of a shared word are unwritten. With `claim`, they are from now on
+// written.
 __device__ __noinline__ Bytes unwritten_shared(uint64_t word, uint32_t content, Bytes bytes,
                                                Detail detail, bool claim) {
   Place place = place_of(pointer_to(word));
@@ -96,7 +99,7 @@ __device__ __noinline__ Bytes unwritten_shared(uint64_t word, uint32_t content, 
                                                   : unwritten_in(content, marked));
 }
 
-// The same for either space. `content` need hold only `bytes`.
+// Does the same for either space. `content` need hold only `bytes`.
 __device__ __noinline__ Bytes unwritten(uint64_t word, uint32_t content, Bytes bytes,
                                         Detail detail) {
   Space space = detail.space_of(pointer_to(word));
@@ -131,8 +134,9 @@ __device__ __noinline__ uint32_t judge_read(uint32_t value, const void* address,
   return value & ~bits_of(faulty);
 }
 
-// Most suspects are data that happens to hold a byte of poison. They leave here, before the
-// registers that the full check needs have been saved.
+// Decides on a read that the filter suspects, and returns its value. Most suspects are data that
+// happens to hold a byte of poison. They leave here, before the registers that the full check needs
+// have been saved.
 __device__ __noinline__ uint32_t confirm_read(uint32_t value, const char* base, int offset,
                                               const void* object, unsigned site, uint32_t bits) {
   const void* address = base + offset;
@@ -176,8 +180,9 @@ __device__ __noinline__ void confirm_write(uint32_t value, const char* base, int
   if (detail.synchronises()) __threadfence();
 }
 
-// Before a write to part of a word: if the part has lost its poison without a mark, then a write
-// of the whole word came first, and the other bytes must not now be judged on their own.
+// Marks global bytes before they are written. For part of a word: if the part has lost its poison
+// without a mark, then a write of the whole word came first, and the other bytes must not now be
+// judged on their own.
 INSTRUMENT_DEVICE void mark_global(uint64_t word, Bytes bytes, Marks marks) {
   bool is_whole = bytes == kWord || is_tracked_by_word(marks.owner);
   if (!is_whole) {
@@ -245,7 +250,8 @@ INLINED void initcheck_write(uint32_t value, const char* base, int offset, uint3
 
 // These come before accesses whose values are not at hand, or cannot tell enough.
 
-// `fields` repeats every `period` bytes, and is zero at padding; null means that there is none.
+// Checks a read of any size. `fields` repeats every `period` bytes, and is zero at padding; null
+// means that there is none.
 OUT_OF_LINE void initcheck_read_range(const void* address, uint64_t size, const char* fields,
                                       unsigned period, const void* object, unsigned site,
                                       uint32_t bits) {
@@ -281,7 +287,8 @@ OUT_OF_LINE void initcheck_write_range(const void* address, uint64_t size, uint3
   if (detail.synchronises()) __threadfence();
 }
 
-// An atomic's result is made in memory, so its global bytes are marked before it runs.
+// Checks an atomic in global memory. An atomic's result is made in memory, so its global bytes are
+// marked before it runs.
 OUT_OF_LINE void initcheck_global_atomic(const void* address, unsigned site, uint32_t bits) {
   Detail detail{bits};
   uint64_t start = number_of(address);
@@ -322,7 +329,7 @@ INLINED void initcheck_poison_shared(void* start, unsigned size, unsigned alignm
 
 INLINED unsigned initcheck_dynamic_shared_size() { return instrument::dynamic_shared_bytes(); }
 
-// The furthest of the ends of some shared variables.
+// Returns the furthest of the ends of some shared variables.
 INLINED unsigned initcheck_extend(unsigned extent, const void* start, unsigned size) {
   return max(extent, shared_offset(start) + size);
 }

@@ -7,6 +7,7 @@
 
 namespace initcheck {
 
+// The findings so far, and the names that their messages need.
 class Faults {
  public:
   explicit Faults(const Objects& objects) : objects_(objects) {}

@@ -34,6 +34,7 @@ void poison_from_host(const Object& object) {
   std::fill_n(reinterpret_cast<uint32_t*>(object.start), (object.size + 3) / 4, kPoison);
 }
 
+// initcheck's observer, which keeps each context's shadow in step with the program's calls.
 class Initcheck final : public instrument::Observer {
  public:
   Verdict before(Event& event) override {
@@ -164,7 +165,8 @@ class Initcheck final : public instrument::Observer {
            mapped == address;
   }
 
-  // Once the call has returned, another thread may already have been given the address.
+  // Holds the object that this thread is freeing. Once the call has returned, another thread may
+  // already have been given the address.
   static std::optional<Object>& being_freed() {
     static thread_local auto* object = new std::optional<Object>;  // it outlives static destructors
     return *object;
@@ -194,7 +196,7 @@ class Initcheck final : public instrument::Observer {
     shadow->release(object, false);
   }
 
-  // The object on the current device that holds all of one side of a copy.
+  // Returns the object on the current device that holds all of one side of a copy.
   std::optional<Object> holder(const void* start, const Event& event, size_t pitch,
                                size_t slice_pitch) {
     if (!start || !event.size || !event.rows || !event.slices) return {};
@@ -211,7 +213,8 @@ class Initcheck final : public instrument::Observer {
     return holder(event.source, event, event.source_pitch, event.source_slice_pitch);
   }
 
-  // A variable starts out written, so it needs a shadow only once a copy may bring it poison.
+  // Gives a shadow to the variable at an address, if there is one. A variable starts out written,
+  // so it needs a shadow only once a copy may bring it poison.
   void adopt_variable_at(uint64_t address) {
     std::lock_guard adopting(lifetime_mutex_);
     std::unique_lock lock(mutex_);
@@ -267,7 +270,7 @@ class Initcheck final : public instrument::Observer {
     return (number_of(copy.address) | copy.size | strides(copy, copy.pitch, copy.slice_pitch)) % 4;
   }
 
-  // Whether bytes may move to other places within their words.
+  // Returns whether bytes may move to other places within their words.
   static bool is_shifted(const Event& copy) {
     return ((number_of(copy.address) ^ number_of(copy.source)) |
             strides(copy, copy.pitch ^ copy.source_pitch,
@@ -275,7 +278,7 @@ class Initcheck final : public instrument::Observer {
            4;
   }
 
-  // Null if it is not tracked.
+  // Returns the shadow of a copy's destination, or null if that is not tracked.
   std::shared_ptr<Shadow> shadow_of_destination(const Event& copy) {
     if (source_of(copy)) adopt_variable_at(number_of(copy.address));
     std::optional<Object> destination = destination_of(copy);
@@ -297,7 +300,8 @@ class Initcheck final : public instrument::Observer {
     return {event.address, event.source, event.size * event.rows * event.slices};
   }
 
-  // The kernels that follow such a call in the shadow are captured with it.
+  // Remembers a call that goes into a graph. The kernels that follow such a call in the shadow are
+  // captured with it.
   void note_if_captured(const Event& event) {
     if (!event.is_asynchronous || !instrument::is_capturing(event.stream)) return;
     std::lock_guard lock(mutex_);
@@ -309,8 +313,9 @@ class Initcheck final : public instrument::Observer {
     return captured_.count(signature_of(node));
   }
 
-  // Nothing can run beside a node that was made or changed by hand. Poison that is copied whole and
-  // in step tells by itself what was written, so it is enough to get the marks out of its way.
+  // Follows a graph's node, before the graph is launched. Nothing can run beside a node that was
+  // made or changed by hand. Poison that is copied whole and in step tells by itself what was
+  // written, so it is enough to get the marks out of its way.
   void before_node(const Event& node, cudaStream_t stream) {
     if ((node.kind != Kind::copy && node.kind != Kind::allocate) || was_captured(node)) return;
     if (node.kind == Kind::allocate)
@@ -354,7 +359,7 @@ class Initcheck final : public instrument::Observer {
   std::atomic<bool> has_missed_allocations_{false};
 };
 
-// Before the program's own constructors, which may allocate.
+// Registers the tool before the program's own constructors, which may allocate.
 __attribute__((constructor(102))) void start() { instrument::observe(new Initcheck); }
 
 }  // namespace

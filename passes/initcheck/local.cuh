@@ -22,7 +22,7 @@ INSTRUMENT_DEVICE volatile uint32_t& word_at(const char* address) {
   return *reinterpret_cast<uint32_t*>(const_cast<char*>(address) - phase_of(address));
 }
 
-// These take places past the end of shared memory in the set of lookalikes.
+// These two test the set of lookalikes, or add to it, at places past the end of shared memory.
 __device__ __noinline__ inline bool thread_has_lookalike(bool add) {
   return is_lookalike({block_key(), (1 << 24) + 4 * instrument::thread_in_block()}, add);
 }
@@ -39,7 +39,8 @@ __device__ __noinline__ inline bool are_unwritten_words(const char* start, uint6
   return size && !thread_has_lookalike(false);
 }
 
-// Part of an unwritten word could be given the bytes that it holds already, and stay unwritten.
+// Zeroes the unwritten words at the ends of a write. Part of an unwritten word could be given the
+// bytes that it holds already, and stay unwritten.
 __device__ __noinline__ inline void clear_edges(const char* start, uint64_t size) {
   if (phase_of(start) && are_unwritten_words(start, 1)) word_at(start) = 0;
   if (phase_of(start + size) && are_unwritten_words(start + size, 1)) word_at(start + size) = 0;
@@ -66,7 +67,8 @@ INLINED void initcheck_use(unsigned taint, const char* origins, unsigned site, u
   if (__builtin_expect(taint != 0, false)) initcheck::report_use(taint, origins, site, use);
 }
 
-// A summary of taints holds the highest origin of a computed one, and `kCopied` if any was zero.
+// Adds one byte's taint to a summary. A summary of taints holds the highest origin of a computed
+// one, and `kCopied` if any was zero.
 INLINED unsigned initcheck_add_to_summary(unsigned summary, uint32_t piece) {
   using initcheck::kCopied;
   unsigned taint = piece & 0xFF, computed = taint < kCopied ? taint : 0;
@@ -80,8 +82,8 @@ OUT_OF_LINE unsigned initcheck_summarise(const uint8_t* shadow, uint64_t size) {
   return summary;
 }
 
-// A struct may leave its thread partly written, but not wholly unwritten, nor with a field that was
-// computed from what is.
+// Returns the taint with which a copy uses its source. A struct may leave its thread partly
+// written, but not wholly unwritten, nor with a field that was computed from what is.
 INLINED unsigned initcheck_taint_of_copy(unsigned summary, const void* to, unsigned origin) {
   return summary ? summary & ~initcheck::kCopied : initcheck::is_local(to) ? 0 : origin;
 }
@@ -92,7 +94,7 @@ INLINED unsigned initcheck_taint_of_exposed(const char* from, const void* to, ui
   return is_local(from) && !is_local(to) && are_unwritten_words(from, size) ? origin : 0;
 }
 
-// Whether a store merely copies an unwritten value within its thread.
+// Returns whether a store merely copies an unwritten value within its thread.
 INLINED bool initcheck_stays_local(unsigned taint, const void* to) {
   return taint >= initcheck::kCopied && initcheck::is_local(to);
 }
@@ -130,7 +132,8 @@ INLINED void initcheck_before_local_write(const char* start, uint64_t size) {
   if (size && is_local(start) && (phase_of(start) || size % 4)) clear_edges(start, size);
 }
 
-// Poison that is copied from local memory means there what it meant before.
+// Notes the lookalikes that a write has left. Poison that is copied from local memory means there
+// what it meant before.
 INLINED void initcheck_after_local_write(const char* start, uint64_t size, const void* source) {
   using namespace initcheck;
   if (size && is_local(start) && !(source && is_local(source))) note_lookalikes(start, size);

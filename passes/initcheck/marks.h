@@ -23,7 +23,7 @@ INSTRUMENT_DEVICE uint32_t load_word(uint64_t word) {
 
 INSTRUMENT_DEVICE Bytes first_bytes(unsigned count) { return count < 32 ? (1u << count) - 1 : ~0u; }
 
-// Which of the 32 bytes from `base` lie in a range that ends past it.
+// Returns which of the 32 bytes from `base` lie in a range that ends past it.
 INSTRUMENT_DEVICE Bytes overlap(uint64_t base, uint64_t start, uint64_t end) {
   return first_bytes(end - base < 32 ? end - base : 32) &
          ~first_bytes(start > base ? start - base : 0);
@@ -41,8 +41,8 @@ INSTRUMENT_DEVICE Bytes poisoned_in(uint32_t content) {
   return equal * 0x204081 >> 28;
 }
 
-// Code that we cannot see writes without marking. If any unmarked byte of a word has lost its
-// poison, such a write is taken to have covered the word.
+// Returns the unwritten bytes of a word. Code that we cannot see writes without marking. If any
+// unmarked byte of a word has lost its poison, such a write is taken to have covered the word.
 INSTRUMENT_DEVICE Bytes unwritten_in(uint32_t content, Bytes marked) {
   Bytes unmarked = ~marked & kWord;
   return unmarked & ~poisoned_in(content) ? 0 : unmarked;
@@ -64,7 +64,7 @@ INSTRUMENT_DEVICE unsigned hash(uint64_t key) { return key * 0x9E3779B97F4A7C15 
 
 INSTRUMENT_DEVICE void report_gap(Gap gap) { instrument::send(kGapMessage, {0}, gap); }
 
-// `site` is the read's, within its module.
+// Counts a fault, and sends it if that is worthwhile. `site` is the read's, within its module.
 INSTRUMENT_DEVICE void send_fault(Fault& fault, unsigned site) {
   if (!initcheck_state.tallies) return;
   unsigned long long key = uint64_t(unsigned(instrument::Site{site}) + 1) << 32 | fault.owner;
@@ -119,7 +119,8 @@ INSTRUMENT_DEVICE Marks global_marks(uint64_t word) {
   return {marks_in(page, word), unsigned(word % kCellBytes), load_volatile(owner_in(page, word))};
 }
 
-// Poison that has no shadow here may lie in the memory of another device, or of another context.
+// Tells the host of poison that has no shadow here, which may lie in the memory of another device
+// or context.
 __device__ __noinline__ inline void report_unshadowed(uint64_t word) {
   if (!initcheck_state.tallies) return;
   uint64_t key = uint64_t(1) << 63 | word >> kPageBits;
@@ -127,7 +128,8 @@ __device__ __noinline__ inline void report_unshadowed(uint64_t word) {
     instrument::send(kUnshadowedReadMessage, {0}, UnshadowedRead{word, initcheck_state.device});
 }
 
-// The host could complete a partly written word with bytes that happen to equal poison.
+// Returns whether only whole words count as written. The host could complete a partly written word
+// with bytes that happen to equal poison.
 INSTRUMENT_DEVICE bool is_tracked_by_word(Owner owner) {
   return (owner & ~kOwnerSite) == kHostVisible;
 }
@@ -138,13 +140,13 @@ INSTRUMENT_DEVICE unsigned shared_offset(const void* address) {
   return instrument::shared_offset(address);
 }
 
-// Whether it is any block's shared memory.
+// Returns whether an address is in any block's shared memory.
 INSTRUMENT_DEVICE bool is_shared(const void* address) {
   return instrument::space_of(address) == instrument::Space::shared ||
          instrument::is_in_other_block(address);
 }
 
-// It has 49 bits, which leaves a slot's key 4 for the part.
+// Returns a block's key. It has 49 bits, which leaves a slot's key 4 for the part.
 INSTRUMENT_DEVICE uint64_t block_key(uint64_t block = instrument::block_in_grid()) {
   return instrument::block_key<18, 31>(block);
 }
@@ -155,7 +157,8 @@ struct Place {
   unsigned offset;
 };
 
-// It counts, since divisions would take registers from every kernel. A cluster has few blocks.
+// Finds the block and offset of a shared address. It counts, since divisions would take registers
+// from every kernel. A cluster has few blocks.
 INSTRUMENT_DEVICE Place place_of(const void* address) {
   unsigned block = instrument::block_in_grid();  // a key has only its low bits
 #if __CUDA_ARCH__ >= 900 && !INSTRUMENT_CPU
@@ -207,8 +210,9 @@ INSTRUMENT_DEVICE Marks shared_marks(Place place) {
   return {slot->marks + offset % kSlotBytes / kCellBytes, offset % kCellBytes, kSharedMemory};
 }
 
-// A kernel that writes only whole shared words all but never needs a mark, so its blocks take no
-// slot. Returns whether the word was in the set of lookalikes, which it is once the set is full.
+// Returns whether a shared word is in the set of lookalikes, as every word is once the set is full;
+// and may add it. A lookalike was written with poison's own value. A kernel that writes only whole
+// shared words needs no other marks, so its blocks take no slot.
 INSTRUMENT_DEVICE bool is_lookalike(Place place, bool add) {
   if (!initcheck_state.lookalikes) return true;
   unsigned long long key = (place.block << 15 ^ place.offset / 4 * 0xD6E8FEB86659FD93) | 1ull << 63;

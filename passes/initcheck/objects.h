@@ -12,6 +12,7 @@
 
 namespace initcheck {
 
+// An allocation or a variable.
 struct Object {
   uint64_t start, size;
   Owner owner;
@@ -24,7 +25,8 @@ struct Object {
   }
 };
 
-// No method waits for the device, so the thread that takes its messages may call them.
+// The live objects, and those freed lately. No method waits for the device, so the thread that
+// takes its messages may call them.
 class Objects {
  public:
   void add(Object object) {
@@ -41,7 +43,7 @@ class Objects {
     return std::prev(found.last)->second;
   }
 
-  // False if it was gone already.
+  // Removes an object. Returns false if it was gone already.
   bool remove(const Object& object) {
     std::lock_guard lock(mutex_);
     const Object* found = live_.starting_at(object.start);
@@ -57,7 +59,7 @@ class Objects {
     live_.erase_if([&](const Object& each) { return each.device == device; });
   }
 
-  // A fault may arrive after its object was freed.
+  // Returns the object that a fault lies in. A fault may arrive after its object was freed.
   std::optional<Object> blame(uint64_t address, Owner owner) const {
     if (auto live = overlapping(address, 1); live && live->owner == owner) return live;
     std::lock_guard lock(mutex_);

@@ -13,11 +13,12 @@ namespace initcheck {
 
 using instrument::allocate_zeroed;
 
+// A two-level table on the device, whose pages are counted by the objects that lie in them.
 class PageTable {
  public:
   explicit PageTable(Page*** root) : root_(root) {}
 
-  // False if there is no memory for the shadow.
+  // Gives some bytes a shadow. Returns false if there is no memory for the shadow.
   bool retain(uint64_t address, uint64_t size) {
     uint64_t first = address >> kPageBits, last = (address + size - 1) >> kPageBits;
     if (last >> 2 * kLevelBits) return false;
@@ -32,7 +33,8 @@ class PageTable {
     return false;
   }
 
-  // The pages stay in the table until they are needed elsewhere, since addresses are soon reused.
+  // Undoes a `retain`. The pages stay in the table until they are needed elsewhere, since addresses
+  // are soon reused.
   void release(uint64_t address, uint64_t size) {
     for (uint64_t number = address >> kPageBits; number << kPageBits < address + size; ++number) {
       Entry& entry = entries_[number];
@@ -44,7 +46,8 @@ class PageTable {
     }
   }
 
-  // For memory that work in a stream or a graph may use after the host has freed it.
+  // Keeps the shadow for good, for memory that work in a stream or a graph may use after the host
+  // has freed it.
   void make_permanent(uint64_t address, uint64_t size) {
     for (uint64_t number = address >> kPageBits; number << kPageBits < address + size; ++number)
       entries_[number].is_permanent = true;
@@ -85,7 +88,7 @@ class PageTable {
     return true;
   }
 
-  // The run must lie within one level.
+  // Writes a run of entries to the device. It must lie within one level.
   bool store(uint64_t first, const std::vector<Page*>& run) {
     Page**& level = levels_[first >> kLevelBits];
     if (!level) {

@@ -1,4 +1,4 @@
-// What initcheck's device code and host code agree on.
+// The protocol between initcheck's device code and its host code.
 //
 // Memory starts out filled with a poison pattern, so a value with no poison in it was written and
 // needs no more thought. A write whose value looks like poison sets marks, one bit for each byte,
@@ -33,7 +33,8 @@ struct Page {
   Owner owners[kPageBytes / kGranuleBytes];
 };
 
-// The host cannot learn where the device heap lies, so `malloc` claims pages as it meets them.
+// The shadow of the device heap. The host cannot learn where the device heap lies, so `malloc`
+// claims pages as it meets them.
 struct HeapShadow {
   Page* pages;
   unsigned long long* numbers;  // of the address range that each page shadows, plus one
@@ -42,8 +43,8 @@ struct HeapShadow {
 
 constexpr unsigned kLookalikes = 1 << 18;
 
-// Marks for a part of one block's shared memory. They lie in global memory, so that a kernel needs
-// no more shared memory than it did.
+// The marks for a part of one block's shared memory. They lie in global memory, so that a kernel
+// needs no more shared memory than it did.
 constexpr unsigned kSlotBytes = 1 << 14;
 struct SharedSlot {
   instrument::SlotOwner owner;
@@ -58,7 +59,8 @@ struct Hole {
 constexpr unsigned kHoles = 1 << 10;
 constexpr unsigned kInspections = 1 << 12;  // the most copies to the host that can be under way
 
-// All null if there was no memory for it, and then every byte counts as written.
+// initcheck's state in one context. It is all null if there was no memory for it, and then every
+// byte counts as written.
 struct State {
   Page*** page_table;
   HeapShadow* heap;
@@ -71,14 +73,16 @@ struct State {
   unsigned device;
 };
 
-// With x = value ^ poison, a global word is suspect if (x - low) & ~x & high. Until some word can
-// be partly written, it need only be compared whole.
+// The test for poison that every global read makes. With x = value ^ poison, a global word is
+// suspect if (x - low) & ~x & high. Until some word can be partly written, it need only be compared
+// whole.
 struct Filter {
   uint32_t low, high;
 };
 constexpr Filter kWholeWords = {1, 0x80000000}, kEachByte = {0x01010101, 0x80808080};
 
-// The host's changes to the shadow, which a kernel makes in the order of the program's stream.
+// One of the host's changes to the shadow, which a kernel makes in the order of the program's
+// stream.
 struct ShadowUpdate {
   enum Operation : unsigned {
     poison,
@@ -104,7 +108,7 @@ struct ShadowUpdate {
     return operation == settle_edges || operation == mark_edges;
   }
 
-  // An upper bound, since a row may start anywhere in a cell.
+  // Returns an upper bound, since a row may start anywhere in a cell.
   INSTRUMENT_ANYWHERE uint64_t cells_in_row() const {
     return is_of_edges() ? 2 : (width + 2 * kCellBytes - 2) / kCellBytes;
   }
@@ -135,13 +139,13 @@ struct UnwrittenCopy {
   unsigned site;
 };
 
-// A kernel has read poison for which its context has no shadow.
+// A message that a kernel has read poison for which its context has no shadow.
 struct UnshadowedRead {
   uint64_t address;
   unsigned device;
 };
 
-// A table on the device is full, so something went unchecked.
+// The table on the device that is full, so that something went unchecked.
 enum class Gap : unsigned { lookalikes, slots, heap };
 
 }  // namespace initcheck

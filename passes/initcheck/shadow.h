@@ -18,8 +18,9 @@ inline bool succeeded(cudaError_t status) {
   return instrument::succeeded(status, "initcheck could not update its shadow");
 }
 
-// The runtime holds a lock of its own around `bind`, which it also takes to allocate and copy. So
-// `bind` must not take `pages_mutex_`, and nothing calls the runtime under `modules_mutex_`.
+// The shadow in one context. The runtime holds a lock of its own around `bind`, which it also takes
+// to allocate and copy. So `bind` must not take `pages_mutex_`, and nothing calls the runtime under
+// `modules_mutex_`.
 class Shadow {
  public:
   explicit Shadow(int device)
@@ -71,7 +72,7 @@ class Shadow {
     update_kernel_ = modules_.empty() ? nullptr : modules_[0]->kernel("initcheck_upkeep");
   }
 
-  // From now on, every read of global memory looks for poison in each of its bytes.
+  // Makes every read of global memory, from now on, look for poison in each of its bytes.
   void expect_partial_words() {
     has_partial_words_ = true;
     std::unique_lock lock(modules_mutex_);
@@ -84,7 +85,8 @@ class Shadow {
     filtered_ = std::max(filtered_, count);
   }
 
-  // A program may set the heap's size at any time before it first uses the heap.
+  // Gives the device heap a shadow. A program may set the heap's size at any time before it first
+  // uses the heap.
   void cover_heap() {
     size_t size = 0;
     if (!uses_heap_ || cudaDeviceGetLimit(&size, cudaLimitMallocHeapSize)) return;

@@ -25,7 +25,8 @@ struct Cell {
       if (bytes >> 4 * word & kWord) words()[word] = kPoison;
   }
 
-  // Before a copy replaces part of a word: a write that left no marks may have covered the rest.
+  // Marks the words that a copy will partly replace, if they are written. A write that left no
+  // marks may have covered the rest.
   INSTRUMENT_DEVICE void settle_edges() const {
 #pragma nounroll
     for (unsigned shift = 0; shift < kCellBytes; shift += 4) {
@@ -36,10 +37,10 @@ struct Cell {
     }
   }
 
-  // The bytes of the words that it holds whole.
+  // Returns the bytes of the words that it holds whole.
   INSTRUMENT_DEVICE Bytes inner() const { return ~whole_words(~bytes); }
 
-  // Those of them that are in words of poison.
+  // Returns those of them that are in words of poison.
   INSTRUMENT_DEVICE Bytes poisoned() const {
     Bytes found = 0;
     for (unsigned shift = 0; shift < kCellBytes; shift += 4)
@@ -57,7 +58,8 @@ struct Cell {
     atomicOr(marks(), written);
   }
 
-  // After a copy, in which this cell's first byte stands for the one at `source`.
+  // Gives a copy's destination the marks of its source. In the copy, this cell's first byte stands
+  // for the one at `source`.
   INSTRUMENT_DEVICE void carry(uint64_t source) const {
     unsigned first = __ffs(bytes) - 1;
     Bytes blank = 0;
@@ -88,8 +90,8 @@ INSTRUMENT_DEVICE bool is_unwritten(uint64_t byte) {
   return marks && unwritten_in(load_word(byte & -4ull), marks.get()) >> byte % 4 & 1;
 }
 
-// Whether an unwritten byte of a row is taken for padding: the row could be an array of a struct
-// that has a hole there, and an element nearby, if there is one, has it unwritten too.
+// Returns whether an unwritten byte of a row is taken for padding: the row could be an array of a
+// struct that has a hole there, and an element nearby, if there is one, has it unwritten too.
 INSTRUMENT_DEVICE bool is_padding(uint64_t byte, uint64_t row, uint64_t width) {
   constexpr unsigned kNearby = 8;
 #pragma nounroll

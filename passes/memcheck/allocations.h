@@ -14,6 +14,7 @@ namespace memcheck {
 
 enum class Owner { program, variable, pool, foreign, array };
 
+// One object in global memory, live or freed.
 struct Allocation {
   uint64_t start = 0, size = 0, padding = 0;
   Owner owner = Owner::program;
@@ -32,7 +33,7 @@ struct Allocation {
 
   uint64_t end() const { return start + size; }
 
-  // Whether a neighbour's pointer need move only a few times its size to land in it.
+  // Returns whether a neighbour's pointer need move only a few times its size to land in it.
   bool is_crowded() const {
     if (owner == Owner::foreign) return size <= kSmall;
     return owner == Owner::program &&
@@ -40,7 +41,8 @@ struct Allocation {
   }
 };
 
-// Changes go through `add`, `erase_range` and `touch`, which note what the devices' tables lack.
+// The table of allocations. Changes go through `add`, `erase_range` and `touch`, which note what
+// the devices' tables lack.
 class Allocations : private instrument::AddressMap<Allocation> {
  public:
   using AddressMap::begin, AddressMap::end, AddressMap::empty, AddressMap::first_starting_after;
@@ -50,7 +52,8 @@ class Allocations : private instrument::AddressMap<Allocation> {
     uint64_t before, after;
   };
 
-  // Each gap is shared between the objects on its two sides. An object always has its own end.
+  // Returns how far outside an object a pointer is still taken for its own. Each gap is shared
+  // between the objects on its two sides. An object always has its own end.
   Margins margins(Iterator at) {
     const Allocation& own = at->second;
     bool is_padded = own.owner == Owner::program || own.owner == Owner::pool;
@@ -73,7 +76,8 @@ class Allocations : private instrument::AddressMap<Allocation> {
     return is_near ? &next->second : nullptr;
   }
 
-  // The live allocation whose padding or guard_region holds an address that is in no object.
+  // Returns the live allocation whose padding or guard region holds an address that is in no
+  // object.
   Allocation* surrounding(uint64_t address) {
     auto next = first_starting_after(address);
     for (auto at : {next == begin() ? end() : std::prev(next), next}) {
@@ -93,7 +97,7 @@ class Allocations : private instrument::AddressMap<Allocation> {
     return before && !before->is_freed ? Ambiguity::at_start : Ambiguity::nowhere;
   }
 
-  // Whether a pointer at this place in an object is surely that object's.
+  // Returns whether a pointer at this place in an object is surely that object's.
   bool is_unambiguous(const Allocation& object, uint64_t address) {
     Ambiguity ambiguity = ambiguity_of(object);
     if (ambiguity != Ambiguity::anywhere)
@@ -103,7 +107,8 @@ class Allocations : private instrument::AddressMap<Allocation> {
     return address == object.start && (!is_packed || (object.is_freed && object.is_in_graph));
   }
 
-  // Whatever was recorded at these addresses is gone, since they have been handed out again.
+  // Records an allocation. Whatever was recorded at these addresses is gone, since they have been
+  // handed out again.
   Allocation& add(const Allocation& allocation) {
     Allocation& added = insert(allocation, [&](const Allocation& stale) { touch(stale); });
     touch(added);
@@ -131,7 +136,7 @@ class Allocations : private instrument::AddressMap<Allocation> {
 
   uint64_t version() const { return version_; }
 
-  // The slots whose runs have changed since a version, in order.
+  // Returns the slots whose runs have changed since a version, in order.
   std::vector<unsigned> slots_changed_since(uint64_t version) const {
     std::vector<unsigned> slots;
     for (auto at = by_change_.upper_bound(version); at != by_change_.end(); ++at)

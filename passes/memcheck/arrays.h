@@ -10,16 +10,19 @@
 
 namespace memcheck {
 
+// The arrays of recent launches: their names, and which of them are in the table of allocations.
 class Arrays {
  public:
-  // By its place among the arguments, since two views of different lengths may start alike.
+  // Finds an array by its place among the arguments, since two views of different lengths may start
+  // alike.
   static const instrument::Array* passed_as(const instrument::Event& launch, const void* place) {
     for (const instrument::Array& each : *launch.arrays)
       if (each.passed_at == place) return &each;
     return nullptr;
   }
 
-  // A fault may arrive many launches later, and still needs its array's name.
+  // Keeps the names of a launch's arrays. A fault may arrive many launches later, and still needs
+  // its array's name.
   void remember(const instrument::Event& launch) {
     if (names_.size() > kMostRemembered) names_.clear();
     for (const instrument::Array& each : *launch.arrays) {

@@ -18,7 +18,7 @@ __device__ __noinline__ void __memcheck_report(unsigned type, unsigned site, uns
                          threadIdx.y, threadIdx.z, blockIdx.x, blockIdx.y, blockIdx.z);
 }
 
-// Whether the access may go ahead.
+// Checks an access, and returns whether it may go ahead.
 __device__ bool __memcheck_check(unsigned site, unsigned description, uint64_t address,
                                  uint64_t length, uint64_t offset, uint64_t size, unsigned object,
                                  bool has_overflowed, uint64_t wanted, unsigned index) {

@@ -1,4 +1,4 @@
-// What buffers.cu tells buffers.cpp.
+// The messages that buffers.cu sends to buffers.cpp.
 #pragma once
 
 #include <instrument/buffer_layout.h>

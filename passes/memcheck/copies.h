@@ -7,7 +7,8 @@
 
 namespace memcheck {
 
-// For a finding about a node. One that unseen code made has no line of its own.
+// Adds its graph's launch to a finding about a node. A node that unseen code made has no line of
+// its own.
 inline instrument::Finding in_graph(instrument::Finding made, unsigned launched_at) {
   if (made.site == instrument::kNoSite)
     made.site = launched_at;
@@ -16,6 +17,7 @@ inline instrument::Finding in_graph(instrument::Finding made, unsigned launched_
   return made;
 }
 
+// The check of one copy or memset against the allocations.
 class CopyCheck {
  public:
   // `graph_site` is where the graph was launched, if the copy is one of its nodes.
@@ -36,7 +38,8 @@ class CopyCheck {
   }
 
  private:
-  // A pool's owner may copy or fill the whole of it, and what lies between its pieces.
+  // Finds the object that one side of a copy is measured against. A pool's owner may copy or fill
+  // the whole of it, and what lies between its pieces.
   Allocation* object_at(uint64_t address, uint64_t length, bool must_be_device) {
     Allocation* whole = tracker_.pools.holding(address);
     Allocation* piece = tracker_.allocations.holding(address);
@@ -46,7 +49,7 @@ class CopyCheck {
     return piece ? nullptr : tracker_.allocations.surrounding(address);
   }
 
-  // `must_be_device` if the call says that it is device memory.
+  // Checks one side. `must_be_device` is set if the call says that it is device memory.
   bool check(const char* what, const void* pointer, uint64_t length, bool must_be_device) {
     uint64_t address = uint64_t(pointer);
     Allocation* known = object_at(address, length, must_be_device);

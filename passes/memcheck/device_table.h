@@ -5,6 +5,7 @@
 
 namespace memcheck {
 
+// The table in which kernels look pointers up. protocol.h gives its layout.
 class DeviceTable {
  public:
   static constexpr unsigned kFlags = 1 << 12;

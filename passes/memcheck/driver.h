@@ -1,4 +1,4 @@
-// What memcheck asks CUDA.
+// The queries and frees that memcheck makes through CUDA.
 #pragma once
 
 #include <cuda.h>
@@ -33,7 +33,7 @@ inline cudaError_t free_a_placeholder() {
   return cudaFree(placeholder);
 }
 
-// Whether all of a launch's blocks can run at once, as a cooperative launch's must.
+// Returns whether all of a launch's blocks can run at once, as a cooperative launch's must.
 inline bool is_resident_at_once(const instrument::Event& launch) {
   unsigned multiprocessors = instrument::device_attribute(cudaDevAttrMultiProcessorCount);
   int blocks = 0;
@@ -44,7 +44,7 @@ inline bool is_resident_at_once(const instrument::Event& launch) {
          uint64_t(blocks) * multiprocessors;
 }
 
-// Whether the address was mapped with cuMemMap.
+// Returns whether the address was mapped with cuMemMap.
 inline bool is_mapping(uint64_t address) {
   if (instrument::is_cpu_device()) return false;
   static auto* retain =
@@ -56,7 +56,7 @@ inline bool is_mapping(uint64_t address) {
   return true;
 }
 
-// The start and size of the allocation that holds an address; a size of 0 if none does.
+// Returns the start and size of the allocation that holds an address; a size of 0 if none does.
 inline std::pair<uint64_t, uint64_t> driver_range(uint64_t address) {
   static auto* get_range = driver_function<decltype(cuMemGetAddressRange)>("cuMemGetAddressRange");
   CUdeviceptr base = 0, other = 0;

@@ -7,6 +7,7 @@
 
 namespace memcheck {
 
+// Checks each free, and then makes it or puts its memory in quarantine.
 class Frees {
  public:
   using Verdict = instrument::Observer::Verdict;
@@ -15,7 +16,8 @@ class Frees {
   Frees(Tracker& tracker, std::recursive_mutex& mutex, std::function<DeviceTable&()> table)
       : tracker_(tracker), mutex_(mutex), table_(std::move(table)) {}
 
-  // memcheck makes the real call, or a like one, so that it waits and fails exactly as CUDA would.
+  // Carries out a free that is not in stream order. memcheck makes the real call, or a like one, so
+  // that it waits and fails exactly as CUDA would.
   Verdict now(const Event& event) {
     std::unique_lock lock(mutex_);
     Allocation* known = nullptr;

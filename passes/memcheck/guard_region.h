@@ -16,7 +16,7 @@
 
 #include "driver.h"
 
-// The thread's next allocation on the CPU device gets a mapping of its own, there if it can.
+// Gives the thread's next allocation on the CPU device a mapping of its own, there if it can.
 extern "C" __attribute__((weak)) void __instrument_cpu_map_next_at(void* address);
 
 namespace memcheck {
@@ -73,7 +73,8 @@ class Reservation {
 
   static inline std::atomic<uint64_t> total{0};
 
-  // Under `ulimit -v` they count as memory does, and the program comes first.
+  // Returns the most that may be reserved. Under `ulimit -v` reservations count as memory does, and
+  // the program comes first.
   static uint64_t budget() {
     static const uint64_t bytes = [] {
       rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
@@ -99,7 +100,7 @@ class Reservation {
   uint64_t start_ = 0, size_ = 0;
 };
 
-// The addresses around one allocation, and after it is freed its own too.
+// The reserved addresses around one allocation, and after it is freed its own too.
 class GuardRegion {
  public:
   // Calls `allocate`, which gives the address of `size` bytes or 0. Null if they are not set apart.
@@ -136,7 +137,8 @@ class GuardRegion {
     return made;
   }
 
-  // Whether a pointer that is many times an allocation's size away from it is still in no other.
+  // Returns whether a pointer that is many times an allocation's size away from it is still in no
+  // other.
   bool is_wide(uint64_t size) const { return below_.end() - below_.start() >= 8 * size; }
   bool holds(uint64_t address) const {
     for (const Reservation* each : {&below_, &before_, &rest_of_chunk_, &after_, &above_})
@@ -144,7 +146,7 @@ class GuardRegion {
     return false;
   }
 
-  // Straight after the memory is freed.
+  // Reserves the allocation's own addresses, straight after it is freed.
   void retire(uint64_t start, uint64_t size) {
     rest_of_chunk_ = {};  // so the driver gives the whole chunk back
     if (Reservation::is_limited()) give_up();
@@ -154,13 +156,13 @@ class GuardRegion {
     if (!own_) own_ = Reservation::exactly(Reservation::driver, start, size);
   }
 
-  // The addresses are needed more than the gaps are.
+  // Releases all the addresses, when the program needs them more than memcheck needs the gaps.
   void give_up() { *this = {}; }
 
  private:
   static constexpr uint64_t kLeastGap = 1ull << 30, kMostGap = 64ull << 30;
 
-  // Those that the driver opened for small allocations, or for other code.
+  // Fills the chunks that the driver opened for small allocations, or for other code.
   static void fill_open_chunks() {
     constexpr size_t kMostPlugs = 4096;
     static auto* plugs = new std::deque<Reservation>;
@@ -174,7 +176,8 @@ class GuardRegion {
     }
   }
 
-  // The system gives the first hole that fits, so those that come before ours are filled a while.
+  // Steers the next mapping into our hole. The system gives the first hole that fits, so those that
+  // come before ours are filled a while.
   static std::vector<Reservation> fill_other_holes(uint64_t start, uint64_t hole, uint64_t asked,
                                                    uint64_t gap) {
     std::vector<Reservation> decoys;

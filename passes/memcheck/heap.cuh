@@ -54,7 +54,8 @@ INSTRUMENT_DEVICE void give_back(const Heap& heap, volatile HeapBlock* block) {
   }
 }
 
-// `is_full` says that the program's limit allowed the request, and only our arena had no room.
+// Allocates a block, or returns null. `is_full` says that the program's limit allowed the request,
+// and only our arena had no room.
 INSTRUMENT_DEVICE void* heap_allocate(const Heap& heap, uint64_t size, uint64_t alignment,
                                       unsigned site, bool& is_full) {
   if (size > heap.limit || alignment > heap.limit) return nullptr;

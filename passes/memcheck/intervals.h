@@ -31,7 +31,7 @@ inline uint64_t common_stride(uint64_t stride, Wide distance) {
   return size >> 64 ? 1 : uint64_t(size);
 }
 
-// Arithmetic wraps, so a result that does not fit could be anything.
+// Narrows a result to a width. Arithmetic wraps, so a result that does not fit could be anything.
 inline Interval fitted(Interval value, int bits) {
   Interval all = Interval::any(bits);
   return value.low < all.low || value.high > all.high ? all : value;
@@ -87,7 +87,7 @@ inline Op op_named(std::string_view wanted) {
   return Op::any_;
 }
 
-// The values of `a` for which the comparison with some value of `b` holds.
+// Returns the values of `a` for which the comparison with some value of `b` holds.
 inline Interval compared(Op op, Interval a, Interval b) {
   switch (op) {
     case Op::eq_:
@@ -145,7 +145,7 @@ inline Interval bitwise(Op op, int bits, Interval a, Interval b) {
   return {0, high, high ? uint64_t(step) : 0};
 }
 
-// The values of `a` that a left shift can take into `result`.
+// Returns the values of `a` that a left shift can take into `result`.
 inline Interval unshifted(Interval a, Interval shift, Interval result, int bits) {
   if (result.is_empty()) return result;
   if (!shift.is_point() || shift.low < 0 || shift.low >= std::min(bits, 63)) return a;
@@ -155,7 +155,7 @@ inline Interval unshifted(Interval a, Interval shift, Interval result, int bits)
   return clipped(a, (result.low + factor - 1) >> shift.low, result.high >> shift.low);
 }
 
-// `a` and `b` are not empty.
+// Applies an operation on two values. `a` and `b` are not empty.
 inline Interval computed(Op op, int bits, Interval a, Interval b) {
   Interval any = Interval::any(bits);
   bool are_natural = a.low >= 0 && b.low >= 0, is_shift = b.low >= 0 && b.high < std::min(bits, 63);
@@ -220,7 +220,7 @@ struct Node {
   int64_t inputs[3];  // earlier nodes, or a leaf's numbers
 };
 
-// `leaf` gives what the launch decides.
+// Computes the interval of each node. `leaf` gives what the launch decides.
 template <class Leaf>
 void evaluate(const std::vector<Node>& nodes, Leaf leaf, std::vector<Interval>& values) {
   values.clear();

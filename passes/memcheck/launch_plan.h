@@ -17,6 +17,7 @@ struct ResolvedPointer {
   const void* passed_at;
 };
 
+// One kernel's variants, and what a launch must satisfy to use each.
 class LaunchPlan {
  public:
   explicit LaunchPlan(const instrument::Event& launch) : LaunchPlan(launch, plan_for(launch)) {}

@@ -23,7 +23,7 @@ constexpr unsigned kProblems = unsigned(Problem::count);
 constexpr uint64_t kArenaForEachHeapByte = 3;
 constexpr std::chrono::seconds kLongestWaitForReaders{10};
 
-// What memcheck keeps in one context.
+// memcheck's state in one context.
 struct Device {
   explicit Device(int number) : table(number) {}
   DeviceTable table;
@@ -35,6 +35,7 @@ struct Device {
   instrument::PendingWork readers;  // launches that use the table, once there is a pool
 };
 
+// memcheck's observer.
 class Memcheck final : public instrument::Observer {
  public:
   cudaError_t place(const Event& event, const Allocate& allocate) override {
@@ -182,7 +183,8 @@ class Memcheck final : public instrument::Observer {
     return is_valid;
   }
 
-  // The table shows a graph's memory as live, so the general variant cannot tell that it is freed.
+  // Reports a launch that is given memory which a graph has freed. The table shows a graph's memory
+  // as live, so the general variant cannot tell that it is freed.
   void check_for_graph_memory(const Event& launch, unsigned graph_site) {
     if (!tracker_.has_graph_memory()) return;
     LaunchPlan& plan = plans_.try_emplace(launch.function, launch).first->second;
@@ -234,7 +236,8 @@ class Memcheck final : public instrument::Observer {
     launch_reads_table_ = !tracker_.pools.is_empty() && !is_captured;
   }
 
-  // Earlier kernels must not be measured against a pool's later pieces.
+  // Waits for the launches that read the table, and then lets it show the pools' changes. Earlier
+  // kernels must not be measured against a pool's later pieces.
   void settle_pools(Device& own, std::unique_lock<std::recursive_mutex>& lock) {
     instrument::PendingWork readers = std::exchange(own.readers, {});
     lock.unlock();
@@ -362,7 +365,7 @@ class Memcheck final : public instrument::Observer {
   std::map<std::pair<unsigned, Problem>, instrument::CountedFinding> reported_;
 };
 
-// Before the program's own constructors, which may allocate.
+// Registers the tool before the program's own constructors, which may allocate.
 __attribute__((constructor(102))) void start() { instrument::observe(new Memcheck); }
 
 }  // namespace

@@ -30,8 +30,8 @@ struct Bounds {
   Ambiguity ambiguity = Ambiguity::nowhere;
 };
 
-// The first look may use the multiprocessor's cache. What the host has added while the kernel runs
-// is then missed, and found by the second look, which is Fresh.
+// Two views of the table. The first look may use the multiprocessor's cache. What the host has
+// added while the kernel runs is then missed, and found by the second look, which is Fresh.
 template <class T>
 using Cached = const T;
 template <class T>
@@ -86,7 +86,8 @@ struct Failure {
 };
 using Failed = volatile Failure&;
 
-// The first fault of a site is sent, and then ever fewer; the host collects the exact count.
+// Counts a fault. The first fault of a site is sent, and then ever fewer; the host collects the
+// exact count.
 template <class AnyFailure>
 INSTRUMENT_DEVICE void record(Problem problem, AnyFailure& failed, bool may_be_in_heap = true) {
   unsigned slot = failed.site * unsigned(Problem::count) + unsigned(problem);
@@ -160,7 +161,8 @@ INSTRUMENT_DEVICE Neighbour find_neighbour(Failed failed) {
                                                                    : Neighbour::other;
 }
 
-// A pointer just ahead of one of our allocations may be into the end of one that we have not seen.
+// Returns whether an access is in a neighbour that unseen code allocated. A pointer just ahead of
+// one of our allocations may be into the end of one that we have not seen.
 INSTRUMENT_DEVICE bool is_in_foreign_neighbour(Failed failed) {
   if (failed.object >= 0 || int64_t(failed.offset) >= 0 || __isShared(pointer_of(failed)))
     return false;
@@ -189,7 +191,8 @@ INSTRUMENT_DEVICE Problem classify(AnyFailure& failed) {
   return fits({failed.offset, failed.size}, failed.length) ? Problem::misaligned : Problem::outside;
 }
 
-// Where the pointer's object is not known, any live object that holds the access will do.
+// Returns whether an access may go ahead. Where the pointer's object is not known, any live object
+// that holds the access will do.
 INSTRUMENT_DEVICE bool decide_by_address(Failed failed, Problem& problem) {
   bool is_complete = failed.slots;
   if (const Slot* slot = slot_holding(failed.slots, failed.address, is_complete)) {
@@ -230,7 +233,8 @@ OUT_OF_LINE __attribute__((cold)) void __memcheck_report(unsigned site, unsigned
   record(classify(failed), failed, false);
 }
 
-// For a pointer that was looked up by its value. Returns whether the access may go ahead after all.
+// Handles a failed test of a pointer that was looked up by its value, and returns whether the
+// access may go ahead after all.
 OUT_OF_LINE __attribute__((cold)) unsigned __memcheck_decide(unsigned site, unsigned description,
                                                              uint64_t address, uint64_t length,
                                                              uint64_t offset, uint64_t size,
@@ -247,7 +251,8 @@ OUT_OF_LINE __attribute__((cold)) unsigned __memcheck_decide(unsigned site, unsi
   return problem == Problem::unchecked || problem == Problem::in_neighbour;
 }
 
-// All blocks of a cluster lay their shared memory out alike.
+// Maps a pointer into another block's shared memory to this block's. All blocks of a cluster lay
+// their shared memory out alike.
 INLINED void* __memcheck_in_own_block(void* pointer) {
 #if __CUDA_ARCH__ >= 900
   if (instrument::is_in_other_block(pointer))
@@ -287,7 +292,7 @@ INLINED unsigned __int128 __memcheck_find_slot(const Slot* slot, const void* poi
   return static_cast<unsigned __int128>(high) << 64 | (before + offset);
 }
 
-// How much printf reads of a string, or would if it went one byte past the object.
+// Returns how much printf reads of a string, or would if it went one byte past the object.
 INLINED uint64_t __memcheck_string_bytes(const char* text, uint64_t offset, uint64_t size,
                                          int most) {
   uint64_t length = 0, room = offset < size ? size - offset : 0;
@@ -299,8 +304,8 @@ INLINED uint64_t __memcheck_string_bytes(const char* text, uint64_t offset, uint
 
 INLINED uint64_t __memcheck_dynamic_shared_bytes() { return instrument::dynamic_shared_bytes(); }
 
-// `position` is the address, or the offset where the object's start is known to be aligned.
-// The last four are an `Overflow`, of overflow.py.
+// Tests an access, and returns whether it may go ahead. `position` is the address, or the offset
+// where the object's start is known to be aligned. The last four are an `Overflow`, of overflow.py.
 INLINED bool __memcheck_check(unsigned site, unsigned description, const void* pointer,
                               uint64_t length, uint64_t offset, uint64_t size, int object,
                               uint64_t position, const Slot* slots, bool is_active, bool is_certain,

@@ -30,7 +30,7 @@ inline std::string describe(const Allocation& allocation) {
   return sized(allocation.size, what);
 }
 
-// `object` is a space and a symbol, from objects.py.
+// Names a declared object. `object` is a space and a symbol, from objects.py.
 inline std::string describe(const instrument::Json& object, uint64_t size) {
   const std::string &space = object.at(0).text, &symbol = object.at(1).text;
   if (symbol.empty()) return sized(size, space == "local" ? "local variable" : "struct parameter");
@@ -40,7 +40,7 @@ inline std::string describe(const instrument::Json& object, uint64_t size) {
   return sized(size, space + " variable '" + name + "'");
 }
 
-// Where `length` bytes at `offset` lie, relative to an object of `size` bytes.
+// Says where `length` bytes at `offset` lie, relative to an object of `size` bytes.
 inline std::string position(int64_t offset, uint64_t length, uint64_t size) {
   if (offset < 0) return "starts " + bytes(-uint64_t(offset)) + " before the start of ";
   if (uint64_t(offset) == size) return "starts just past the end of ";
@@ -54,7 +54,8 @@ inline std::string by_thread(const Fault& fault) {
   return " by thread " + coordinates(fault.thread) + " of block " + coordinates(fault.block);
 }
 
-// Whether the host could read the address. Address space that the driver only reserves is not.
+// Returns whether the host could read the address. Address space that the driver only reserves is
+// not.
 inline bool is_host_memory(uint64_t address) {
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {
@@ -76,7 +77,8 @@ inline instrument::Finding finding(const char* kind, unsigned site, const std::s
   return made;
 }
 
-// `index` is a type and the sites of the arithmetic, from overflow.py.
+// Makes the finding for an index that overflowed. `index` is a type and the sites of the
+// arithmetic, from overflow.py.
 inline instrument::Finding explain_overflow(int64_t wanted, unsigned site,
                                             const std::string& access,
                                             const instrument::Json& index, unsigned first_site) {
@@ -96,7 +98,8 @@ inline instrument::Finding explain_overflow(int64_t wanted, unsigned site,
   return made;
 }
 
-// `known` is the allocation that the device measured the access against, if there is one.
+// Makes the finding for a fault. `known` is the allocation that the device measured the access
+// against, if there is one.
 inline instrument::Finding explain(const Fault& fault, unsigned site,
                                    const instrument::Json& objects, const Allocation* known,
                                    bool is_in_pool) {

@@ -54,7 +54,8 @@ struct Regions {
   Elements<Element> elements;
 };
 
-// In any other kind of heap all the memory stays valid, so there is nothing to check.
+// Announces a sub-allocator's heap. In any other kind of heap all the memory stays valid, so there
+// is nothing to check.
 inline const void* register_heap(void*, const Heap* heap) {
   if (!heap || heap->usage != kSubAllocator || heap->type != kVirtualAddress) return nullptr;
   instrument::announce({PoolChange::add_heap, heap->range->start, heap->range->size});
@@ -86,7 +87,7 @@ inline void unregister_regions(void*, const Regions<const void*>* batch) {
     instrument::announce({PoolChange::remove_piece, batch->elements[at], 0, true});
 }
 
-// NVTX turns off each call whose slot is left empty.
+// Gives NVTX our callbacks. NVTX turns off each call whose slot is left empty.
 inline int attach(Extension* extension) {
   if (extension->module != kMemoryModule || extension->compatibility != kCompatibility) return 1;
   const intptr_t callbacks[] = {intptr_t(register_heap),
@@ -101,7 +102,7 @@ inline int attach(Extension* extension) {
 
 }  // namespace memcheck::nvtx
 
-// It takes the place of the weak null in NVTX's headers.
+// This pointer takes the place of the weak null in NVTX's headers.
 extern "C" {
 auto* InitializeInjectionNvtxExtension_fnptr = memcheck::nvtx::attach;
 }

@@ -9,12 +9,14 @@
 
 namespace memcheck {
 
+// An access that must lie within its object, and be aligned. The first three are nodes.
 struct Obligation {
   int64_t offset, length, size, alignment;
   bool is_declared;
   unsigned site;
 };
 
+// A kernel's proof obligations, with the verdicts of its recent launches.
 class Obligations {
  public:
   Obligations(const instrument::Json& plan, unsigned first_site)
@@ -31,8 +33,8 @@ class Obligations {
                               unsigned(first_site + obligation.at(5).number)});
   }
 
-  // Null if all hold; else one about a declared object, if any of those fails. `given` has the
-  // value of each leaf that is not a dimension.
+  // Returns an obligation that fails, or null if all hold. It is one about a declared object, if
+  // any of those fails. `given` has the value of each leaf that is not a dimension.
   template <class Given>
   const Obligation* unproved(dim3 grid, dim3 block, Given given) {
     const unsigned extents[] = {block.x, block.y, block.z, grid.x, grid.y, grid.z};

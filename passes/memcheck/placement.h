@@ -11,18 +11,21 @@ constexpr uint64_t kSmall = kGranule / 2;  // CUDA packs these into granules
 // Objects that take less than this lie so close that a stray pointer often hits the start of one.
 constexpr uint64_t kPacked = 64 << 10;
 
-// What one allocation was given. Its share of the budgets returns when the last copy dies.
+// The space that was put around one allocation. Its share of the budgets returns when the last copy
+// dies.
 struct Placement {
   std::shared_ptr<GuardRegion> guard_region;
   std::shared_ptr<void> share;
 };
 
+// Gives allocations guard regions or padding, within budgets for the whole process.
 class Placer {
  public:
   using Allocate = instrument::Observer::Allocate;
 
-  // A large allocation has its granules to itself, and so is set apart at no cost. A small one must
-  // be padded to a granule first, and past the budget for that gets what padding there is.
+  // Has an allocation made, as far from others as budgets allow. A large allocation has its
+  // granules to itself, and so is set apart at no cost. A small one must be padded to a granule
+  // first, and past the budget for that gets what padding there is.
   cudaError_t place(const instrument::Event& event, const Allocate& allocate, Placement& placed) {
     uint64_t size = event.size;
     if (!size || size >> 48) return allocate(0);

@@ -5,6 +5,7 @@
 
 namespace memcheck {
 
+// The program's own pools. Each keeps the allocation behind it, to put back when it is dissolved.
 class Pools {
  public:
   using Change = instrument::PoolChange;
@@ -13,13 +14,13 @@ class Pools {
 
   bool is_empty() const { return backing_.empty(); }
 
-  // The allocation that a pool was made of. Its end counts too.
+  // Returns the allocation that a pool was made of. Its end counts too.
   Allocation* holding(uint64_t address) {
     Allocation* found = backing_.holding(address);
     return found ? found : backing_.holding(address - 1);
   }
 
-  // Whether these bytes are a heap or a whole pool, or at least its first two pieces.
+  // Returns whether these bytes are a heap or a whole pool, or at least its first two pieces.
   bool is_heap(uint64_t start, uint64_t size) {
     const Allocation* whole = backing_.starting_at(start);
     auto [first, last] = heaps_.equal_range(start);
@@ -30,7 +31,7 @@ class Pools {
            std::any_of(first, last, [&](auto& heap) { return heap.second == start + size; });
   }
 
-  // `object` is what the address is in, unless that is a pool.
+  // Follows one change. `object` is what the address is in, unless that is a pool.
   void apply(const Change& change, const Allocation* object) {
     uint64_t address = uint64_t(change.address);
     if (object && object->is_freed) object = nullptr;
@@ -59,14 +60,15 @@ class Pools {
     backing_.erase(base);
   }
 
-  // For one context, or with -1 for all.
+  // Does that for the pools of one context, or with -1 of all.
   void dissolve_all(int context) {
     for (auto next = backing_.begin(); next != backing_.end();)
       if (auto at = next++; context < 0 || at->second.context == context) dissolve(at->first);
   }
 
-  // A piece is given back without a wait, so kernels that look it up may still be running. Until
-  // this is called, the devices' tables show it as live.
+  // Lets the devices' tables show the pieces that were freed. A piece is given back without a wait,
+  // so kernels that look it up may still be running. Until this is called, the devices' tables show
+  // it as live.
   void apply_deferred_frees() {
     for (uint64_t base : std::exchange(deferred_frees_, {}))
       if (Allocation* piece = allocations_.starting_at(base))
@@ -124,8 +126,8 @@ class Pools {
     deferred_frees_.insert(piece.start);
   }
 
-  // A heap may be a part of an allocation or of a piece, whose rest stays valid. One in memory
-  // that CUDA does not know is none of memcheck's business.
+  // Starts a heap. A heap may be a part of an allocation or of a piece, whose rest stays valid. One
+  // in memory that CUDA does not know is none of memcheck's business.
   void add_heap(uint64_t start, uint64_t size, const Allocation* object, unsigned site) {
     Allocation* whole = holding(start);
     if (whole) object = allocations_.holding(start);
@@ -146,7 +148,7 @@ class Pools {
     has_changed = true;
   }
 
-  // Of heaps that start alike, the latest is the innermost.
+  // Finds the innermost heap that starts at an address, which is the latest.
   std::multimap<uint64_t, uint64_t>::iterator heap_at(uint64_t start) {
     auto after = heaps_.upper_bound(start);
     return after != heaps_.begin() && std::prev(after)->first == start ? --after : heaps_.end();

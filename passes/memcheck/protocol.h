@@ -1,4 +1,4 @@
-// What memcheck's device code and host code agree on.
+// The protocol between memcheck's device code and its host code.
 #pragma once
 
 #include <instrument/common.h>
@@ -15,7 +15,7 @@ constexpr uint64_t kMargin = 256;
 // The table of allocations: an address's 2 MB granule picks a slot, which leads to a sorted run of
 // entries. Runs are never changed, so kernels can read while the host makes new ones.
 constexpr unsigned kGranuleBits = 21, kSlots = 1 << 17, kCountBits = 22;
-// Where a pointer that is found in an object may in truth have come from a neighbour.
+// The places in an object at which a pointer may in truth have come from a neighbour.
 enum class Ambiguity : uint8_t { nowhere, at_start, anywhere };
 struct alignas(32) Entry {
   uint64_t base, size;

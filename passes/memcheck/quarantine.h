@@ -8,19 +8,20 @@
 
 namespace memcheck {
 
-// What may wait for the device, and so is done once memcheck's lock has been let go.
+// Work that may wait for the device, and so is done once memcheck's lock has been let go.
 using Releases = std::vector<std::function<void()>>;
 
+// Queues of freed blocks, which go back to CUDA oldest first.
 class Quarantine {
  public:
   explicit Quarantine(Allocations& allocations) : allocations_(allocations) {}
 
-  // Whether it would take a block of this size.
+  // Returns whether it would take a block of this size.
   static bool takes(uint64_t size, bool in_stream_order) {
     return size <= kCapacity || (in_stream_order && kCapacity && size <= spare_memory(0));
   }
 
-  // After a free that waited for the device.
+  // Takes a block, after a free that waited for the device.
   void hold(Allocation& freed, Releases& releases) {
     add(waited_, freed, nullptr);
     while (waited_.weight > kCapacity || waited_.blocks.size() > kMostHeld)
@@ -42,7 +43,7 @@ class Quarantine {
     }
   }
 
-  // For memory that went back to CUDA. Its record still names the free, until there are too many.
+  // Keeps the record of memory that went back to CUDA, to name its free, until there are too many.
   void remember(const Allocation& freed) {
     bool has_addresses = freed.placement.guard_region != nullptr;
     std::deque<uint64_t>& bases = has_addresses ? retired_ : released_;
@@ -90,7 +91,8 @@ class Quarantine {
     queue.bytes += bytes, queue.weight += weight;
   }
 
-  // A `stream` says that the program's own call does not wait for the device, so ours must not.
+  // Gives the oldest block back to CUDA. A `stream` says that the program's own call does not wait
+  // for the device, so ours must not.
   void release_oldest(Queue& queue, Releases& releases, cudaStream_t stream = nullptr) {
     Block oldest = queue.blocks.front();
     queue.blocks.pop_front();

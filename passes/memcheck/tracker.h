@@ -13,7 +13,8 @@ namespace memcheck {
 using instrument::Event;
 using instrument::Memory;
 
-// Not thread-safe. It never waits for the device: what does is returned, for its caller to do.
+// All that memcheck knows of the program's memory. It is not thread-safe, and never waits for the
+// device: what does is returned, for its caller to do.
 class Tracker {
  public:
   Allocations allocations;
@@ -33,7 +34,8 @@ class Tracker {
     if (made.is_in_graph) in_graphs_.add(made);
   }
 
-  // What a pointer from the host points to. The driver is asked about those that are not ours.
+  // Returns what a pointer from the host points to. The driver is asked about those that are not
+  // ours.
   Allocation* resolve(uint64_t address) {
     Allocation* inside = allocations.holding(address);
     if (inside && inside->is_in_graph) return in_graphs_.holding_or_near(address);
@@ -60,14 +62,15 @@ class Tracker {
     return is_stale && found->memory != Memory::registered ? nullptr : found;
   }
 
-  // The object that a kernel took to start there, and to have that size; 0 if it was freed.
+  // Returns the object that a kernel took to start there, and to have that size; 0 if it was freed.
   const Allocation* measured(uint64_t base, uint64_t size) {
     Allocation *shown = allocations.holding(base), *exact = in_graphs_.starting_at(base);
     if (shown && shown->is_in_graph && exact && (!size || size == exact->size)) return exact;
     return allocations.starting_at(base);
   }
 
-  // False if the free is faulty. Otherwise `known` is its allocation, or null if that is not ours.
+  // Checks a free, and returns false if it is faulty. Otherwise `known` is its allocation, or null
+  // if that is not ours.
   bool check_free(const Event& event, Allocation*& known) {
     uint64_t address = uint64_t(event.address);
     known = pools.holding(address);
@@ -102,8 +105,9 @@ class Tracker {
     if (!known.is_in_graph) allocations.touch(known);
   }
 
-  // A graph hands one address out several times, and its kernels run with no word to the host. So
-  // the devices' tables show, as one live object, all that it ever puts in one place.
+  // Enters a graph's allocations. A graph hands one address out several times, and its kernels run
+  // with no word to the host. So the devices' tables show, as one live object, all that it ever
+  // puts in one place.
   void show_allocations_of(const std::vector<Event>& nodes) {
     std::vector<instrument::Array> ranges;
     for (const Event& node : nodes)
@@ -140,7 +144,7 @@ class Tracker {
     return is_freed && (!before || before->is_freed) ? exact : nullptr;
   }
 
-  // For one context, or with -1 for all.
+  // Reports the leaks of one context, or with -1 of all.
   void report_leaks(int context) {
     if (getpid() != process_) return;  // a forked child cannot free what its parent allocated
     pools.dissolve_all(context);
@@ -155,8 +159,8 @@ class Tracker {
     }
   }
 
-  // The end of a context frees all in it but stream-ordered memory. What lies apart is freed here
-  // first, so that its addresses can be kept.
+  // Follows the end of a context, which frees all in it but stream-ordered memory. What lies apart
+  // is freed here first, so that its addresses can be kept.
   void forget_context(int context) {
     std::vector<Allocation> ended;
     for (auto& [base, each] : allocations) {
@@ -175,7 +179,7 @@ class Tracker {
     }
   }
 
-  // True if there were any to give up.
+  // Releases every guard region, and returns whether there were any.
   bool give_up_addresses() {
     uint64_t before = Reservation::total;
     for (auto& [base, each] : allocations)
@@ -197,8 +201,9 @@ class Tracker {
     return made;
   }
 
-  // The driver sees a module's variables as one block; those that we know keep their own bounds.
-  // So do the arrays in a framework's pool.
+  // Records the part of a foreign allocation that lies around an address. The driver sees a
+  // module's variables as one block; those that we know keep their own bounds. So do the arrays in
+  // a framework's pool.
   void add_beside_variables(Allocation foreign, uint64_t address) {
     uint64_t start = foreign.start, end = foreign.end();
     for (auto& [base, each] : allocations.overlapping(start, end)) {

@@ -10,9 +10,10 @@
 
 namespace profile {
 
-// report.py names these in the same order.
+// The kind of memory that a row counts. report.py names these in the same order.
 enum class Origin : unsigned { device, managed, pinned, registered, variable, unknown };
 
+// The live allocations, and the rows in which their traffic is counted.
 class Allocations {
  public:
   struct Row {
@@ -32,7 +33,7 @@ class Allocations {
     ++version_;
   }
 
-  // An array is counted under its parameter's name, for all the launches of a module.
+  // Counts an array under its parameter's name, for all the launches of a module.
   void add_array(const instrument::Array& array, const instrument::Module& module) {
     auto [entry, is_new] = by_name_.try_emplace({&module, array.name});
     if (is_new)
@@ -51,7 +52,7 @@ class Allocations {
     ++version_;
   }
 
-  // The device's copy may stay as it is until the addresses are used again.
+  // Forgets an allocation. The device's copy may stay as it is until the addresses are used again.
   void remove(const void* address) { live_.erase(reinterpret_cast<uint64_t>(address)); }
 
   std::vector<Range> ranges() {
@@ -70,7 +71,8 @@ class Allocations {
     unsigned row;
   };
 
-  // Once half the rows are taken, all the later allocations of a line share one.
+  // Gives a new allocation its row. Once half the rows are taken, all the later allocations of a
+  // line share one.
   unsigned choose_row(Origin origin, unsigned site, std::string name) {
     bool is_shared = rows_.size() >= kTrafficRows / 2 && origin != Origin::variable;
     if (is_shared && by_site_.count(site)) return by_site_[site];

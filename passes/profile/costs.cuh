@@ -1,4 +1,4 @@
-// What one request costs. All of `lanes` call these together, and get the same answer.
+// The cost of one request. All of `lanes` call these together, and get the same answer.
 #pragma once
 
 #include <instrument/device_support.h>
@@ -15,8 +15,9 @@ INSTRUMENT_DEVICE bool differs(unsigned lanes, unsigned value) {
   return __any_sync(lanes, value != __shfl_sync(lanes, value, 31 - __clz(lanes)));
 }
 
-// `firsts` gets one lane for each sector. When `lanes` is not a constant, each run of warp
-// operations starts with a costly test of convergence, so the usual case is a single run.
+// Measures a request to global memory. `firsts` gets one lane for each sector. When `lanes` is not
+// a constant, each run of warp operations starts with a costly test of convergence, so the usual
+// case is a single run.
 INSTRUMENT_DEVICE Cost sector_cost(unsigned lanes, uint64_t address, unsigned size,
                                    unsigned& firsts) {
   unsigned below = lanes_below(lanes), first = lanes & -lanes;
@@ -36,14 +37,15 @@ INSTRUMENT_DEVICE Cost sector_cost(unsigned lanes, uint64_t address, unsigned si
   return {unsigned(__popc(firsts)), (__popc(distinct) * size + kSectorBytes - 1) / kSectorBytes};
 }
 
-// Whether each lane shares its address with the lane at this distance, or that one is idle.
+// Returns whether each lane shares its address with the lane at this distance, or that one is idle.
 INSTRUMENT_DEVICE bool are_paired(unsigned lanes, unsigned address, unsigned distance) {
   unsigned partner = instrument::lane() ^ distance;
   unsigned other = __shfl_sync(lanes, address, partner);
   return __all_sync(lanes, other == address || !(lanes >> partner & 1));
 }
 
-// The lanes for which `value` is zero or not, as it is for this one. In C++ it takes twice as long.
+// Returns the lanes for which `value` is zero or not, as it is for this one. In C++ it takes twice
+// as long.
 INSTRUMENT_DEVICE unsigned agreeing(unsigned lanes, unsigned value) {
   unsigned result;
   asm volatile(
@@ -53,8 +55,9 @@ INSTRUMENT_DEVICE unsigned agreeing(unsigned lanes, unsigned value) {
   return result;
 }
 
-// Wide accesses are served a half or a quarter of the warp at a time, or twice that if the lanes
-// pair up. Within such a phase, each wavefront takes one word from each bank.
+// Measures a request to shared memory. Wide accesses are served a half or a quarter of the warp at
+// a time, or twice that if the lanes pair up. Within such a phase, each wavefront takes one word
+// from each bank.
 INSTRUMENT_DEVICE Cost bank_cost(unsigned lanes, unsigned address, Shape shape) {
   unsigned phase = kAllLanes, word = address / kBankBytes;
   if (shape.size() > kBankBytes) {

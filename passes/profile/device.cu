@@ -11,7 +11,7 @@ namespace {
 using instrument::in_global;
 using instrument::lane;
 
-// What a thread has counted since its function began. Each lane holds other counters.
+// A thread's counts since its function began. Each lane holds other counters.
 struct Sums {
   uint64_t banks[2];
   uint64_t traffic;  // through one of the function's base pointers
@@ -20,7 +20,7 @@ struct Sums {
 };
 static_assert(sizeof(Sums) == 40, "insertion.py makes room for it");
 
-// What one execution of a region adds to this lane's sums.
+// The amounts that one execution of a region adds to this lane's sums.
 struct Increment {
   int count;
   unsigned traffic;
@@ -29,8 +29,8 @@ struct Increment {
 };
 static_assert(sizeof(Increment) == 16, "insertion.py makes room for it");
 
-// These are `red` and not `atom`, at which ptxas lets the lanes of a warp drift apart. A constant
-// `offset` becomes part of the instruction.
+// These two update a counter. They use `red` and not `atom`, at which ptxas lets the lanes of a
+// warp drift apart. A constant `offset` becomes part of the instruction.
 INSTRUMENT_DEVICE void add(uint64_t* words, unsigned offset, uint64_t amount) {
 #if INSTRUMENT_CPU
   instrument::atomic_add(words + offset, amount);
@@ -46,7 +46,8 @@ INSTRUMENT_DEVICE void raise_to(uint64_t* target, uint64_t value) {
   asm volatile("red.relaxed.gpu.global.max.u64 [%0], %1;" ::"l"(target), "l"(value));
 }
 
-// LLVM would hoist every comparison with the lane out of the loops, and fill the registers.
+// Returns the lane, hidden from LLVM, which would hoist every comparison with the lane out of the
+// loops, and fill the registers.
 INSTRUMENT_DEVICE unsigned opaque_lane() {
   unsigned copy = lane();
 #if !INSTRUMENT_CPU
@@ -62,7 +63,7 @@ INSTRUMENT_DEVICE void add_to_counter(unsigned first, unsigned index, int64_t am
   if (amount) add(own, first, amount);
 }
 
-// Two lanes make one update of it, where there are two.
+// Adds to two neighbouring counters. Two lanes make one update of that, where there are two.
 INSTRUMENT_DEVICE void add_to_pair(unsigned counter, unsigned lanes, int first, int second) {
   unsigned rank = __popc(lanes_below(lanes));
   add_to_counter(0, counter + rank, rank == 0 ? first : rank == 1 ? second : 0);
@@ -78,7 +79,8 @@ INSTRUMENT_DEVICE unsigned find_range(uint64_t address) {
   return low;
 }
 
-// Row 0 is for addresses in no known allocation.
+// Returns the row of traffic for an address in a range. Row 0 is for addresses in no known
+// allocation.
 INSTRUMENT_DEVICE unsigned row_in(unsigned range, uint64_t address) {
   const auto* ranges = in_global(__profile_state.ranges);
   uint64_t packed = ranges[range].size_and_row;
@@ -86,7 +88,7 @@ INSTRUMENT_DEVICE unsigned row_in(unsigned range, uint64_t address) {
   return is_inside ? packed % (1u << Range::kRowBits) : 0;
 }
 
-// A pattern is usually in the same allocation as the last time.
+// Does the same, and finds the range. A pattern is usually in the same allocation as the last time.
 INSTRUMENT_DEVICE unsigned row_with_hint(unsigned counter, unsigned hint, uint64_t address) {
   if (unsigned row = row_in(min(hint, __profile_state.range_count - 1), address)) return row;
   unsigned range = find_range(address), row = row_in(range, address);
@@ -98,13 +100,14 @@ INSTRUMENT_DEVICE void add_traffic(unsigned row, unsigned kind, uint64_t sectors
   add(__profile_state.traffic, (shard() * kTrafficRows + row) * kTrafficColumns + kind, sectors);
 }
 
-// As the hardware sees it: for shared memory, an offset.
+// Returns an address as the hardware sees it: for shared memory, an offset.
 INSTRUMENT_DEVICE uint64_t number_of(const void* address, Shape shape) {
   return shape.space() == Space::shared ? unsigned(__cvta_generic_to_shared(address))
                                         : reinterpret_cast<uint64_t>(address);
 }
 
-// The same for all the lanes, so that all or none of them go into a sample.
+// Returns the rank of a pattern's worst request. It is the same for all the lanes, so that all or
+// none of them go into a sample.
 INSTRUMENT_DEVICE unsigned worst_rank(unsigned counter, unsigned lanes) {
   return __shfl_sync(lanes, in_global(__profile_state.hints)[counter].rank, 31 - __clz(lanes));
 }
@@ -135,7 +138,7 @@ __device__ __noinline__ Cost measure_banks(unsigned counter, unsigned address, S
   return cost;
 }
 
-// The usual kind of shared access, in which most of `bank_cost` folds away.
+// Measures the usual kind of shared access, in which most of `bank_cost` folds away.
 __device__ __noinline__ unsigned measure_words(unsigned counter, unsigned address) {
   unsigned worst = worst_rank(counter, kAllLanes);
   Cost cost = bank_cost(kAllLanes, address, {kBankBytes});
@@ -143,7 +146,7 @@ __device__ __noinline__ unsigned measure_words(unsigned counter, unsigned addres
   return cost.actual;
 }
 
-// The general way, for any lanes and any allocations, which counts straight into memory.
+// Counts a request in the general way, for any lanes and any allocations: straight into memory.
 __device__ __noinline__ void record_sectors(unsigned counter, unsigned lanes, uint64_t address,
                                             Shape shape) {
   unsigned hint = in_global(__profile_state.hints)[counter].range;
@@ -174,13 +177,14 @@ INSTRUMENT_DEVICE void record_request(unsigned counter, unsigned lanes, const vo
     record_banks(counter, lanes, number_of(address, shape), shape);
 }
 
-// Like the others, it is a call so that nothing of it is hoisted into the program's registers.
+// Counts one execution of a region. Like the others, it is a call so that nothing of it is hoisted
+// into the program's registers.
 __device__ __noinline__ void record_execution(unsigned counter, unsigned lanes, unsigned diverges) {
   add_to_pair(counter, lanes, 1, kLanes - __popc(lanes));
   add_to_counter(2, counter, diverges && !lanes_below(lanes));
 }
 
-// Each lane's range is served on its own, and without conflicts.
+// Counts a bulk copy. Each lane's range is served on its own, and without conflicts.
 INSTRUMENT_DEVICE void record_bulk(unsigned counter, unsigned lanes, const void* address,
                                    uint64_t length, Shape shape) {
   uint64_t start = number_of(address, shape);
@@ -204,7 +208,8 @@ INSTRUMENT_DEVICE void note_traffic(Sums& sums, Increment& increment, unsigned o
 
 }  // namespace
 
-// The first block takes the general way once in each region, so that every line has a sample.
+// Clears a thread's sums. The first block takes the general way once in each region, so that every
+// line has a sample.
 INLINED void __profile_begin(Sums& sums) {
   sums = {{0, 0}, 0, 0, blockIdx.x | blockIdx.y | blockIdx.z ? 0 : ~0u};
 }
@@ -233,7 +238,7 @@ INLINED unsigned __profile_splits(unsigned lanes, unsigned way) {
 
 INLINED unsigned __profile_scatters(unsigned lanes, unsigned way) { return differs(lanes, way); }
 
-// An access whose lanes, space or size show only now. It has four counters for each space.
+// Counts an access whose lanes, space or size show only now. It has four counters for each space.
 OUT_OF_LINE void __profile_loner(unsigned counter, const char* address, uint64_t length,
                                  unsigned bits) {
   unsigned lanes = __activemask();
@@ -274,7 +279,7 @@ INLINED unsigned __profile_is_dense(const void* address, unsigned bits) {
   return __all_sync(kAllLanes, start == instrument::from_lane(kAllLanes, start, 0));
 }
 
-// A request that is dense or uniform. Only its alignment can make it cost more.
+// Counts a request that is dense or uniform. Only its alignment can make it cost more.
 INLINED void __profile_expected(Sums& sums, Increment& increment, unsigned, unsigned owner,
                                 unsigned traffic_owner, const void* address, unsigned bits) {
   Shape shape = {bits};

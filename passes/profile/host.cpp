@@ -76,6 +76,7 @@ struct Device {
 
 using instrument::current_context;
 
+// profile's observer.
 class Profiler final : public instrument::Observer {
  public:
   void bind(Module& module) override {
@@ -166,7 +167,8 @@ class Profiler final : public instrument::Observer {
     }
   }
 
-  // A child counts for itself, and keeps the allocations that it inherits.
+  // Starts afresh in a forked child, which counts for itself, and keeps the allocations that it
+  // inherits.
   void after_fork() {
     new (&mutex_) std::mutex;
     devices_.clear();

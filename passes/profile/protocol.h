@@ -1,4 +1,4 @@
-// What profile's device code and host code agree on.
+// The protocol between profile's device code and its host code.
 #pragma once
 
 #include <instrument/common.h>
@@ -17,7 +17,7 @@ struct Cost {
   unsigned actual, ideal;
 };
 
-// What is known of a request before it runs; insertion.py packs it.
+// The facts of a request that are known before it runs; insertion.py packs them.
 struct Shape {
   unsigned bits;
 
@@ -29,8 +29,8 @@ struct Shape {
   INSTRUMENT_ANYWHERE bool has_one_allocation() const { return bits >> 13 & 1; }
   INSTRUMENT_ANYWHERE unsigned copies() const { return bits >> 14; }
 
-  // For a full warp at one address, or else at consecutive, aligned ones. Counters hold only the
-  // difference from this.
+  // Returns the cost for a full warp at one address, or else at consecutive, aligned ones. Counters
+  // hold only the difference from this.
   INSTRUMENT_ANYWHERE unsigned expected_cost() const {
     if (space() == Space::global) return is_uniform() ? 1 : size();
     if (space() != Space::shared) return 0;
@@ -39,14 +39,14 @@ struct Shape {
   }
 };
 
-// The live allocations, in order. The first is empty and starts at 0.
+// One live allocation. The device has them in order, and the first is empty and starts at 0.
 struct alignas(16) Range {
   uint64_t start;
   uint64_t size_and_row;
   static constexpr unsigned kRowBits = 16;
 };
 
-// What earlier requests of a pattern have left for later ones.
+// The hints that earlier requests of a pattern have left for later ones.
 struct alignas(8) Hints {
   unsigned rank;   // of the worst
   unsigned range;  // the index of the allocation that one was in
@@ -60,7 +60,7 @@ struct Sample {
   uint64_t lanes[kLanes];
 };
 
-// Each module has one, in constant memory.
+// A module's counters, and the table of allocations. It is in constant memory.
 struct State {
   const Range* ranges;
   unsigned range_count;

@@ -16,6 +16,7 @@ struct Range {
   uint64_t size() const { return end - start; }
 };
 
+// The live allocations of all devices. It is thread-safe.
 class Allocations {
  public:
   struct Allocation {
@@ -24,8 +25,8 @@ class Allocations {
     int device;
   };
 
-  // Memory that was freed in stream order stays until it is used again: a kernel may yet race in
-  // it.
+  // Records an allocation. Memory that was freed in stream order stays until it is used again: a
+  // kernel may yet race in it.
   void add(Allocation added) {
     std::lock_guard lock(mutex_);
     by_start_.insert(added);
@@ -48,7 +49,7 @@ class Allocations {
     return found ? std::optional(*found) : std::nullopt;
   }
 
-  // All that a pointer may be meant for, since it may stand just outside its allocation.
+  // Returns all that a pointer may be meant for, since it may stand just outside its allocation.
   std::optional<Range> near(uint64_t pointer) const {
     constexpr uint64_t kMargin = 255;
     std::lock_guard lock(mutex_);
@@ -59,7 +60,7 @@ class Allocations {
     return found;
   }
 
-  // How many pages they lie in, or a few more.
+  // Returns how many pages they lie in, or a few more.
   uint64_t page_count() const {
     std::lock_guard lock(mutex_);
     if (is_count_stale_) {
@@ -82,7 +83,7 @@ class Allocations {
   mutable bool is_count_stale_ = false;
 };
 
-// The size of an allocation that uninstrumented code made, as far as the driver knows it.
+// Returns the size of an allocation that uninstrumented code made, as far as the driver knows it.
 inline uint64_t foreign_size(uint64_t pointer) {
   static auto* get_range =
       instrument::driver_function<decltype(cuMemGetAddressRange)>("cuMemGetAddressRange");

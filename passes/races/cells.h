@@ -100,7 +100,7 @@ struct ClockOrder {
                                       : Cause::unsynchronised;
   }
 
-  // Whether its order before this thread may end with the lock that this thread holds.
+  // Returns whether its order before this thread may end with the lock that this thread holds.
   INSTRUMENT_DEVICE bool may_forget(Stamp prior) const {
     return self.lock.address && launch.distance(prior, mine) != kSameThread;
   }
@@ -125,8 +125,8 @@ class Check {
         detail_(detail),
         is_shared_(detail.root() == kSharedRoot) {}
 
-  // An access enters its own plane before it looks at the others, so of two that meet, at least
-  // one sees the other.
+  // Checks one granule. An access enters its own plane before it looks at the others, so of two
+  // that meet, at least one sees the other.
   INSTRUMENT_DEVICE void run(Cells cells, uint64_t address) const {
     Stamp* pair = detail_.is_atomic() ? cells.atomics : cells.reads;
     if (!detail_.is_plain_write() && !pair) return;
@@ -136,7 +136,8 @@ class Check {
     compare_all(cells, detail_.is_atomic() ? evicted : 0, last, address);
   }
 
-  // An atomic may race with the one that it evicted. This is one loop, to keep the code small.
+  // Compares an access with all that the cells hold. An atomic may race with the one that it
+  // evicted. This is one loop, to keep the code small.
   INSTRUMENT_DEVICE void compare_all(Cells cells, Stamp evicted, Stamp last,
                                      uint64_t address) const {
     Stamp pair[2] = {evicted, last};
@@ -191,16 +192,16 @@ class Check {
     racecheck_report(launch_, prior, mine, address, is_shared_, cause);
   }
 
-  // Whether an access races with everything that another of the same plane does.
+  // Returns whether an access races with everything that another of the same plane does.
   INSTRUMENT_DEVICE bool stands_for(Stamp one, Stamp other) const {
     unsigned have = kind_of(one) ^ kFlag, want = kind_of(other) ^ kFlag;
     return !detail_.is_atomic() || !(want & ~have || other & ~one & (kBlockOnly | kSizes));
   }
 
-  // Of accesses that have no order among them, a pair keeps the two furthest apart: no thread can
-  // then come after both without coming after the rest, unless it is told by fences or partial
-  // masks. Threads update a pair at once, so all must agree on which cell gives way: the second.
-  // Returns the stamp that did.
+  // Enters an access in a pair of cells. Of accesses that have no order among them, a pair keeps
+  // the two furthest apart: no thread can then come after both without coming after the rest,
+  // unless it is told by fences or partial masks. Threads update a pair at once, so all must agree
+  // on which cell gives way: the second. Returns the stamp that did.
   INSTRUMENT_DEVICE Stamp remember(Stamp* pair) const {
     Stamp mine = order_.mine;
     Plane plane = detail_.is_atomic() ? Plane::atomics : Plane::reads;
@@ -250,7 +251,8 @@ class Check {
   bool is_shared_;
 };
 
-// Never zero, which stands for a value that is not known.
+// Hashes the value that a granule is given. It is never zero, which stands for a value that is not
+// known.
 INSTRUMENT_DEVICE Stamp hash_of_value(Launch launch, Detail detail, uint64_t low, uint64_t high,
                                       uint64_t offset, unsigned shift) {
   if (detail.repeats_value()) offset = 0;
@@ -336,7 +338,8 @@ __device__ __noinline__ inline void finish_write(ShadowNumber number, Stamp mine
       .compare_all({nullptr, reads, atomics}, 0, last, address);
 }
 
-// Most memory that a launch writes it does not read, and then a write needs one exchange.
+// Checks a write with no call. Most memory that a launch writes it does not read, and then a write
+// needs one exchange.
 INSTRUMENT_DEVICE void check_write_in_line(Launch launch, Stamp stamp, unsigned slot,
                                            const void* pointer, uint64_t size, Detail detail,
                                            uint64_t low, uint64_t high) {

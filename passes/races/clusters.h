@@ -1,4 +1,4 @@
-// Where a block stands in its cluster. With no cluster launch, each block is a cluster of its own.
+// A block's position in its cluster. With no cluster launch, each block is a cluster of its own.
 #pragma once
 
 #include "protocol.h"
@@ -21,7 +21,7 @@ INSTRUMENT_DEVICE unsigned cluster_size() {
   return size.x * size.y * size.z;
 }
 
-// Its cluster's position, above its rank. Both are counted with x fastest.
+// Numbers this block by its cluster's position, above its rank. Both are counted with x fastest.
 INSTRUMENT_DEVICE uint64_t block_by_cluster() {
   dim3 size = cluster_extent();
   uint64_t row = blockIdx.y / size.y + uint64_t(gridDim.y / size.y) * (blockIdx.z / size.z);
@@ -29,7 +29,7 @@ INSTRUMENT_DEVICE uint64_t block_by_cluster() {
          (blockIdx.x % size.x + size.x * (blockIdx.y % size.y + size.y * (blockIdx.z % size.z)));
 }
 
-// The position in the grid of the block whose shared memory holds an address.
+// Returns the position in the grid of the block whose shared memory holds an address.
 INSTRUMENT_DEVICE uint64_t owner_of([[maybe_unused]] const void* address) {
   unsigned rank = 0;
 #if HAS_CLUSTERS

@@ -18,13 +18,14 @@ inline bool succeeded(cudaError_t status) {
   return instrument::succeeded(status, "racecheck could not prepare a launch");
 }
 
-// What a launch is given.
+// The shadows that a launch may use.
 struct Grant {
   unsigned shadows = 0;        // as in a `ShadowRequest`
   uint64_t words = 0;          // the size of the pool
   cudaEvent_t done = nullptr;  // to record after the launch
 };
 
+// The host's side of one device's shadows, which it grants to launches and grows within a budget.
 class DeviceState {
  public:
   explicit DeviceState(int number) {
@@ -34,7 +35,7 @@ class DeviceState {
 
   State* state() const { return state_; }
 
-  // It has no shadow if all stay busy.
+  // Grants a shadow to a launch in a stream; none, if all stay busy.
   Grant for_stream(cudaStream_t stream, uint64_t wanted) {
     unsigned long long id = 0;
     if (cudaStreamGetId(stream, &id)) return {};
@@ -51,7 +52,8 @@ class DeviceState {
     return {1u << index, shadow.words, shadow.done};
   }
 
-  // A graph's branches take turns on one shadow, until it has a kernel that may wait for another.
+  // Grants shadows to a launch that is being captured. A graph's branches take turns on one shadow,
+  // until it has a kernel that may wait for another.
   Grant for_capture(cudaStream_t stream, unsigned long long id, uint64_t wanted, bool may_wait) {
     auto is_same = [&](const Capture& each) { return each.id == id; };
     auto capture = std::find_if(captures_.begin(), captures_.end(), is_same);
@@ -149,8 +151,8 @@ class DeviceState {
     return !has_given_up_;
   }
 
-  // Of the shadows that the stream has or that nothing uses, the one with the largest pool. If that
-  // cannot grow enough, a busy one may be worth waiting for.
+  // Chooses the shadow with the largest pool, of those that the stream has or that nothing uses. If
+  // that cannot grow enough, a busy one may be worth waiting for.
   unsigned choose(unsigned long long stream, uint64_t wanted) {
     for (unsigned index = 0; index < kStreamShadows; ++index)
       if (shadows_[index].done && shadows_[index].stream == stream &&
@@ -186,7 +188,7 @@ class DeviceState {
     return held;
   }
 
-  // The size that a pool may have beside the others.
+  // Returns the size that a pool may have beside the others.
   uint64_t room_for(unsigned index) const {
     uint64_t held = held_words();
     uint64_t budget = (available_words() + held + retired_words_) / 2;
@@ -227,7 +229,8 @@ class DeviceState {
            instrument::copy_now(&shadow.blocks, &blocks, sizeof blocks);
   }
 
-  // A launch that is open keeps the old pool, which is why that is not freed here.
+  // Gives a shadow another pool. A launch that is open keeps the old pool, which is why that is not
+  // freed here.
   void replace_pool(unsigned index, Stamp* pool, uint64_t words) {
     HostShadow& shadow = shadows_[index];
     instrument::copy_now(&state_->shadows[index].next_pool, &pool, sizeof pool);

@@ -9,7 +9,7 @@ namespace races {
 
 using instrument::coordinates;
 
-// What the pass recorded of one kernel.
+// The sites that the pass recorded for one kernel.
 struct KernelSites {
   const instrument::Json* common;  // of functions that are not inlined; they are numbered first
   const instrument::Json* own;
@@ -22,7 +22,7 @@ struct KernelSites {
   }
 };
 
-// Such as "(3,1,0)", for a block as a stamp numbers it.
+// Writes a block, as a stamp numbers it, in the form "(3,1,0)".
 inline std::string block_coordinates(const Race& race, uint64_t block) {
   if (!race.cluster_extent[0]) return coordinates(block, race.grid_extent);
   uint64_t cluster = block >> kRankBits, rank = block % (1 << kRankBits), position = 0, stride = 1;

@@ -1,4 +1,4 @@
-// How device code finds the shadow of its launch, and reads the stamps in it.
+// Finds the shadow of the running launch, and reads the stamps in it.
 #pragma once
 
 #include "clusters.h"
@@ -13,7 +13,7 @@ using instrument::block_size;
 using instrument::load_fresh;
 using instrument::shared_offset;
 
-// The cast there and back tells the optimiser which space it is in.
+// Returns the device's state. The cast there and back tells the optimiser which space it is in.
 INSTRUMENT_DEVICE State& state() { return *(State*)instrument::in_global(racecheck_state); }
 
 INSTRUMENT_DEVICE unsigned kind_of(Stamp stamp) { return stamp >> kKindShift & 7; }
@@ -57,7 +57,7 @@ struct Launch {
   }
 };
 
-// `kernel` is its entry site.
+// Tells the host of a gap in checking. `kernel` is its entry site.
 __device__ __noinline__ inline void send_gap(unsigned kernel, Gap gap) {
   instrument::OutgoingMessage message(1);
   message.put(0, unsigned(gap));
@@ -78,7 +78,7 @@ INSTRUMENT_DEVICE uint64_t unclaimed(unsigned kernel) { return uint64_t(kernel) 
 
 INSTRUMENT_DEVICE unsigned own_grid() { return instrument::grid_id() << 1 | 1; }
 
-// The first of some shadows whose claim has these bits.
+// Returns the first of some shadows whose claim has these bits.
 INSTRUMENT_DEVICE unsigned find_claim(unsigned shadows, uint64_t claim, uint64_t bits = ~0ull) {
 #pragma nounroll
   for (; shadows; shadows &= shadows - 1)
@@ -104,8 +104,9 @@ __device__ __noinline__ inline Launch search_launch(unsigned kernel) {
                                                                                         : own;
 }
 
-// A launch that was alone when it opened can go by what the caches hold, as its own bit stays set.
-// The caller checks the claim, so that it can load that together with the plan.
+// Finds this grid's shadow. A launch that was alone when it opened can go by what the caches hold,
+// as its own bit stays set. The caller checks the claim, so that it can load that together with the
+// plan.
 INSTRUMENT_DEVICE Launch find_launch(unsigned kernel) {
   unsigned open = state().open;
   return __builtin_expect(__popc(open) == 1, true) ? Launch{31u - __clz(open)}

@@ -11,7 +11,7 @@ namespace races {
 
 using instrument::Json;
 
-// How some memory is used. `Uses` in accesses.py has the same bits.
+// The ways in which some memory is used. `Uses` in accesses.py has the same bits.
 struct Usage {
   static constexpr unsigned kRead = 1, kWrite = 2, kAtomicRead = 4, kAtomicWrite = 8, kNarrow = 16;
   static constexpr unsigned kAtomicSizes = 31 << 5;
@@ -35,12 +35,12 @@ struct Usage {
   }
 };
 
-// The bits that the numbers below `count` need.
+// Returns the bits that the numbers below `count` need.
 inline unsigned bits_for(uint64_t count) { return count > 1 ? 64 - __builtin_clzll(count - 1) : 0; }
 
 inline Stamp mask_of(unsigned shift, unsigned bits) { return ((Stamp(1) << bits) - 1) << shift; }
 
-// Where a root of the kernel points in this launch; zero for its variables.
+// Returns where a root of the kernel points in this launch; zero for its variables.
 inline uint64_t root_pointer(const instrument::Event& launch, const Json& root) {
   uint64_t pointer = 0;
   if (int64_t argument = root.at(2).number; argument >= 0)
@@ -48,7 +48,7 @@ inline uint64_t root_pointer(const instrument::Event& launch, const Json& root) 
   return pointer;
 }
 
-// A hash of what a launch's layout depends on.
+// Returns a hash of what a launch's layout depends on.
 inline size_t digest_of(const instrument::Event& launch, const Json& facts) {
   std::vector<uint64_t> words{launch.module->first_device_site() + uint64_t(facts["entry"].number),
                               launch.block.x * launch.block.y * launch.block.z,
@@ -57,6 +57,7 @@ inline size_t digest_of(const instrument::Event& launch, const Json& facts) {
   return std::hash<std::string_view>()({reinterpret_cast<char*>(words.data()), 8 * words.size()});
 }
 
+// Builds one launch's `Plan` and `Extents`.
 class LaunchLayout {
  public:
   // `facts` are what plan_kernel in kernels.py found.
@@ -69,7 +70,8 @@ class LaunchLayout {
     place_fixed_parts();
   }
 
-  // False if the threads and sites leave a stamp too few bits.
+  // Shares a stamp's bits among its fields. Returns false if the threads and sites leave a stamp
+  // too few bits.
   bool divide_stamp(size_t sites) {
     constexpr int kFewestValueBits = 6, kMostValueBits = 24;
     int ample_time_bits =
@@ -96,7 +98,8 @@ class LaunchLayout {
     return table_words(wanted_units()) + fixed_words_ + wanted_units() * kUnitWords;
   }
 
-  // Given less than it wants, a launch claims pages as it touches them. False if it has too little.
+  // Lays the launch out in a pool of so many words, and returns false if that is too little. Given
+  // less than it wants, a launch claims pages as it touches them.
   bool fit(uint64_t words) {
     uint64_t table = table_words(std::min(wanted_units(), words / kUnitWords));
     if (words < table + fixed_words_) return false;
@@ -149,7 +152,8 @@ class LaunchLayout {
     spans = merged;
   }
 
-  // A pointer of unknown origin may lead anywhere, so its uses count for all memory.
+  // Decides which memory gets a shadow. A pointer of unknown origin may lead anywhere, so its uses
+  // count for all memory.
   void choose_memory(const Allocations& allocations) {
     Usage unknown(facts_["unknown"]), variables;
     unsigned unknown_roots = 1 << kUnknownRoot, variable_roots = 0;

@@ -1,4 +1,4 @@
-// What racecheck's device code and host code agree on.
+// The protocol between racecheck's device code and its host code.
 //
 // A checked launch has one of the device's shadows to itself, and lays that shadow's pool out
 // afresh. Every word there starts with the launch's generation, so what earlier launches left
@@ -27,11 +27,11 @@ constexpr unsigned kRankBits = 4;
 // The threads that a release or an acquire holds among.
 enum SyncScope : unsigned { kBlock, kCluster, kDevice };
 
-// How a thread that may hold a lock came into its critical section.
+// The way in which a thread that may hold a lock came into its critical section.
 enum Entry : unsigned { kProperEntry, kClusterFencedEntry, kBlockFencedEntry, kUnfencedEntry };
 
-// How a span of memory is shadowed. Each granule has a cell for its last write, and may have
-// two for plain reads and two for atomics.
+// The layout of the shadow of a span of memory. Each granule has a cell for its last write, and may
+// have two for plain reads and two for atomics.
 struct Layout {
   unsigned bits;
   static constexpr unsigned kHasReads = 4, kHasAtomics = 8;
@@ -71,7 +71,8 @@ struct alignas(16) VectorClock {
   unsigned at[kRelayed + 1];
 };
 
-// What has been acquired; and what awaits a fence, having been seen in flags of each scope.
+// The vector clocks of a thread: what it has acquired; and what awaits a fence, having been seen in
+// flags of each scope.
 struct ThreadClocks {
   VectorClock parts[4];  // the last exists only in a kernel that uses clusters
   INSTRUMENT_ANYWHERE VectorClock& acquired() { return parts[0]; }
@@ -80,7 +81,7 @@ struct ThreadClocks {
   }
 };
 
-// What a thread, a warp or a block has released: accesses before a time, under a ticket.
+// A log of what a thread, a warp or a block has released: accesses before a time, under a ticket.
 struct ReleaseLog {
   Stamp latest;    // a time, and its first ticket inverted
   Stamp earlier;   // the time before that
@@ -98,7 +99,7 @@ struct BlockState {
   VectorClock flags[kFlags];
 };
 
-// Decided by the host. Places in the pool are in words.
+// The layout of one launch's shadow, which the host decides. Places in the pool are in words.
 struct Plan {
   unsigned kernel;  // its entry site
   unsigned threads;
@@ -155,7 +156,7 @@ constexpr unsigned kGraphMask = ~0u << kStreamShadows;
 // How long a launch waits for a shadow while none is given up, before it runs unchecked.
 constexpr unsigned kTimeoutSeconds = 5;
 
-// What a launch asks of the kernels that open and close it.
+// A launch's request to the kernels that open and close it.
 struct ShadowRequest {
   unsigned shadows;  // a bit for each that it may have
   unsigned serial;
@@ -164,7 +165,7 @@ struct ShadowRequest {
   enum Timing : unsigned { kInStream, kCaptured, kAhead } timing;
 };
 
-// One for each device.
+// racecheck's state on one device.
 struct State {
   unsigned open;  // a bit for each shadow that a launch has
   unsigned device;
@@ -200,7 +201,8 @@ struct Race {
   uint8_t cluster_extent[4];  // zero unless the kernel uses clusters
 };
 
-// After one of the first three, nothing that the launch finds can be trusted.
+// A reason why something went unchecked. After one of the first three, nothing that the launch
+// finds can be trusted.
 enum class Gap : unsigned {
   time,
   tickets,

@@ -17,6 +17,7 @@ using instrument::current_context;
 using instrument::Event;
 using instrument::Kind;
 
+// racecheck's observer.
 class Racecheck final : public instrument::Observer {
  public:
   void bind(instrument::Module& module) override {
@@ -120,7 +121,7 @@ class Racecheck final : public instrument::Observer {
         });
   }
 
-  // What the pass found in the code that this device runs.
+  // Returns what the pass found in the code that this device runs.
   static const Json& data_for(const Event& launch) {
     return instrument::for_running_arch(launch.module->data("racecheck"), launch);
   }
@@ -140,7 +141,8 @@ class Racecheck final : public instrument::Observer {
     skipped_.insert(launch.kernel);
   }
 
-  // A launch that was skipped says again that it has no shadow, but cannot say why.
+  // Makes the run incomplete for a gap. A launch that was skipped says again that it has no shadow,
+  // but cannot say why.
   void note(Gap gap, const std::string& kernel) {
     std::lock_guard lock(mutex_);
     if (gap != Gap::unseen_launch || !skipped_.count(kernel))
@@ -153,7 +155,8 @@ class Racecheck final : public instrument::Observer {
            launch.shared_bytes < 1 << 20;
   }
 
-  // Nothing if the kernel has nothing to check, or cannot be checked.
+  // Lays a launch's shadow out. Returns nothing if the kernel has nothing to check, or cannot be
+  // checked.
   std::optional<LaunchLayout> lay_out(const Event& launch) {
     const Json& facts = facts_for(launch);
     if (facts.keys.empty() || !has_valid_shape(launch)) return {};
@@ -200,8 +203,9 @@ class Racecheck final : public instrument::Observer {
     open(*layout, launch.stream, grant, ShadowRequest::kInStream);
   }
 
-  // A launch that was captured as it now stands opens its own shadow. Any other has one for as long
-  // as the graph runs, which its kernel can tell from the others only if it runs just once.
+  // Opens the shadows that a graph's launch needs. A launch that was captured as it now stands
+  // opens its own shadow. Any other has one for as long as the graph runs, which its kernel can
+  // tell from the others only if it runs just once.
   void open_graph(const Event& graph, DeviceState& device) {
     std::map<std::pair<instrument::Module*, std::string_view>, unsigned> runs;
     std::vector<const Event*> by_hand;
@@ -259,7 +263,7 @@ class Racecheck final : public instrument::Observer {
   instrument::TalliedFindings findings_;
 };
 
-// Before the program's own constructors, which may allocate.
+// Registers the tool before the program's own constructors, which may allocate.
 __attribute__((constructor(102))) void start() { instrument::observe(new Racecheck); }
 
 }  // namespace

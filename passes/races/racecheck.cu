@@ -1,4 +1,4 @@
-// What racecheck's pass calls.
+// The device functions that racecheck's pass calls.
 #include "cells.h"
 #include "setup_kernels.h"
 
@@ -28,7 +28,8 @@ struct Flag {
   SyncScope scope;
 };
 
-// The blocks of a cluster have different addresses for one word of shared memory.
+// Identifies the flag at an address. The blocks of a cluster have different addresses for one word
+// of shared memory.
 INSTRUMENT_DEVICE Flag flag_of(const Thread& self, Detail detail, const void* address) {
   bool is_remote = self.plan().has_clusters && instrument::is_in_other_block(address);
   if (detail.space_of(address) == Space::global && !is_remote) return {address, detail.scope()};
@@ -36,7 +37,8 @@ INSTRUMENT_DEVICE Flag flag_of(const Thread& self, Detail detail, const void* ad
           SyncScope(min(detail.scope(), widest_in_shared(self)))};
 }
 
-// `key` is a named barrier's number, or an `mbarrier`'s address in shared memory.
+// Identifies the flag that stands for a barrier. `key` is a named barrier's number, or an
+// `mbarrier`'s address in shared memory.
 INSTRUMENT_DEVICE Flag flag_of_barrier(const Thread& self, Detail detail, unsigned key) {
   uint64_t which = kFirstOther + 4 * (key & instrument::kSharedOffsetMask);
   if (detail.is_cluster_barrier()) which = self.cluster_barriers % 2 ? kOddPhase : kEvenPhase;
@@ -73,8 +75,9 @@ INSTRUMENT_DEVICE unsigned union_of(unsigned members, unsigned value) {
 #endif
 }
 
-// For the first warp of a grid, or of each block if functions will look for the claim. All its
-// lanes do the same, since one that went ahead alone would not rejoin them, even at a `__syncwarp`.
+// Claims the launch's shadow. It is run by the first warp of a grid, or of each block if functions
+// will look for the claim. All its lanes do the same, since one that went ahead alone would not
+// rejoin them, even at a `__syncwarp`.
 __device__ __noinline__ void start_grid(ShadowNumber number, unsigned kernel) {
   Launch launch{number};
   if (number != kShadows && load_fresh(state().claims + number) == unclaimed(kernel))
@@ -101,7 +104,8 @@ __device__ __noinline__ unsigned start_block(ShadowNumber number, bool has_clock
   return find_slot(slots(launch));
 }
 
-// Shared memory is shadowed under the slot of the block that has it.
+// Checks an access to another block's shared memory. Shared memory is shadowed under the slot of
+// the block that has it.
 __device__ __noinline__ void check_remote(Thread& self, Stamp mark, const void* address,
                                           uint64_t size, Detail detail, uint64_t low,
                                           uint64_t high) {
@@ -181,7 +185,7 @@ OUT_OF_LINE Thread* racecheck_current_thread() {
   return &unchecked_thread;
 }
 
-// A thread that has ended counts as having arrived at the next barrier.
+// Ends a thread. A thread that has ended counts as having arrived at the next barrier.
 INLINED void racecheck_exit(Thread& self, unsigned bits) {
   Needs needs{bits};
   if (!self.checked_roots || !needs.slot()) return;
@@ -217,13 +221,13 @@ INLINED void racecheck_access(Thread& self, unsigned bits, Stamp mark, const voi
                                                         address, size, access.bits, low, high);
 }
 
-// After `malloc`, which may give out what another thread has freed.
+// Forgets earlier accesses after `malloc`, which may give out what another thread has freed.
 INLINED void racecheck_allocate(Thread& self, const void* address, uint64_t size) {
   if (address && self.checked_roots >> kUnknownRoot & 1)
     forget_accesses(self.launch, address, size);
 }
 
-// Before an atomic or volatile write, which passes on whatever a fence has covered.
+// Runs before an atomic or volatile write, which passes on whatever a fence has covered.
 OUT_OF_LINE void racecheck_write_flag(Thread& self, const void* address, unsigned bits,
                                       uint64_t value) {
   Detail detail{bits};
@@ -236,7 +240,7 @@ OUT_OF_LINE void racecheck_write_flag(Thread& self, const void* address, unsigne
   self.lock = {};
 }
 
-// After an atomic or volatile read whose result is used.
+// Runs after an atomic or volatile read whose result is used.
 OUT_OF_LINE void racecheck_read_flag(Thread& self, const void* address, unsigned bits,
                                      uint64_t found, uint64_t written, uint64_t expected) {
   Detail detail{bits};

@@ -44,7 +44,7 @@ INSTRUMENT_DEVICE unsigned channel_of(Launch launch, const void* address, SyncSc
   return launch.plan().has_clusters ? number % kFirstClusterChannel : number % kWideChannels;
 }
 
-// What has been released through a flag, to the threads within some scope of this one.
+// Returns what has been released through a flag, to the threads within some scope of this one.
 INSTRUMENT_DEVICE VectorClock& flag_at(const Thread& self, const void* address, unsigned scope) {
   Shadow& shadow = self.launch.shadow();
   if (scope == kDevice) return shadow.flags[flag_index(address)];
@@ -56,7 +56,7 @@ INSTRUMENT_DEVICE VectorClock& flag_at(const Thread& self, const void* address, 
   return shadow.cluster_flags[cluster * Shadow::kFlagsInCluster + slot];
 }
 
-// The next scope that the launch tells apart.
+// Returns the next scope that the launch tells apart.
 INSTRUMENT_DEVICE unsigned wider(const Thread& self, unsigned scope) {
   return scope + (self.plan().has_clusters ? 1 : 2);
 }
@@ -80,7 +80,7 @@ INSTRUMENT_DEVICE void learn(Thread& self, VectorClock& own, const VectorClock& 
   if (join(own, other)) self.has_news_for_warp = self.has_news_for_block = true;
 }
 
-// All loads are made before any is used, so they take one round trip.
+// Reads a clock. All loads are made before any is used, so they take one round trip.
 INSTRUMENT_DEVICE VectorClock fetch(const VectorClock& source) {
   VectorClock copy;
   for (unsigned index = 0; index < kClocks; index += 2) {
@@ -145,14 +145,15 @@ INSTRUMENT_DEVICE void enter(Launch launch, ReleaseLog& log, unsigned frontier, 
   }
 }
 
-// What can be said of an access by another thread.
+// The state of release of an access by another thread.
 struct Released {
   bool is_acquired = false;  // this thread has acquired a release that covers it
   bool is_seen = false;      // it has at least read the flag
   bool is_narrow = false;    // it was released, but only to its own block or cluster
 };
 
-// An atomic that follows a fence belongs to the release that it makes.
+// Finds how far an earlier access has been released. An atomic that follows a fence belongs to the
+// release that it makes.
 INSTRUMENT_DEVICE Released find_release(const Thread& self, Stamp prior, bool is_atomic) {
   Released found;
   Launch launch = self.launch;
@@ -225,7 +226,8 @@ __device__ __noinline__ inline void publish(Thread& self, const void* flag, Fron
   __threadfence();
 }
 
-// A write that does not itself release passes on what the thread's fences have covered.
+// Releases through a flag. A write that does not itself release passes on what the thread's fences
+// have covered.
 INSTRUMENT_DEVICE void write_flag(Thread& self, const void* flag, SyncScope scope, bool releases) {
   if (releases) {
     publish(self, flag, frontier_so_far(self), scope);
@@ -269,7 +271,7 @@ __device__ __noinline__ inline void read_flag(Thread& self, const void* flag, Sy
 // Locks. Critical sections could have come in another order, so an order among them counts only
 // where a section could tell which came before it.
 
-// For when a thread may have learnt something by other means, which an unlock must not undo.
+// Notes that a thread may have learnt something by other means, which an unlock must not undo.
 INSTRUMENT_DEVICE void forget_lock_history(Thread& self) {
   self.lock.has_told_anything = true;
   self.awaited = nullptr;
@@ -301,8 +303,8 @@ INSTRUMENT_DEVICE void unlock(Thread& self) {
   self.awaited = nullptr, self.has_unlocked = true;
 }
 
-// Whether an access was made under the lock that this thread holds, without the fence to go with
-// it.
+// Returns whether an access was made under the lock that this thread holds, without the fence to go
+// with it.
 INSTRUMENT_DEVICE bool was_unfenced(const Thread& self, Stamp prior) {
   unsigned entry = kind_of(prior) & ~kFlag;
   if (!self.lock.address || entry == kProperEntry) return false;

@@ -7,7 +7,7 @@ namespace races {
 
 using instrument::nanoseconds;
 
-// The open shadow that a request was given.
+// Returns the open shadow that a request was given.
 INSTRUMENT_DEVICE Launch find_request(ShadowRequest request) {
   unsigned left = load_fresh(&state().open) & request.shadows;
   __threadfence();
@@ -15,7 +15,7 @@ INSTRUMENT_DEVICE Launch find_request(ShadowRequest request) {
   return {left ? __ffs(left) - 1 : kShadows};
 }
 
-// This and the next are for the holder of the state's lock.
+// This and the next are called under the state's lock.
 INSTRUMENT_DEVICE bool was_opened_ahead(ShadowRequest request, unsigned kernel) {
   if (request.timing != ShadowRequest::kCaptured) return false;
   unsigned found = find_claim(load_fresh(&state().open), unclaimed(kernel));
@@ -47,7 +47,8 @@ INSTRUMENT_DEVICE Launch try_to_take(ShadowRequest request, const Plan& wanted) 
   return {kShadows};
 }
 
-// It waits only for a launch of the same kernel to start, or in a graph for a shadow to be free.
+// Takes a shadow for a request. It waits only for a launch of the same kernel to start, or in a
+// graph for a shadow to be free.
 INSTRUMENT_DEVICE Launch take_shadow(ShadowRequest request, const Plan& wanted) {
   State& all = state();
   uint64_t since = 0;
@@ -79,7 +80,7 @@ INSTRUMENT_DEVICE void enter_pages(Launch launch, Extent extent) {
   }
 }
 
-// It runs as one block.
+// Opens a shadow before a launch. It runs as one block.
 extern "C" __global__ void racecheck_open(ShadowRequest request, Plan wanted, Extents extents) {
   __shared__ unsigned taken;
   if (threadIdx.x == 0) {
@@ -107,7 +108,7 @@ extern "C" __global__ void racecheck_open(ShadowRequest request, Plan wanted, Ex
     enter_pages(launch, extents.items[index]);
 }
 
-// It runs as any grid, whose last block gives the shadow up.
+// Closes a shadow after a launch. It runs as any grid, whose last block gives the shadow up.
 extern "C" __global__ void racecheck_close(ShadowRequest request) {
   __shared__ unsigned taken;
   if (threadIdx.x == 0) taken = find_request(request).number;

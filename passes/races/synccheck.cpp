@@ -78,7 +78,7 @@ State make_state() {
   return state;
 }
 
-// The runtime calls `bind` and `collect` under one lock.
+// synccheck's observer. The runtime calls `bind` and `collect` under one lock.
 class Synccheck final : public instrument::Observer {
  public:
   void bind(instrument::Module& module) override {

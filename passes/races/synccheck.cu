@@ -1,4 +1,4 @@
-// What synccheck's pass calls.
+// The device functions that synccheck's pass calls.
 #include "synccheck_protocol.h"
 
 using namespace races::synccheck;
@@ -30,7 +30,8 @@ INSTRUMENT_DEVICE unsigned existing_lanes() {
 
 enum class Mode : unsigned { up, down, butterfly, index };
 
-// As PTX defines `shfl.sync`. A lane whose source is out of range reads its own value.
+// Returns the lane that a shuffle reads, as PTX defines `shfl.sync`. A lane whose source is out of
+// range reads its own value.
 INSTRUMENT_DEVICE unsigned source_lane(Mode mode, unsigned operand, unsigned clamp) {
   int lane = instrument::lane(), offset = operand & 31, segment = clamp >> 8 & 31;
   int limit = (lane & segment) | (clamp & 31 & ~segment);
@@ -61,8 +62,8 @@ __device__ __noinline__ void report(unsigned site, Problem problem, unsigned oth
                          problem});
 }
 
-// The lanes that a mask names are not all here. Waits until each has come, or never will, and
-// returns those that came.
+// Waits, when the lanes that a mask names are not all here, until each has come or never will.
+// Returns those that came.
 __device__ __noinline__ unsigned gather(Statuses statuses, unsigned site, unsigned mask,
                                         unsigned operation) {
   unsigned rank = instrument::thread_in_block(), first = rank - instrument::lane();
@@ -142,7 +143,8 @@ INLINED void synccheck_arrive(Statuses statuses, unsigned site, unsigned is_alig
   own.arrivals = arrivals;
 }
 
-// If the threads were not all at one barrier, then some thread's neighbour was not at its own.
+// Checks a barrier that has just opened. If the threads were not all at one barrier, then some
+// thread's neighbour was not at its own.
 INLINED void synccheck_depart(Statuses statuses, unsigned site, unsigned is_aligned) {
   if (!statuses) return;
   unsigned arrivals = statuses[instrument::thread_in_block()].arrivals;

@@ -1,4 +1,4 @@
-// What synccheck's device code and host code agree on.
+// The protocol between synccheck's device code and its host code.
 #pragma once
 
 #include <instrument/block_slots.h>
@@ -6,7 +6,7 @@
 
 namespace races::synccheck {
 
-// Where a thread says what it is doing, for the others in its block.
+// A thread's record of what it is doing, which the others in its block read.
 struct ThreadStatus {
   unsigned arrivals;     // at block barriers, so far
   unsigned barriers[2];  // the last two; each is a site, above whether it must be the same for all

@@ -1,4 +1,4 @@
-// What racecheck keeps for each thread, and what the pass tells it of kernels and accesses.
+// racecheck's state for each thread, and the pass's descriptions of kernels and accesses.
 #pragma once
 
 #include "launch.h"
@@ -7,7 +7,7 @@ namespace races {
 
 using instrument::Space;
 
-// What a kernel needs. `Needs` in kernels.py builds it.
+// The features that a kernel needs. `Needs` in kernels.py builds them.
 struct Needs {
   unsigned bits;
   // Without this, only barriers order accesses, and a thread's state stays in registers.
@@ -28,7 +28,7 @@ struct Detail {
   static constexpr unsigned kWrites = 1 << 6, kAtomic = 1 << 7, kNarrow = 1 << 8, kFlag = 1 << 9,
                             kHasValue = 1 << 11, kNonCoherent = 1 << 18;
 
-  // The same, in a form that shows the optimiser which bits the role settles.
+  // Returns the same access, in a form that shows the optimiser which bits the role settles.
   INSTRUMENT_DEVICE Detail known_as(Role role) const {
     if (role == Role::read) return {bits & ~(kWrites | kAtomic | kNarrow | kFlag | kHasValue)};
     if (role == Role::write) return {(bits & ~(kAtomic | kNarrow | kNonCoherent)) | kWrites};
@@ -70,7 +70,8 @@ struct LaneGroup {
   unsigned lanes, floor;
 };
 
-// An exchange that changed a word may have taken a lock. Putting the old value back confirms it.
+// A lock that a thread may hold. An exchange that changed a word may have taken a lock. Putting the
+// old value back confirms it.
 struct Lock {
   const void* address;
   uint64_t free_value;
@@ -79,8 +80,8 @@ struct Lock {
   bool has_told_anything;  // whether it could matter who held the lock before
 };
 
-// Time rises at each synchronisation. Another thread's access is ordered before this thread's if
-// its time is below the floor that applies to it.
+// racecheck's state for one thread. Time rises at each synchronisation. Another thread's access is
+// ordered before this thread's if its time is below the floor that applies to it.
 struct Thread {
   unsigned checked_roots;  // zero if this launch is not checked
   Launch launch;
@@ -105,7 +106,7 @@ struct Thread {
   INSTRUMENT_DEVICE Stamp stamp() const { return identity | Stamp(time) << plan().value_bits; }
   INSTRUMENT_DEVICE BlockState& block() const { return launch.shadow().blocks[slot]; }
 
-  // Time stops at its limit.
+  // Raises the thread's time, which stops at its limit.
   INSTRUMENT_DEVICE void advance_past(unsigned latest) {
     time = min(latest + 1, unsigned(plan().time_mask >> plan().value_bits));
     if (__builtin_expect(time <= latest, false)) report_gap(launch, Gap::time);

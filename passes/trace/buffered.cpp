@@ -43,7 +43,7 @@ class Tracer final : public instrument::Observer {
   void finish() override { end(false); }
 
  private:
-  // It waits for its messages, which say where its buffers are.
+  // Logs the latest launch. That waits for its messages, which say where its buffers are.
   void log_launch() {
     if (!launch_) return;
     latest_.replace(

@@ -32,7 +32,8 @@ INSTRUMENT_DEVICE void record(instrument::Site site, const instrument::Access& a
 
 }  // namespace
 
-// These accesses have no site in the table, so they are counted at the first that has one.
+// Counts the accesses that filters leave out. They have no site in the table, so they are counted
+// at the first that has one.
 extern "C" __device__ void __trace_skip() { instrument::send_first(kDropped + kByCode, {0}); }
 
 extern "C" __device__ void __trace_buffer(unsigned site, unsigned index, uint64_t address) {

@@ -1,4 +1,4 @@
-// What buffered.cu tells buffered.cpp.
+// The messages that buffered.cu sends to buffered.cpp.
 #pragma once
 
 #include <instrument/buffer_layout.h>
@@ -13,7 +13,7 @@ enum BufferedMessage : unsigned {
   kDropped,  // plus a `Reason`
 };
 
-// The words of its value follow.
+// One work-item's access. The words of its value follow.
 struct ItemAccess {
   uint64_t description;  // a byte each for kind, space and words of value; then the thread
   uint64_t block, address, size;

@@ -11,6 +11,7 @@
 
 namespace trace {
 
+// One context's ring, and the state on the device that goes with it.
 class Channel {
  public:
   // Our own memory, not CUDA's, so that records outlive a failed or reset context.
@@ -35,7 +36,7 @@ class Channel {
     munmap(ring_, sizeof(Ring));
   }
 
-  // Not after a reset, which has freed it.
+  // Frees the channel's memory on the device. Do not call it after a reset, which has freed it.
   void free_device_memory() {
     if (!instrument::is_cpu_device()) instrument::free_on_device(state_.shared);
   }
@@ -56,13 +57,13 @@ class Channel {
     for (uint64_t end = position_ + kRingWords; position_ < end && drain(writer);) continue;
   }
 
-  // After a kernel has died: takes the records behind any that it left unfinished.
+  // Takes the records behind any that a dead kernel left unfinished.
   void salvage(Writer& writer) {
     for (uint64_t end = position_ + kRingWords; position_ < end;)
       if (!take_one(writer, true)) position_ += Record::kWords;
   }
 
-  // The accesses that the device has left out since the last call.
+  // Returns the accesses that the device has left out since the last call.
   std::array<uint64_t, kDeviceReasons> take_dropped() {
     std::array<uint64_t, kDeviceReasons> sums{};
     std::vector<uint64_t> counts(sizeof(Shared::dropped) / sizeof(uint64_t));
@@ -79,7 +80,8 @@ class Channel {
  private:
   static constexpr unsigned kBatch = 4096, kPrefetchWords = 256;
 
-  // A record's first words are never split by the end of the ring.
+  // Takes the next record, if it is complete. A record's first words are never split by the end of
+  // the ring.
   bool take_one(Writer& writer, bool may_be_data = false) {
     uint64_t* start = &ring_->words[position_ % kRingWords];
     __builtin_prefetch(&ring_->words[(position_ + kPrefetchWords) % kRingWords]);

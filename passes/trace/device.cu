@@ -16,14 +16,16 @@ using instrument::is_leader;
 
 constexpr unsigned kNoRoom = ~0u;
 
-// Unlike `instrument::grid_id`, this lets the optimiser read the register just once.
+// Returns the grid's ID. Unlike `instrument::grid_id`, this lets the optimiser read the register
+// just once.
 INSTRUMENT_DEVICE unsigned grid_id() {
   uint64_t id;
   asm("mov.u64 %0, %%gridid;" : "=l"(id));
   return id;
 }
 
-// A kernel that does not directly follow its mark, such as one in a graph, takes the latest.
+// Returns the number of this launch. A kernel that does not directly follow its mark, such as one
+// in a graph, takes the latest.
 INSTRUMENT_DEVICE unsigned current_launch() {
   const auto* shared = in_global(__trace_state.shared);
   uint64_t mark = shared->marks[grid_id() % Shared::kMarks];
@@ -36,7 +38,7 @@ INSTRUMENT_DEVICE void drop(unsigned lanes, Reason reason) {
     instrument::atomic_add(&__trace_state.shared->dropped[shard][reason], __popc(lanes));
 }
 
-// Where in the ring a record may go, or kNoRoom.
+// Returns where in the ring a record may go, or kNoRoom.
 INSTRUMENT_DEVICE unsigned reserve(unsigned words) {
   auto* known = in_global<volatile uint64_t>(&__trace_state.shared->taken);
   uint64_t taken = *known;
@@ -114,7 +116,8 @@ INSTRUMENT_DEVICE void send(unsigned lanes, Record record, uint64_t address, uin
   }
 }
 
-// `kinds` has the kind, the space and the words of the value, in a byte each.
+// Records one warp's access. `kinds` has the kind, the space and the words of the value, in a byte
+// each.
 __device__ __noinline__ void record_access(unsigned together, unsigned site, unsigned kinds,
                                            uint64_t address, uint64_t size, uint64_t low,
                                            uint64_t high) {

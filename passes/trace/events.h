@@ -11,7 +11,8 @@ using instrument::JsonObject;
 
 inline JsonObject line_of_type(const char* type) { return JsonObject().add("type", type); }
 
-// It has a lock of its own, so that the program's CUDA calls never wait for the disk.
+// The lines that the file has yet to take. It has a lock of its own, so that the program's CUDA
+// calls never wait for the disk.
 class Events {
  public:
   void note(const JsonObject& line) {

@@ -51,8 +51,8 @@ class Tracer {
     module.set("__trace_state", &device.channel->state(), sizeof(State));
   }
 
-  // No other thread may launch between a mark and its kernel. The wait is limited, as a launch on
-  // the CPU device lasts until its kernel ends.
+  // Logs a launch, and tells the device its number. No other thread may launch between a mark and
+  // its kernel. The wait is limited, as a launch on the CPU device lasts until its kernel ends.
   void before_launch(const Event& event) {
     instrument::Outermost inside;
     if (instrument::is_capturing(event.stream)) return;
@@ -195,7 +195,8 @@ class Tracer {
   bool has_ended_ = false;
 };
 
-// A forked child starts a trace of its own, if it does anything that belongs in one.
+// trace's observer, which passes each call to the right `Tracer`. A forked child starts a trace of
+// its own, if it does anything that belongs in one.
 class Dispatcher final : public instrument::Observer {
  public:
   Dispatcher() {

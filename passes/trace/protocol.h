@@ -1,4 +1,4 @@
-// What trace's device code and host code agree on.
+// The protocol between trace's device code and its host code.
 //
 // Records travel through a ring in host memory, without fences. The host clears what it takes, and
 // a record's header says how many of its other words are not zero. Each word arrives whole, so the
@@ -18,7 +18,7 @@ struct Ring {
   alignas(128) uint64_t words[kRingWords];
 };
 
-// How the addresses follow from the rank of a lane among the active ones.
+// The way in which addresses follow from the rank of a lane among the active ones.
 enum Form : unsigned {
   kStrided,  // address + rank * stride
   kRows,     // address + rank % width * stride + rank / width * pitch
@@ -42,7 +42,8 @@ struct Record {
     unsigned lists = (form == kListed) + has_sizes + value_words;
     return lists ? lists * __builtin_popcount(lanes) : 0;
   }
-  // Whole sectors, so that a short record crosses the bus in one piece.
+  // Returns the record's length, in whole sectors, so that a short record crosses the bus in one
+  // piece.
   INSTRUMENT_ANYWHERE unsigned words() const {
     return (lists_start() + list_words() + kWords - 1) / kWords * kWords;
   }
@@ -58,7 +59,7 @@ constexpr unsigned kMostWords = 2 * Record::kWords + 4 * kLanes;
 
 enum Reason : unsigned { kByCode, kByLaunch, kByBlock, kBySampling, kWhenClosed, kDeviceReasons };
 
-// In device memory.
+// The part of a channel that lies in device memory.
 struct Shared {
   static constexpr unsigned kMarks = 4096, kShards = 128;
 
@@ -69,7 +70,7 @@ struct Shared {
   uint64_t dropped[kShards][16];
 };
 
-// Each module has one, in constant memory.
+// The device's end of the channel. Each module has one, in constant memory.
 struct State {
   Ring* ring;
   Shared* shared;

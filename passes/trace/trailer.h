@@ -1,4 +1,4 @@
-// What a trace says of itself: how much was written, and what was left out.
+// A trace's account of itself: how much was written, and what was left out.
 #pragma once
 
 #include "writer.h"
@@ -32,7 +32,8 @@ uint64_t most_bytes() {
   return kMegabyte * (options::max_mb ? std::min(options::max_mb, kMostMegabytes) : kMostMegabytes);
 }
 
-// It may be written again, when a process goes on after its results were read.
+// The lines that end a trace. They may be written again, when a process goes on after its results
+// were read.
 class Trailer {
  public:
   explicit Trailer(Events& events) : events_(events) {}

@@ -15,7 +15,7 @@
 
 namespace trace {
 
-// What the records of a chunk have in common, of which there are usually few kinds.
+// The fields that records of a chunk have in common. A chunk usually has few shapes.
 struct Shape {
   uint32_t site, launch, lanes;
   int32_t stride, pitch;
@@ -36,6 +36,7 @@ uint64_t word_of(const T& object, unsigned index) {
   return word;
 }
 
+// One trace file, and the chunk that is being filled for it. It is not thread-safe.
 class Writer {
  public:
   using OnWritten = void (*)(const Shape& shape, uint64_t accesses);
@@ -48,7 +49,7 @@ class Writer {
     add(record, rows, lists, record.warp);
   }
 
-  // For a block of more warps than a record can number.
+  // Adds a record from a block of more warps than a record can number.
   void add(const Record& record, Rows rows, const uint64_t* lists, uint8_t warp) {
     unsigned list_words = record.list_words();
     uint64_t most_bytes = sizeof(Shape) + sizeof(Row) + 8 * list_words;
@@ -66,7 +67,8 @@ class Writer {
 
   void drop(uint64_t accesses) { (error_.empty() ? capped_ : unwritten_) += accesses; }
 
-  // The events go first, since they describe the sites and launches that the records name.
+  // Writes all that is pending. The events go first, since they describe the sites and launches
+  // that the records name.
   void flush() {
     for (const Shape& shape : shapes_) events_.describe_site(shape.site);
     std::string text = events_.take();
@@ -106,7 +108,8 @@ class Writer {
     return {items.data(), items.size() * sizeof(T)};
   }
 
-  // This runs for every record, so it compares whole words, and builds a shape only if it is new.
+  // Returns the number of a record's shape. It runs for every record, so it compares whole words,
+  // and builds a shape only if it is new.
   unsigned number_of(const Record& record, Rows rows) {
     Record own = {};
     --own.warp, --own.nonzero_words, --own.block;  // all the bits that are not part of a shape

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-// Declared here so that a build needs no ROCm. The program links with libamdhip64.
+// HIP's calls are declared here so that a build needs no ROCm. The program links with libamdhip64.
 extern "C" {
 using Module = struct ihipModule_t*;
 int hipModuleLoadData(Module* module, const void* image);
@@ -74,7 +74,7 @@ int drain(const Binding& binding) {
   return reset(binding);
 }
 
-// A caller may ignore an error, so the report says it too.
+// Passes on a status. A caller may ignore an error, so the report says it too.
 int noted(int error, const char* what) {
   if (error)
     instrument_mark_incomplete((std::string(what) + ": " + hipGetErrorString(error)).c_str());

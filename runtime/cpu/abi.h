@@ -1,4 +1,5 @@
-// What compiled kernels and this runtime agree on. instrument/targets/cpu/abi.py is the other half.
+// The ABI between compiled kernels and this runtime. instrument/platforms/cpu/abi.py is the other
+// half.
 #pragma once
 
 #include <cstdint>
@@ -86,7 +87,8 @@ struct ModuleDescriptor {
   uint32_t needs_avx2;
 };
 
-// What lanes do together. Each gets its result in the low word and the members in the high word.
+// An operation that lanes do together. Each gets its result in the low word and the members in the
+// high word.
 enum class WarpOperation : uint32_t {
   kSync,
   kShuffle,
@@ -106,6 +108,7 @@ enum class Rounding : uint32_t { kNearest, kDown, kUp, kZero, kNearestAway };
 
 }  // namespace instrument::cpu
 
-// Null outside kernels. Initial-exec, because a fiber may move to another OS thread as it waits.
+// The running thread, which is null outside kernels. It is initial-exec, because a fiber may move
+// to another OS thread as it waits.
 extern "C" __thread instrument::cpu::ThreadContext* __instrument_cpu_thread
     __attribute__((tls_model("initial-exec")));

@@ -25,7 +25,8 @@ bool map_at(char* start, size_t bytes, int protection) {
   return mapping == start;
 }
 
-// A mapped first page keeps other copies of this runtime out of a region. Null if none is left.
+// Takes addresses where the system puts nothing, or returns null if none are left. A mapped first
+// page keeps other copies of this runtime out of a region.
 char* take_quiet_addresses(size_t bytes) {
   static std::mutex mutex;
   static uintptr_t next = kQuietStart, end = kQuietStart;

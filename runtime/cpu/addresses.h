@@ -5,15 +5,15 @@
 
 namespace instrument::cpu {
 
-// In bytes; 0 if there is none.
+// Returns the limit in bytes, or 0 if there is none.
 size_t address_limit();
 
 // Address space that no access may touch yet. Ends the program if there is none.
 char* reserve_addresses(size_t bytes, const char* purpose);
 [[noreturn]] void out_of_addresses(size_t bytes, const char* purpose);
 
-// The same, for a range of which little will be used. Under a limit it costs nothing: it is not
-// mapped, but lies where the system puts nothing. Its pages change only through `commit` and
+// Does the same, for a range of which little will be used. Under a limit it costs nothing: it is
+// not mapped, but lies where the system puts nothing. Its pages change only through `commit` and
 // `decommit`, and `munmap` gives it back.
 char* reserve_sparse(size_t bytes, const char* purpose);
 bool commit(char* start, size_t bytes);

@@ -10,7 +10,7 @@
 namespace instrument::cpu {
 namespace {
 
-// In the order of instrument/targets/cpu/abi.py.
+// The operations, in the order of instrument/platforms/cpu/abi.py.
 enum class Arithmetic : uint32_t { kAdd, kMultiply, kDivide, kSquareRoot, kMultiplyAdd };
 enum class Format : uint32_t { kDouble, kFloat, kHalf, kBfloat, kTf32, kE4m3, kE5m2 };
 
@@ -49,7 +49,8 @@ T compute_rounded(Arithmetic operation, Rounding rounding, T a, T b, T c) {
   return result;
 }
 
-// A long double holds any double or 64-bit integer exactly, so this rounds only once.
+// Rounds a value to a format. A long double holds any double or 64-bit integer exactly, so this
+// rounds only once.
 uint64_t encode(long double value, Format format, Rounding rounding, bool saturates) {
   auto [exponent_bits, fraction_bits, has_infinity] = kLayouts[static_cast<int>(format)];
   uint64_t sign_bit = uint64_t{1} << (exponent_bits + fraction_bits), nan = sign_bit - 1;
@@ -130,7 +131,7 @@ double __instrument_cpu_decode(uint32_t bits, uint32_t format) {
   return bits & sign_bit ? -value : value;
 }
 
-// The position of the `offset`th set bit from `base`, as PTX's fns defines it.
+// Returns the position of the `offset`th set bit from `base`, as PTX's fns defines it.
 uint32_t __instrument_cpu_find_nth_set(uint32_t mask, uint32_t base, int32_t offset) {
   if (offset == 0) return base < 32 && mask >> base & 1 ? base : ~0u;
   int step = offset > 0 ? 1 : -1;

@@ -31,7 +31,8 @@ uint64_t hash_words(const char* begin, const char* end, uint64_t hash) {
   return hash;
 }
 
-// Whether a paused thread has been here before, in all that could make it go on differently.
+// Returns whether a paused thread has been here before, in all that could make it go on
+// differently.
 bool repeats_itself(Fiber& fiber) {
   if (!std::exchange(fiber.stayed_in_loop, true)) fiber.steering_watch = {};
   if (fiber.in_watched_loop &&
@@ -41,7 +42,7 @@ bool repeats_itself(Fiber& fiber) {
       hash_words(fiber.paused_state, fiber.stack_high, fiber.polled_values));
 }
 
-// Negative if `a` is at an earlier point of the program than `b`.
+// Returns negative if `a` is at an earlier point of the program than `b`.
 int compare_positions(const Fiber& a, const Fiber& b) {
   auto* left = reinterpret_cast<const uint32_t*>(a.stack_low);
   auto* right = reinterpret_cast<const uint32_t*>(b.stack_low);
@@ -209,7 +210,8 @@ inline uint32_t Block::choose_bit(uint32_t mask) {
   return __builtin_ctz(mask);
 }
 
-// One warp runs for as long as it can, so warp operations alone never need more than 32 stacks.
+// Chooses the thread that runs next. One warp runs for as long as it can, so warp operations alone
+// never need more than 32 stacks.
 inline Fiber* Block::choose_next(Fiber* spare) {
   if (active_warps_ && !shuffled_) {  // the usual cases, kept short
     uint32_t number = __builtin_ctz(active_warps_);
@@ -274,7 +276,7 @@ inline void Block::wake(Warp& warp, uint32_t Warp::* state, uint32_t lanes) {
   active_warps_ |= 1u << (&warp - warps_.data());
 }
 
-// An exited thread counts as having arrived wherever the others wait for it.
+// Ends a thread. An exited thread counts as having arrived wherever the others wait for it.
 inline void Block::end_thread(Fiber& self) {
   Warp& warp = warps_[self.rank / kWarpSize];
   warp.exited |= lane_bit(self);
@@ -369,7 +371,8 @@ inline uint32_t Block::converge(Fiber& self) {
   return self.result;
 }
 
-// The lanes that lag behind go first, so a warp meets again after a branch or a loop.
+// Lets some converging lanes go on. The lanes that lag behind go first, so a warp meets again after
+// a branch or a loop.
 void Block::release_earliest(Warp& warp) {
   uint32_t group = 0;
   for_each_bit(warp.converging, [&](uint32_t lane) {
@@ -428,7 +431,8 @@ uint32_t __instrument_cpu_converge() {
 
 [[noreturn]] void __instrument_cpu_exit() { running_fiber().block->exit_thread(running_fiber()); }
 
-// `state` is the caller's registers, which __instrument_cpu_pause has pushed below its stack.
+// Pauses the running thread. `state` is the caller's registers, which __instrument_cpu_pause has
+// pushed below its stack.
 __attribute__((visibility("hidden"), used)) void __instrument_cpu_pause_with(
     uint32_t in_watched_loop, const char* state, const void* const* frame) {
   Fiber& self = running_fiber();

@@ -39,22 +39,24 @@ struct Warp {
 
 enum class Spin { kNone, kSameValues, kSameState };
 
+// The scheduler of one block's threads.
 class Block {
  public:
   explicit Block(Worker& worker);
   Block(const Block&) = delete;
   ~Block();
 
-  // For the worker.
+  // The worker calls these.
   void start(Index index);
   void run_round();  // until every thread has ended, waits or is paused
   bool finished() const { return live_warps_ == 0; }
   bool has_paused_threads() const;
-  // The most that can be said of all paused threads. Looking at state costs more than at values.
+  // Returns the most that can be said of all paused threads. Looking at state costs more than at
+  // values.
   Spin classify_spin(Spin up_to);
   uint32_t threads_ended() const { return threads_ended_; }
 
-  // For the running thread.
+  // The running thread calls these.
   uint64_t barrier(Fiber& self);  // true predicates, and false ones above
   uint64_t exchange(Fiber& self);
   uint32_t converge(Fiber& self);

@@ -6,7 +6,7 @@ namespace {
 
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
-// Whether the origin stream has waited for all that was captured in other streams.
+// Returns whether the origin stream has waited for all that was captured in other streams.
 bool is_joined(const CUgraph_st& graph, const std::vector<cudaGraphNode_t>& last_nodes) {
   std::vector<cudaGraphNode_t> awaited = last_nodes;
   for (auto& node : graph.nodes)

@@ -14,7 +14,7 @@ const cudaStream_t kTailLaunch = reinterpret_cast<cudaStream_t>(3);
 const cudaStream_t kAnyStream = reinterpret_cast<cudaStream_t>(16);
 const cudaEvent_t kAnyEvent = reinterpret_cast<cudaEvent_t>(16);
 
-// What lies before a parameter buffer.
+// The header that lies before a parameter buffer.
 struct alignas(ParameterChunk) PendingLaunch {
   const void* handle;
   dim3 grid, block;
@@ -23,7 +23,7 @@ struct alignas(ParameterChunk) PendingLaunch {
 
 Grid& running_grid() { return running_fiber().block->worker().grid(); }
 
-// Each CUDA thread has a last error of its own.
+// Runs the body of a call that a kernel makes. Each CUDA thread has a last error of its own.
 template <class Body>
 cudaError_t device_call(Body body) {
   try {

@@ -60,7 +60,7 @@ cudaError_t enqueue_call(cudaStream_t stream, Make make) {
   return runtime_call([&] { enqueue(stream, make()); });
 }
 
-// None is made unless all are valid.
+// Makes a batch of copies. None is made unless all are valid.
 template <class Make>
 cudaError_t batch_call(size_t count, cudaStream_t stream, Make make) {
   return runtime_call([&] {

@@ -41,7 +41,8 @@ struct DeviceState {
 
 DeviceState& device() { return immortal<DeviceState>(); }
 
-// Whatever is not listed is a feature that this device lacks, or a limit of one, and so is 0.
+// Returns an attribute's value. Whatever is not listed is a feature that this device lacks, or a
+// limit of one, and so is 0.
 int attribute(cudaDeviceAttr which) {
   switch (which) {
     case cudaDevAttrComputeCapabilityMajor:
@@ -320,7 +321,7 @@ cudaError_t cudaProfilerStop() {
   return runtime_call([] {});
 }
 
-// Only builds a struct, so it has no way to fail. The texture calls that take the struct do.
+// This only builds a struct, so it has no way to fail. The texture calls that take the struct do.
 cudaChannelFormatDesc cudaCreateChannelDesc(int x, int y, int z, int w,
                                             cudaChannelFormatKind kind) {
   return {x, y, z, w, kind};

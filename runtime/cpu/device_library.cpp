@@ -30,7 +30,7 @@ struct DeviceHeap {
   std::unordered_map<void*, size_t> sizes;
 };
 
-// printf's arguments lie in one buffer, each at its natural alignment.
+// A reader of printf's arguments, which lie in one buffer, each at its natural alignment.
 class PackedArguments {
  public:
   explicit PackedArguments(const char* buffer) : buffer_(buffer) {}
@@ -129,7 +129,8 @@ int __instrument_cpu_vprintf(const char* pattern, const char* buffer) {
   return arguments.count();
 }
 
-// The rest of the block runs on for a turn, so that, as on a GPU, its other failures are printed.
+// Prints a failed assertion. The rest of the block runs on for a turn, so that, as on a GPU, its
+// other failures are printed.
 [[noreturn]] void __instrument_cpu_assert_fail(const char* condition, const char* file,
                                                unsigned line, const char* function, size_t) {
   Fiber& self = running_fiber();

@@ -3,7 +3,8 @@
 
 namespace instrument::cpu {
 
-// As on a GPU, what kernels print appears when the host next waits for them.
+// Prints what kernels have printed. As on a GPU, what kernels print appears when the host next
+// waits for them.
 void flush_device_output();
 
 bool device_heap_in_use();

@@ -54,7 +54,7 @@ void on_fault_signal(int number, siginfo_t* info, void* context) {
   fiber.block->worker().stop_at(fault);
 }
 
-// A kernel may have wrecked its own stack pointer.
+// A stack for signal handlers, since a kernel may have wrecked its own stack pointer.
 class SignalStack {
  public:
   SignalStack() {
@@ -103,7 +103,8 @@ class Locator {
     return entry->second;
   }
 
-  // The line table may give a path without its leading directories, or with more of them.
+  // Finds a file among the user's. The line table may give a path without its leading directories,
+  // or with more of them.
   const char* user_file(const std::string& name) const {
     auto ends_with = [](const std::string& path, const std::string& tail) {
       return path == tail ||

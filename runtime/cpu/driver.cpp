@@ -7,7 +7,8 @@
 #include "memory.h"
 #include "streams.h"
 
-// All contexts share the device's one address space, so they differ only in their handles.
+// A context. All contexts share the device's one address space, so they differ only in their
+// handles.
 struct CUctx_st {};
 
 using namespace instrument::cpu;

@@ -1,4 +1,4 @@
-// What the driver API's calls share.
+// Helpers that the driver API's calls share.
 #pragma once
 
 #include <cuda.h>
@@ -10,7 +10,8 @@ namespace instrument::cpu {
 CUcontext primary_context_handle();
 CUcontext current_context_handle();
 
-// The two APIs give their errors the same numbers. The driver's leave the runtime's last error be.
+// Runs the body of a driver call. The two APIs give their errors the same numbers. The driver's
+// leave the runtime's last error be.
 template <class Body>
 CUresult driver_call(Body body) {
   try {

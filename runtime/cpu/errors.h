@@ -11,7 +11,7 @@ extern "C" void __instrument_device_failure(const char* kind, const char* messag
 
 namespace instrument::cpu {
 
-// Thrown inside the runtime and caught where a CUDA call returns.
+// An error that is thrown inside the runtime and caught where a CUDA call returns.
 struct Error {
   cudaError_t code;
 };
@@ -20,7 +20,7 @@ inline void require(bool condition, cudaError_t otherwise = cudaErrorInvalidValu
   if (!condition) throw Error{otherwise};
 }
 
-// The place for a result, which the program may have left null.
+// Returns the place for a result, which the program may have left null.
 template <class T>
 T& out(T* pointer) {
   require(pointer);
@@ -29,7 +29,8 @@ T& out(T* pointer) {
 
 [[noreturn]] void unsupported(const std::string& what);
 
-// As on a GPU, a failed kernel's error appears at the next call that waits, and then stays.
+// Notes that a kernel has failed. As on a GPU, a failed kernel's error appears at the next call
+// that waits, and then stays.
 void note_kernel_error(cudaError_t error);
 bool kernel_has_failed();
 void reveal_kernel_error();

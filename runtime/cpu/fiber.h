@@ -66,7 +66,7 @@ struct Fiber : ThreadContext {
   int last_error;  // of the device runtime API
   CycleWatch polled_watch, steering_watch, state_watch, waiting_watch;
 
-  // The next switch to this fiber calls `start`, which must not return, on an empty stack.
+  // Makes the next switch to this fiber call `start`, which must not return, on an empty stack.
   void prepare(void (*start)());
 };
 
@@ -81,7 +81,7 @@ class FiberPool {
   FiberPool(const FiberPool&) = delete;
   ~FiberPool() { clear(); }
 
-  // Every fiber must be idle. Afterwards, each has a stack of at least `bytes`.
+  // Gives each fiber a stack of at least `bytes`. Every fiber must be idle.
   void require_stack(size_t bytes);
   Fiber* take();
   void give_back(Fiber* fiber) { idle_.push_back(fiber); }

@@ -24,7 +24,8 @@ struct CUgraph_st {
 
 namespace instrument::cpu {
 
-// These throw Error. What a node does, from the parameters of any call that describes one.
+// These return what a node does, from the parameters of any call that describes one. They throw
+// Error.
 Operation operation_for(const cudaKernelNodeParams& with);
 Operation operation_for(const cudaMemcpy3DParms& with);
 Operation operation_for(const cudaMemsetParams& with);
@@ -32,7 +33,8 @@ Operation operation_for(const cudaHostNodeParams& with);
 Operation operation_for(const cudaGraphNodeParams& with);
 cudaGraphNodeType type_of(const Operation& operation);
 
-// Each node comes after those that it depends on, and earlier ones first where the edges allow it.
+// Sorts a graph's nodes. Each comes after those that it depends on, and earlier ones first where
+// the edges allow it.
 std::vector<cudaGraphNode_t> in_order(const CUgraph_st& graph);
 Sequence sequence_of(const CUgraph_st& graph);
 

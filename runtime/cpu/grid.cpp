@@ -26,7 +26,7 @@ constexpr int kHostMemoryPatience = 10;
 // A seed reorders blocks only within groups this big: scans rely on earlier blocks being resident.
 constexpr uint64_t kShuffleWindow = 16;
 
-// Shared by all launches, since one kernel may be waiting for another.
+// This count is shared by all launches, since one kernel may be waiting for another.
 std::atomic<int> workers_progressing{0};
 std::atomic<Clock::time_point> last_progress{Clock::time_point()};
 std::atomic<Clock::time_point> last_host_wait{Clock::time_point()};
@@ -306,8 +306,9 @@ void Worker::rows_main() {
   __builtin_unreachable();
 }
 
-// A vectorised row does not say which thread faulted, so run it again, a thread at a time. That
-// repeats some plain stores, but after a fault the contents of memory are undefined anyway.
+// Finds the thread that faulted. A vectorised row does not say which thread faulted, so run it
+// again, a thread at a time. That repeats some plain stores, but after a fault the contents of
+// memory are undefined anyway.
 void Worker::replay_row() {
   Fiber& self = running_fiber();
   Worker& worker = self.block->worker();

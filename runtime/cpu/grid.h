@@ -16,7 +16,7 @@ namespace instrument::cpu {
 
 using Clock = std::chrono::steady_clock;
 
-// Why a launch ended early.
+// The reason why a launch ended early.
 struct KernelFailure {
   cudaError_t error;
   const char* kind;  // null if the program's own message says enough, as for assert
@@ -35,7 +35,7 @@ struct StuckThreads {
   bool spinning;
 };
 
-// What stopped a thread, as noted on its own stack or in a signal handler.
+// The fault that stopped a thread, as noted on its own stack or in a signal handler.
 struct Fault {
   enum Kind { kWildAccess, kBadAddress, kTrap, kStackOverflow, kInvalidFree, kUnsupported } kind;
   CodeSite site;
@@ -44,6 +44,7 @@ struct Fault {
   const void* leaf_caller = nullptr;  // where a function with no frame, such as memcpy, returns to
 };
 
+// A launch that is running, whose blocks workers claim in order.
 class Grid {
  public:
   explicit Grid(KernelLaunch launch);
@@ -61,12 +62,13 @@ class Grid {
   const ThreadContext& context() const { return context_; }
   const std::vector<Index>& thread_indices() const { return thread_indices_; }
 
-  // Work that the kernel's threads have submitted, in the order in which it is to run.
+  // These keep the work that the kernel's threads submit, in the order in which it is to run.
   void add_child(Operation operation, bool is_tail);
   std::vector<Operation> take_children();
 
-  // The lowest block's failure counts, not the earliest. Blocks are claimed in order and a claimed
-  // one always gets a turn, so the report does not depend on which OS thread was quicker.
+  // Notes a block's failure. The lowest block's failure counts, not the earliest. Blocks are
+  // claimed in order and a claimed one always gets a turn, so the report does not depend on which
+  // OS thread was quicker.
   void fail(KernelFailure failure, Index block);
   bool failed() const { return failed_.load(std::memory_order_relaxed); }
 

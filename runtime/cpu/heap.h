@@ -9,8 +9,8 @@
 
 namespace instrument::cpu {
 
-// A 2 MiB page is accessible only while a piece lies in it, so a wild access faults about where it
-// would on a GPU. Not thread-safe.
+// An allocator of device memory, which is not thread-safe. A 2 MiB page is accessible only while a
+// piece lies in it, so a wild access faults about where it would on a GPU.
 class Heap {
  public:
   Heap(size_t capacity, size_t granule);

@@ -184,7 +184,7 @@ cudaError_t cudaGetKernel(cudaKernel_t* handle, const void* function) {
   });
 }
 
-// What the launch stubs of nvcc call.
+// The launch stubs of nvcc call these.
 cudaError_t __cudaGetKernel(cudaKernel_t* handle, const void* function) {
   *handle = static_cast<cudaKernel_t>(const_cast<void*>(function));
   return cudaSuccess;

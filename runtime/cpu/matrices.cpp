@@ -10,7 +10,8 @@ extern "C" double __instrument_cpu_decode(uint32_t bits, uint32_t format);
 
 namespace {
 
-// Those below `kSignedByte` are numbered as in instrument/targets/cpu/abi.py.
+// The type of a matrix's elements. Those below `kSignedByte` are numbered as in
+// instrument/platforms/cpu/abi.py.
 enum Element : uint32_t { kHalf = 2, kBfloat, kTf32, kSignedByte = 7, kUnsignedByte };
 
 unsigned bits_of(Element type) { return type == kTf32 ? 32 : type < kTf32 ? 16 : 8; }
@@ -28,8 +29,9 @@ uint64_t from_lane(uint64_t own, uint32_t lane) {
 
 }  // namespace
 
-// Four neighbouring lanes hold a row of A between them, and a column of B. Each lane holds two
-// adjacent elements of that row of the result, which this gives.
+// Computes a lane's part of a matrix product. Four neighbouring lanes hold a row of A between them,
+// and a column of B. Each lane holds two adjacent elements of that row of the result, which this
+// gives.
 extern "C" uint64_t __instrument_cpu_multiply_row(uint64_t a, uint64_t b, uint64_t c, Element in_a,
                                                   Element in_b) {
   uint32_t lane = __instrument_cpu_thread->rank % 32;

@@ -22,7 +22,7 @@ constexpr size_t kSystemPageBytes = 4096;
 
 thread_local void* next_place = nullptr;
 
-// What a cudaIpcMemHandle_t holds.
+// The contents of a cudaIpcMemHandle_t.
 struct SharedPiece {
   pid_t process;
   int file;
@@ -198,7 +198,7 @@ using namespace instrument::cpu;
 
 extern "C" {
 
-// For memcheck, which keeps allocations far apart.
+// memcheck calls this, to keep allocations far apart.
 void __instrument_cpu_map_next_at(void* address) { next_place = address; }
 
 void __instrument_cpu_give_to_primary(void* address) {

@@ -14,7 +14,7 @@ namespace {
 
 constexpr uint32_t kDefaultArchitecture = 90;
 
-// What clang and nvcc pass to __cudaRegisterFatBinary.
+// The struct that clang and nvcc pass to __cudaRegisterFatBinary.
 struct FatbinWrapper {
   int magic, version;
   const ModuleDescriptor* module;

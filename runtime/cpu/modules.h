@@ -24,7 +24,7 @@ const VariableDescriptor& find_variable(const void* host_variable);
 uint32_t blocks_per_multiprocessor(const Kernel& kernel, uint64_t threads, size_t dynamic_bytes);
 cudaFuncAttributes attributes_of(const Kernel& kernel);
 
-// The architecture that the program was built for, which is what the device claims to be.
+// Returns the architecture that the program was built for, which is what the device claims to be.
 uint32_t device_architecture();
 
 // Gives variables their first values again.

@@ -12,7 +12,8 @@
 
 namespace instrument::cpu {
 
-// Compiled entries rely on this alignment, which is the strictest that CUDA's own types ask for.
+// A piece of a launch's parameters. Compiled entries rely on this alignment, which is the strictest
+// that CUDA's own types ask for.
 struct alignas(128) ParameterChunk {
   char bytes[128];
 };
@@ -85,8 +86,8 @@ using Work = std::function<bool(bool may_suspend)>;
 
 Work make_work(Operation operation);
 
-// The handler of a kernel's failure runs before that launch completes, and may copy results out.
-// Its calls must not wait for the stream.
+// Returns whether a failure is being reported. The handler of a kernel's failure runs before that
+// launch completes, and may copy results out. Its calls must not wait for the stream.
 bool is_reporting_failure();
 
 }  // namespace instrument::cpu

@@ -5,7 +5,8 @@
 
 namespace instrument::cpu {
 
-// What a graph's node allocates. Its address lasts while a graph names it, or it is live.
+// The memory that a graph's node allocates. Its address lasts while a graph names it, or it is
+// live.
 struct GraphMemory {
   void* address;
   size_t size;

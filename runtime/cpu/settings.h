@@ -33,7 +33,8 @@ struct Settings {
 
 const Settings& settings();
 
-// SplitMix64: unlike <random>'s distributions, it is the same with every standard library.
+// A SplitMix64 generator. Unlike <random>'s distributions, it is the same with every standard
+// library.
 class Random {
  public:
   explicit Random(uint64_t seed = 0) : state_(seed) {}

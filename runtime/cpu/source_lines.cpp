@@ -14,7 +14,8 @@
 namespace instrument::cpu {
 namespace {
 
-// Past the end it gives zeros, so a damaged table finds nothing and does no harm.
+// A reader of DWARF's bytes. Past the end it gives zeros, so a damaged table finds nothing and does
+// no harm.
 class Reader {
  public:
   explicit Reader(std::string_view bytes) : bytes_(bytes) {}

@@ -1,4 +1,4 @@
-// What streams, events and captures are made of. One mutex guards it all.
+// The state of streams, events and captures. One mutex guards it all.
 #pragma once
 
 #include <algorithm>
@@ -42,7 +42,7 @@ struct Capture {
   bool invalidated = false;
 };
 
-// Where a stream or an event stands in a capture.
+// The position of a stream or an event in a capture.
 struct CapturePoint {
   std::shared_ptr<Capture> capture;
   std::vector<cudaGraphNode_t> last_nodes;

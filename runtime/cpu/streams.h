@@ -19,9 +19,10 @@ bool is_capturing(cudaStream_t stream);
 void enqueue(cudaStream_t stream, Operation operation);
 void synchronize_stream(cudaStream_t stream);
 void synchronize_device();
-// That, as a call of its own: which waits for streams in capture too, and so spoils any capture.
+// Does that as a call of its own, which waits for streams in capture too, and so spoils any
+// capture.
 void synchronize_context();
-// For the calls that a graph could not replay, which are errors while a stream is being captured.
+// Throws while a stream is being captured, for the calls that a graph could not replay.
 void forbid_during_capture();
 
 void reset_streams();

@@ -7,7 +7,7 @@ __instrument_cpu_lacks(const char* name) {
   return instrument::cpu::query_call([&] { instrument::cpu::unsupported(name); });
 }
 
-// In assembly, because C++ would demand each one's parameters.
+// These are defined in assembly, because C++ would demand each one's parameters.
 asm(R"(
   .macro lacking name
   .pushsection .text

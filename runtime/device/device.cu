@@ -68,7 +68,8 @@ OUT_OF_LINE void __instrument_send(uint64_t header, const uint64_t* payload) {
   message.finish(header);
 }
 
-// One lane of each warp sends, since the first thread to go on from here ends them all.
+// Tells the host of a failed assertion. One lane of each warp sends, since the first thread to go
+// on from here ends them all.
 OUT_OF_LINE __attribute__((cold)) void __instrument_assertion_failed(unsigned index) {
   LaneMask lanes = active_lanes();
   if (is_leader(lanes)) OutgoingMessage(0).finish(kFailedAssertionType, Site{index});

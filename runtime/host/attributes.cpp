@@ -20,7 +20,7 @@ struct Attributes {
 
 Attributes& attributes() { return immortal<Attributes>(); }
 
-// Many programs set the same value before every launch.
+// Remembers an attribute that was set. Many programs set the same value before every launch.
 cudaError_t note(cudaError_t status, const void* function, int attribute, int value) {
   if (status) return status;
   std::tuple key(current_context(), as_registered(function), attribute);

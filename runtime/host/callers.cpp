@@ -39,7 +39,8 @@ std::string output_of(const std::string& command) {
   return output;
 }
 
-// Nothing is found for a binary that has no line table, or where binutils is not installed.
+// Finds the lines of some addresses. Nothing is found for a binary that has no line table, or where
+// binutils is not installed.
 void look_up(const link_map& binary, const std::vector<void*>& addresses) {
   std::string path = *binary.l_name ? binary.l_name : "/proc/" + std::to_string(getpid()) + "/exe";
   std::ostringstream command;

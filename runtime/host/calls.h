@@ -1,4 +1,4 @@
-// What the wrappers of CUDA calls share. instrument/dialects/cuda_api.py lists the wrappers.
+// Helpers for the wrappers of CUDA calls. instrument/dialects/cuda_api.py lists the wrappers.
 #pragma once
 
 #include <cuda.h>
@@ -42,20 +42,21 @@ class Call {
 };
 
 // events.cpp
-// For one call that does several things, each of which is an event.
+// Dispatches one call that does several things, each of which is an event.
 cudaError_t dispatch(Event* first, Event* last, const std::function<cudaError_t()>& call);
 
 // attributes.cpp
-// Before `substitute` is launched in place of `original`, gives it what the program set on that.
+// Gives `substitute` what the program set on `original`, before it is launched in that one's place.
 void inherit_attributes(const void* original, const void* substitute, size_t shared_bytes);
 void forget_attributes();
 
 // wrap_launches.cpp
 // Fills in what is known of the event's function; null if it is not ours.
 const Kernel* name_kernel(Event& event);
-// A kernel of ours goes by the address that it was registered under, whatever handle names it.
+// Returns the address that a kernel of ours was registered under, whatever handle names it.
 const void* as_registered(const void* function);
-// Where each argument of a kernel of ours lies. `extra` is the driver API's other way to pass them.
+// Returns where each argument of a kernel of ours lies. `extra` is the driver API's other way to
+// pass them.
 std::vector<void*> arguments_in(void** extra, const void* function);
 struct ParameterPlace {
   size_t offset, size;
@@ -63,7 +64,7 @@ struct ParameterPlace {
 std::vector<ParameterPlace> parameters_of(const void* function);
 
 // wrap_memory.cpp
-// For the CPU device, where tools are not otherwise told.
+// Frees memory that ends with a context of the CPU device, where tools are not otherwise told.
 void free_in_destroyed_context(void* address, Memory memory);
 
 }  // namespace instrument::runtime

@@ -1,6 +1,6 @@
 // Every executable and library has a copy of the runtime and of its tools. Each copy that is loaded
-// after the first hands its calls on to that one. instrument/pipeline/components.py is the other
-// half.
+// after the first hands its calls on to that one. instrument/platforms/cuda/components.py is the
+// other half.
 #include <dlfcn.h>
 #include <link.h>
 
@@ -50,7 +50,8 @@ std::string file_of(const void* address) {
   return dladdr(address, &info) && info.dli_fname ? info.dli_fname : "the program";
 }
 
-// The report is made at exit from a library's tables and device state, so dlclose must leave it.
+// Pins the library that holds an address. The report is made at exit from a library's tables and
+// device state, so dlclose must leave it.
 void keep_loaded(const void* address) {
   Dl_info info;
   link_map* file = nullptr;

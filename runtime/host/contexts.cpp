@@ -22,13 +22,13 @@ struct Driver {
 };
 #undef DRIVER
 
-// Null without a GPU.
+// Returns the driver's functions, or null without a GPU.
 const Driver* driver() {
   static const Driver* found = is_cpu_device() ? nullptr : new Driver;
   return found && found->cuCtxGetId_ ? found : nullptr;
 }
 
-// One that is not a device's primary context. A later one may have the same handle.
+// A context that is not a device's primary context. A later one may have the same handle.
 struct Context {
   CUcontext handle;
   unsigned long long id;
@@ -49,7 +49,7 @@ CUcontext current_handle() {
   return handle;
 }
 
-// Null unless it is active.
+// Returns a device's primary context, or null unless it is active.
 CUcontext primary_of(int device) {
   unsigned flags;
   int is_active = false;
@@ -61,7 +61,8 @@ CUcontext primary_of(int device) {
   return primary;
 }
 
-// A green context is a share of the primary one's multiprocessors, and has that one's variables.
+// Returns whether the current context is green. Such a one is a share of the primary one's
+// multiprocessors, and has that one's variables.
 bool is_green() {
   CUgreenCtx green = nullptr;
   return driver()->cuStreamGetGreenCtx_ && !driver()->cuStreamGetGreenCtx_(nullptr, &green) &&
@@ -79,7 +80,7 @@ int number_current_context(unsigned long long id) {
   return number;
 }
 
-// The context is still there, so tools can collect their results from it.
+// Lets tools collect their results from a context that is about to end.
 void before_end(CUcontext context) {
   CUcontext outer = current_handle();
   if (!context || driver()->cuCtxSetCurrent_(context)) return;

@@ -11,7 +11,8 @@ Side side_of(cudaPitchedPtr memory, cudaPos position, bool is_array) {
   return {static_cast<char*>(memory.ptr) + offset, memory.pitch, memory.pitch * memory.ysize};
 }
 
-// Where an array takes part, the runtime API counts a row in its elements.
+// Returns the bytes in an element. Where an array takes part, the runtime API counts a row in its
+// elements.
 size_t element_bytes(const cudaMemcpy3DParms& copy) {
   cudaArray_t array = copy.srcArray ? copy.srcArray : copy.dstArray;
   cudaChannelFormatDesc format{};
@@ -27,7 +28,7 @@ Event volume(const cudaMemcpy3DParms& copy, size_t element = 1) {
                  {element * copy.extent.width, copy.extent.height, copy.extent.depth}, copy.kind);
 }
 
-// A symbol that CUDA does not know gives null.
+// Returns an address within a variable, or null if CUDA does not know the symbol.
 char* address_in(const void* symbol, size_t offset) {
   void* address = nullptr;
   if (!observers().empty()) bind_modules();  // which is when they learn of variables

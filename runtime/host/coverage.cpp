@@ -42,8 +42,9 @@ std::set<std::string> programs_tools(bool only_checkers) {
   return names;
 }
 
-// A tool that some sources have cannot vouch for the kernels of the others. The REPL's inputs
-// differ on purpose, and it notes their gaps itself.
+// Returns a reason if a module lacks a tool, and otherwise "". A tool that some sources have cannot
+// vouch for the kernels of the others. The REPL's inputs differ on purpose, and it notes their gaps
+// itself.
 std::string missing_tool(const LoadedModule* module) {
   if (!module || module->session() || module->table["is_hooks_file"].number) return "";
   const std::string& source = module->table["source"].text;
@@ -53,7 +54,7 @@ std::string missing_tool(const LoadedModule* module) {
   return source + " was built without " + *lacking.begin() + ", and its kernels ran";
 }
 
-// The handle is the runtime's, or else the driver's.
+// Names a kernel that is not ours. The handle is the runtime's, or else the driver's.
 std::string name_of_foreign(const void* function) {
   const char* name = nullptr;
   KeepLastError keep;
@@ -90,7 +91,7 @@ Row row_without_tools(const std::string& name) {
   return row;
 }
 
-// Under the coverage's lock, as is the next.
+// Finds or makes a kernel's row. It is called under the coverage's lock, as is the next.
 Row& row_of(Coverage& coverage, const void* function, const Kernel* kernel) {
   Row*& row = coverage.by_function[function];
   if (row) return *row;

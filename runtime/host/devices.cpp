@@ -5,7 +5,8 @@
 
 #include "runtime.h"
 
-// The CPU device's contexts share the tools' state, so it must not end with any but the primary.
+// Moves memory to the primary context. The CPU device's contexts share the tools' state, so it must
+// not end with any but the primary.
 extern "C" __attribute__((weak)) void __instrument_cpu_give_to_primary(void* address);
 
 namespace instrument {

@@ -9,7 +9,8 @@ thread_local const CallSite* current_call = nullptr;
 thread_local Forward next_function;
 thread_local Session* session_now = nullptr;
 
-// Replaced and never changed, since a library may bring a tool while other threads call CUDA.
+// Holds the list of observers, which is replaced and never changed, since a library may bring a
+// tool while other threads call CUDA.
 std::atomic<const std::vector<Observer*>*>& observer_list() {
   static std::atomic<const std::vector<Observer*>*> instance{new std::vector<Observer*>};
   return instance;
@@ -29,7 +30,8 @@ extern "C" const CallSite* __instrument_enter(const CallSite* call) {
   return std::exchange(current_call, call);
 }
 
-// The flags are those of `forwarding_flags`, in instrument/dialects/cuda_api.py.
+// Tells the next wrapper which function it stands for. The flags are those of `forwarding_flags`,
+// in instrument/dialects/cuda_api.py.
 extern "C" void __instrument_forward_to(void* function, int flags) {
   next_function = {function, (flags & 1) != 0};
   Call::next_is_driver = !(flags & 2);

@@ -28,7 +28,7 @@ Findings& findings() {
   _Exit(2);
 }
 
-// Each line is KIND:PLACE, both shell-style patterns.
+// Reads the file of suppressions. Each line is KIND:PLACE, both shell-style patterns.
 std::vector<Suppression> read_suppressions() {
   std::vector<Suppression> rules;
   const char* path = getenv("INSTRUMENT_SUPPRESSIONS");
@@ -97,7 +97,7 @@ bool is_suppressed(const Finding& finding, const Location& where) {
   return false;
 }
 
-// A file name must not be able to drive the terminal.
+// Replaces control characters, since a file name must not be able to drive the terminal.
 std::string printable(std::string text) {
   for (char& character : text)
     if (static_cast<unsigned char>(character) < ' ' && character != '\n') character = '?';
@@ -122,7 +122,8 @@ void print_finding(const Finding& finding, const Location& where) {
   print(printable(text.str()));
 }
 
-// `instrument run` names its own stderr. A test runner may have given this process another.
+// Returns whether stderr is the one that `instrument run` names as its own. A test runner may have
+// given this process another.
 bool is_stderr_shown() {
   const char* wanted = getenv("INSTRUMENT_STDERR");
   struct stat own;
@@ -187,7 +188,7 @@ void report_at(const Finding& finding, const Location& where) {
   store_finding(finding, where, id);
 }
 
-// The symbol of the user's kernel, for one that a pass has copied.
+// Returns the symbol of the user's kernel, for one that a pass has copied.
 std::string original_of(const char* symbol) {
   for (const LoadedModule* module : modules())
     if (const Json& original = module->table["variants"][symbol]; !original.text.empty())
@@ -218,7 +219,7 @@ void repeat_lasting_reasons(Session& session) {
     write_line(JsonObject().add("incomplete", reason), &session);
 }
 
-// From now on, what was reported before is reported again, and not only counted.
+// Makes findings that were reported before be reported again, and not only counted.
 extern "C" void __instrument_unfold_findings() {
   store_repeats();
   std::lock_guard lock(findings().mutex);

@@ -45,7 +45,8 @@ const std::vector<ParameterPlace>& known_parameters(const void* function) {
   return entry->second;
 }
 
-// It leaves out what CUDA may rewrite, such as how a dense copy is cut into rows.
+// Hashes what an event does. It leaves out what CUDA may rewrite, such as how a dense copy is cut
+// into rows.
 size_t digest(const Event& event) {
   std::string text;
   auto add = [&](const void* bytes, size_t size) {
@@ -88,7 +89,7 @@ void assign(Node& node, const Event& event) {
   keep_arguments(node);
 }
 
-// The runtime API cannot name a kernel that only the driver knows.
+// Reads a kernel's node. The runtime API cannot name a kernel that only the driver knows.
 Event read_kernel(cudaGraphNode_t handle, std::vector<void*>& unpacked) {
   static auto* ask_driver =
       driver_function<decltype(cuGraphKernelNodeGetParams)>("cuGraphKernelNodeGetParams");
@@ -109,7 +110,7 @@ Event read_kernel(cudaGraphNode_t handle, std::vector<void*>& unpacked) {
 
 bool read_graph(cudaGraph_t graph, std::vector<Node>& nodes);
 
-// False if CUDA will not say what the node does.
+// Reads a node, and returns false if CUDA will not say what the node does.
 bool read_node(Node& node) {
   cudaGraphNodeType type;
   if (cudaGraphNodeGetType(node.handle, &type)) return true;  // one that only the driver has
@@ -145,8 +146,9 @@ bool read_node(Node& node) {
   return true;
 }
 
-// Each node comes after those that it depends on. The walk starts from the last nodes and follows
-// the edges in order, as cudaGraphExecUpdate does when it pairs the nodes of two graphs.
+// Reads a graph's nodes. Each comes after those that it depends on. The walk starts from the last
+// nodes and follows the edges in order, as cudaGraphExecUpdate does when it pairs the nodes of two
+// graphs.
 bool read_graph(cudaGraph_t graph, std::vector<Node>& nodes) {
   using Handles = std::vector<cudaGraphNode_t>;
   size_t count = 0;
@@ -195,7 +197,7 @@ void index(Executable& executable, Node& parent) {
   }
 }
 
-// An update leaves each node its first handle, and leaves it disabled if it was.
+// Follows an update, which leaves each node its first handle, and leaves it disabled if it was.
 void update(Node& node, const Node& newer) {
   node.event = newer.event, node.storage = newer.storage;
   node.is_known = newer.is_known && node.children.size() == newer.children.size();
@@ -203,7 +205,7 @@ void update(Node& node, const Node& newer) {
     update(node.children[at], newer.children[at]);
 }
 
-// A null `handle` stands for the whole graph.
+// Applies a change to a node of an executable graph. A null `handle` stands for the whole graph.
 template <class Change>
 void change(cudaGraphExec_t executable, cudaGraphNode_t handle, Change apply) {
   std::lock_guard lock(graphs().mutex);

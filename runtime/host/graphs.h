@@ -1,4 +1,4 @@
-// What each executable graph does when it is launched.
+// Records what each executable graph does when it is launched.
 //
 // A graph is read back from CUDA as it is instantiated, so it does not matter how it was built.
 // CUDA cannot say which line made a node, so that is looked up by what the node does. It cannot say
@@ -15,18 +15,18 @@ struct Replay {
   bool is_whole = true;
 };
 
-// The program put this into some graph, by capture or by hand.
+// These note what the program put into some graph, by capture or by hand.
 void note_node(const Event& event);
 void note_if_captured(const Event& event);
 void note_bodies(cudaGraphNode_t conditional, std::vector<cudaGraph_t> bodies);
 
 // Each follows the success of the CUDA call that it is named for.
 void instantiated(cudaGraphExec_t executable, cudaGraph_t graph);
-// Without a child graph's node, the whole graph.
+// Follows the update of a child graph; or, without its node, of the whole graph.
 void updated(cudaGraphExec_t executable, cudaGraphNode_t child_node, cudaGraph_t graph);
 void node_updated(cudaGraphExec_t executable, cudaGraphNode_t node, const Event& event);
 void node_enabled(cudaGraphExec_t executable, cudaGraphNode_t node, bool is_enabled);
-// Before the call, after which another thread may be given the handle.
+// This one comes before the call, after which another thread may be given the handle.
 void forget_executable(cudaGraphExec_t executable);
 
 std::shared_ptr<const Replay> replay_of(cudaGraphExec_t executable);

@@ -1,4 +1,4 @@
-// Who this process is, and which other processes belong to the same run.
+// Identifies this process, and the other processes that belong to the same run.
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -60,7 +60,8 @@ std::string ancestor(std::string_view prefix) {
   return found;
 }
 
-// The same for all the processes that one `ctest`, `mpirun` or `srun` starts; "" if none did.
+// Returns a name that is the same for all the processes that one `ctest`, `mpirun` or `srun`
+// starts; "" if none did.
 std::string find_job() {
   if (std::string ctest = ancestor("ctest"); !ctest.empty()) return ctest;
   if (getenv("OMPI_COMM_WORLD_SIZE") && getenv("PMIX_NAMESPACE")) return variable("PMIX_NAMESPACE");

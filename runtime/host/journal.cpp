@@ -39,7 +39,8 @@ struct Journal : ResultsFile {
 
 Journal& journal() { return immortal<Journal>(); }
 
-// Overwriting needs no new space, so even a full disk takes the cause into the first line.
+// Stores why a write failed. Overwriting needs no new space, so even a full disk takes the cause
+// into the first line.
 void note_write_error(ResultsFile& results, int error) {
   char digits[16];
   int size = snprintf(digits, sizeof digits, "%3d", error);
@@ -76,7 +77,8 @@ void write_module(const LoadedModule& module) {
   write_line(line, module.own_session);
 }
 
-// The file stays locked while the process lives, which tells others not to replace it.
+// Creates a results file. It stays locked while the process lives, which tells others not to
+// replace it.
 void open_file(ResultsFile& results) {
   std::string pid = std::to_string(getpid());
   std::string path = results.folder + "/" + pid + "-XXXXXX" + std::string(kSuffix);
@@ -134,7 +136,8 @@ void save_after_signal(int signal) {
   journal().is_saved = true;
 }
 
-// Little is safe in a handler, so another thread does the saving while it waits.
+// Saves the results before a signal ends the process. Little is safe in a handler, so another
+// thread does the saving while it waits.
 void on_fatal_signal(int signal) {
   int none = 0;
   journal().fatal_signal.compare_exchange_strong(none, signal);

@@ -34,7 +34,7 @@ struct Registry {
 
 Registry& registry() { return immortal<Registry>(); }
 
-// Under the registry's lock.
+// Finds a site's module. It is called under the registry's lock.
 const LoadedModule* module_of(unsigned site) {
   const std::vector<LoadedModule*>& all = registry().modules;
   auto after = std::partition_point(all.begin(), all.end(),

@@ -40,7 +40,8 @@ bool is_plausible(MessageHeader header) {
   return sender_of(header) && find_site(header.site()).row;
 }
 
-// With `skip_gaps`, also takes what lies behind messages that a dead kernel left unfinished.
+// Delivers a ring's messages. With `skip_gaps`, it also takes what lies behind messages that a dead
+// kernel left unfinished.
 void take_messages(Ring& ring, bool skip_gaps) {
   uint64_t position = ring.taken, limit = position + kRingWords;
   while (position < limit) {

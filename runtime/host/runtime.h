@@ -1,4 +1,4 @@
-// Shared by the host runtime's files. Its objects are never destroyed, because a program's own
+// The host runtime's internal interface. Its objects are never destroyed, because a program's own
 // destructors may still call CUDA.
 #pragma once
 
@@ -16,6 +16,7 @@
 
 namespace instrument::runtime {
 
+// The results file of the process, or of a session.
 struct ResultsFile {
   std::string folder;
   std::string stem;  // the file's path, up to and with its last dot
@@ -25,6 +26,7 @@ struct ResultsFile {
   bool has_given_up = false;
 };
 
+// The findings and the reasons for incompleteness that one results file has been given.
 struct Findings {
   struct Folded {
     size_t id;
@@ -39,6 +41,7 @@ struct Findings {
 
 class LoadedModule;
 
+// The counts of each kernel's launches, for one results file.
 struct Coverage {
   struct Row {
     std::string kernel;
@@ -76,7 +79,7 @@ struct instrument::Session {
 
 namespace instrument::runtime {
 
-// One for each instrumented object; instrument/pipeline/registration.py defines it.
+// The description of one instrumented object; instrument/platforms/cuda/registration.py defines it.
 struct Unit {
   uint64_t host_base;  // the number of its first host site
   LoadedModule* module;
@@ -106,6 +109,7 @@ struct CallSite {
   const Entry* end() const { return begin() + count; }
 };
 
+// A registered unit, with its parsed site table and its symbols.
 class LoadedModule final : public Module {
  public:
   const Json& data(const std::string& tool) const override { return table["data"][tool]; }
@@ -139,14 +143,14 @@ struct Kernel {
 
 // modules.cpp
 std::vector<LoadedModule*> modules();
-// It rises with each module that is loaded.
+// Returns a count that rises with each module that is loaded.
 size_t modules_loaded();
 LoadedModule& register_unit(Unit& unit, Session* session);
 // These tell CUDA too, under a host address that is made up, unless the module is a library.
 const void* register_kernel(LoadedModule& module, void** handle, const char* name);
 const void* register_variable(LoadedModule& module, void** handle, const char* name, size_t size);
 void unregister(LoadedModule* module);
-// The first one that was loaded; null if there is none.
+// Returns the first one that was loaded; null if there is none.
 LoadedModule* hooks_file();
 const Kernel* find_kernel(const void* function);
 std::vector<const void*> recursive_kernels();
@@ -161,20 +165,22 @@ Session* session_of(unsigned site);
 // is not a header.
 std::optional<std::string_view> sender_of(detail::MessageHeader header);
 std::string demangle(const char* symbol);
-// An absolute path, relative if the site tables have it so.
+// Makes an absolute path relative, if the site tables have it so.
 std::string as_in_sites(const std::string& file);
 
 // coverage.cpp
 void note_cuda_call(bool has_succeeded);
-// After a launch call. The function is null for a graph.
+// Counts a launch, after its call. The function is null for a graph.
 void note_launch(const void* function, cudaError_t status, bool is_captured);
-// For a target other than CUDA. The symbol is null if any of the module's kernels may have run.
+// Counts a launch on a target other than CUDA. The symbol is null if any of the module's kernels
+// may have run.
 void note_launch(const LoadedModule& module, const char* symbol);
 void store_coverage();
-// At the program's end, notes the gaps that only the whole run shows.
+// Notes, at the program's end, the gaps that only the whole run shows.
 void conclude_coverage();
 bool has_checkers();
-// Whether it has launched nothing, nor given a tool anything else to look at.
+// Returns whether a session, or the program, has launched nothing, nor given a tool anything else
+// to look at.
 bool is_idle(Session* session);
 void forget_coverage();
 
@@ -183,9 +189,9 @@ struct UnseenBinary {
   std::string name;
   bool is_library;  // NVIDIA's or PyTorch's
 };
-// Those that are loaded, and have kernels and a CUDA runtime of their own.
+// Returns the binaries that are loaded, and have kernels and a CUDA runtime of their own.
 std::vector<UnseenBinary> unseen_binaries();
-// Empty if the driver can be used.
+// Returns why the driver cannot be used, or "" if it can.
 std::string why_no_gpu();
 
 // callers.cpp
@@ -199,14 +205,14 @@ void bind_modules();
 void collect_device(bool is_reset);
 void collect_all_devices();
 void unbind(LoadedModule& module);
-// For a launch from a destructor that runs after our exit handler.
+// Collects after a launch from a destructor that runs after our exit handler.
 void collect_late_launch();
 void collect_after_crash();
 void forget_devices();
 
 // stack.cpp
-// It may wait for the device, and a graph keeps the stack that it was made with. So call it before
-// a capture or a node is made, and not within a capture.
+// Raises the stack limit for recursive kernels. It may wait for the device, and a graph keeps the
+// stack that it was made with. So call it before a capture or a node is made, and not within one.
 void make_stack_room();
 
 // ring.cpp
@@ -214,7 +220,7 @@ detail::Ring* open_ring();
 void close_ring(detail::Ring* ring);
 // Stores a record, or gives a message to its sender's observers.
 void deliver(detail::MessageHeader header, const uint64_t* payload);
-// After a kernel has died: takes the messages behind any that it left unfinished.
+// Takes the messages behind any that a dead kernel left unfinished.
 void salvage_messages();
 void forget_messages();
 void store_pending_records();
@@ -222,8 +228,9 @@ void store_host_counters();
 
 // events.cpp
 const std::vector<Observer*>& observers(const Session* session = nullptr);
-// Whose launch or message this thread is dealing with; null in a program.
+// Returns the session whose launch or message this thread is dealing with; null in a program.
 Session* current_session();
+// A scope in which this thread's findings and results go to a session.
 class SessionScope {
  public:
   explicit SessionScope(Session* session);
@@ -262,13 +269,15 @@ void remove_earlier_run(const std::string& folder);
 
 // journal.cpp
 void open_journal(const LoadedModule& module);
-// False if its file cannot be made.
+// Starts a session, and returns false if its file cannot be made.
 bool open_session(std::shared_ptr<Session> session, const std::string& folder);
 void close_session(Session& session);
 std::vector<std::shared_ptr<Session>> sessions();
-// Without a session, the line concerns the whole process, and goes to every file.
+// Writes a line of results. Without a session, the line concerns the whole process, and goes to
+// every file.
 void write_line(const JsonObject& line, Session* session = nullptr);
-// `values` has a module's physical counters, and `indexed` a slot and its count for each in use.
+// Writes a line of counts. `values` has a module's physical counters, and `indexed` a slot and its
+// count for each in use.
 void write_counters(const LoadedModule& module, const JsonArray& values, const JsonArray& indexed);
 // Writes all that the host holds.
 void store_everything();
@@ -280,9 +289,10 @@ void store_repeats();
 bool has_errors();
 bool is_incomplete();
 void report_failed_assertion(unsigned site);
-// For a reason that is not stored, since it may not hold once other processes' results are added.
+// Makes the run incomplete, for a reason that is not stored, since it may not hold once other
+// processes' results are added.
 void mark_incomplete_alone(const std::string& reason);
-// A tool that could not set itself up stays so.
+// Gives a new session the process's reasons, since a tool that could not set itself up stays so.
 void repeat_lasting_reasons(Session& session);
 void forget_findings();
 

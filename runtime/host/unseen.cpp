@@ -24,7 +24,7 @@ std::string read_at(std::ifstream& file, uint64_t offset, uint64_t size) {
   return bytes;
 }
 
-// Whether it has kernels that it does not launch through our runtime.
+// Returns whether a binary has kernels that it does not launch through our runtime.
 bool launches_by_itself(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   ElfW(Ehdr) header{};

@@ -32,7 +32,8 @@ class Edit {
  public:
   Call call;
 
-  // A driver's node may name its kernel in a field that the runtime's lacks.
+  // Describes a kernel's node. A driver's node may name its kernel in a field that the runtime's
+  // lacks.
   Event kernel(const cudaKernelNodeParams* given) {
     cudaKernelNodeParams node = given ? *given : cudaKernelNodeParams{};
     if (given && !node.func && call.is_driver)
@@ -40,7 +41,8 @@ class Edit {
     return launch_of(&node, unpacked_);
   }
 
-  // Unpadded, since the program can read the node's size back.
+  // Describes an allocation's node. It is not padded, since the program can read the node's size
+  // back.
   Event allocation(const cudaMemAllocNodeParams* node) {
     Event event;
     if (node) event.kind = Kind::allocate, event.size = node->bytesize, allocated_ = &node->dptr;

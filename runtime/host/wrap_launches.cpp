@@ -69,8 +69,8 @@ class Launch {
  public:
   Call call;
 
-  // `make` gets the function, its arguments, `extra` and the shared bytes, as tools would have
-  // them.
+  // Dispatches the launch. `make` gets the function, its arguments, `extra` and the shared bytes,
+  // as tools would have them.
   template <class Make>
   cudaError_t run(const void* function, dim3 grid, dim3 block, void** arguments, void** extra,
                   size_t shared_bytes, cudaStream_t stream, bool is_cooperative, Make make) {
@@ -108,7 +108,8 @@ cudaError_t launch_plainly(const void* function, dim3 grid, dim3 block, void** a
                  });
 }
 
-// So that a finding is printed by the time the program learns that its kernel is done.
+// Waits, and then takes messages, so that a finding is printed by the time the program learns that
+// its kernel is done.
 template <class... Arguments>
 cudaError_t wait_and_receive(Arguments... arguments) {
   Call call;

@@ -22,7 +22,8 @@ void note_size(const Event& event) {
     unpadded().sizes.erase(event.address);
 }
 
-// Each observer from `next` on has its say in turn, and the most padding is given.
+// Makes an allocation. Each observer from `next` on has its say in turn, and the most padding is
+// given.
 cudaError_t place(Event& event, const Observer::Allocate& make, size_t next = 0, size_t most = 0) {
   if (next == observers().size())
     return make(event.padding = event.size && event.size + most > event.size ? most : 0);
@@ -30,7 +31,7 @@ cudaError_t place(Event& event, const Observer::Allocate& make, size_t next = 0,
       event, [&](size_t padding) { return place(event, make, next + 1, std::max(most, padding)); });
 }
 
-// `make` gets the bytes of padding to add, and sets the event's address.
+// Dispatches an allocation. `make` gets the bytes of padding to add, and sets the event's address.
 cudaError_t allocate(Event& event, const Observer::Allocate& make) {
   return dispatch(event, [&] {
     cudaError_t status = place(event, make);
@@ -59,7 +60,7 @@ cudaError_t allocate_now(Memory memory, void** result, size_t size, Rest... rest
   return allocate_linear(call, event, result, size, rest...);
 }
 
-// `make` gets a number of rows, and gives their address and pitch.
+// Dispatches a pitched allocation. `make` gets a number of rows, and gives their address and pitch.
 template <class Make>
 cudaError_t allocate_rows(Call& call, size_t width, size_t rows, Make make) {
   constexpr size_t kPitchUnit = 512;
@@ -177,7 +178,7 @@ cudaError_t __instrument_free_async(void* address, cudaStream_t stream) {
                  [&] { return call(address, stream); });
 }
 
-// The program must not take padding for its own.
+// Hides padding from `cuMemGetAddressRange`. The program must not take padding for its own.
 cudaError_t __instrument_get_address_range(void** start, size_t* size, const void* address) {
   Call call;
   void* base = nullptr;

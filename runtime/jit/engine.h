@@ -1,5 +1,5 @@
-// What Python calls to run code that was compiled at run time; instrument/jit/engine.py is the
-// other half. It makes one call at a time.
+// The interface through which Python runs code that was compiled at run time;
+// instrument/jit/engine.py is the other half. It makes one call at a time.
 #pragma once
 
 #include "../host/runtime.h"

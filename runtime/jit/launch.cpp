@@ -9,7 +9,8 @@ namespace {
 constexpr size_t kAlignment = 256;  // of cudaMalloc
 constexpr size_t kSpareBytes = 512;
 
-// instrument/jit/arguments.py packs these: a request, its arrays, and then the parameters.
+// One launch from Python. instrument/jit/arguments.py packs a request, its arrays, and then the
+// parameters.
 struct LaunchRequest {
   dim3 grid, block;
   uint64_t shared_bytes;
@@ -26,7 +27,8 @@ struct ArrayArgument {
 };
 static_assert(sizeof(LaunchRequest) == 56 && sizeof(ArrayArgument) == 24);
 
-// Host arrays that overlap must overlap on the device too.
+// The device's copies of a launch's host arrays. Host arrays that overlap must overlap on the
+// device too.
 class Copies {
  public:
   Copies(const ArrayArgument* first, const ArrayArgument* last, cudaStream_t stream)
@@ -121,7 +123,7 @@ cudaError_t start(Kernel& kernel, const LaunchRequest& request, char* parameters
 
 }  // namespace
 
-// The error is negated if it arose while the kernel ran.
+// Launches a kernel, and returns CUDA's error. That is negated if it arose while the kernel ran.
 extern "C" int __instrument_jit_launch(Kernel* kernel, const LaunchRequest* request) {
   Session& session = *kernel->module->own_session;
   runtime::SessionScope inside(&session);

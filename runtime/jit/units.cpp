@@ -59,7 +59,7 @@ extern "C" {
 
 size_t __instrument_jit_observer_count() { return runtime::observers().size(); }
 
-// Null if its results file cannot be made.
+// Opens a session, or returns null if its results file cannot be made.
 JitSession* __instrument_jit_open(const char* folder, const size_t* observers, size_t count) {
   auto session = std::make_shared<JitSession>();
   for (size_t index = 0; index < count; ++index)
@@ -73,8 +73,9 @@ const char* __instrument_jit_file(JitSession* session) { return session->file.c_
 
 const char* __instrument_jit_failure(JitSession* session) { return session->failure.c_str(); }
 
-// `image` is a fatbin, or the CPU device's descriptor. It must outlive the unit. A GPU gets it as a
-// library, because CUDA keeps registered code for good, and runs it for later code at its address.
+// Loads a unit. `image` is a fatbin, or the CPU device's descriptor. It must outlive the unit. A
+// GPU gets it as a library, because CUDA keeps registered code for good, and runs it for later code
+// at its address.
 cudaError_t __instrument_jit_load(JitSession* session, const char* table, const char* interface,
                                   const void* image, int is_gpu, LoadedUnit** loaded) {
   runtime::SessionScope inside(session);
@@ -105,7 +106,7 @@ cudaError_t __instrument_jit_load(JitSession* session, const char* table, const 
   return cudaSuccess;
 }
 
-// In the order of the importer's table, and before its first launch.
+// Adds an import. Call it in the order of the importer's table, and before its first launch.
 void __instrument_jit_import(LoadedUnit* importer, LoadedUnit* owner, const char* symbol) {
   importer->registered.module->imports.emplace_back(owner->registered.module, symbol);
 }

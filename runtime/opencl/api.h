@@ -42,7 +42,7 @@ enum Query : uint32_t {
   kEventStatus = 0x11D3,
 };
 
-// What the program would have called, had this library not come first.
+// The function that the program would have called, had this library not come first.
 template <class Signature>
 class Next;
 template <class Result, class... Arguments>
@@ -110,7 +110,7 @@ inline Next<Status(uint32_t, const Event*)> wait_for_events{"clWaitForEvents"};
 inline Next<Status(Queue)> flush{"clFlush"}, finish{"clFinish"};
 inline Next<Status(Event)> retain_event{"clRetainEvent"}, release_event{"clReleaseEvent"};
 
-// `otherwise` if the call fails.
+// Returns the answer to a query, or `otherwise` if the call fails.
 template <class Value, class Object>
 Value ask(const Ask<Object>& info, Object object, Query query, Value otherwise = {}) {
   Value value;

@@ -29,11 +29,13 @@ struct Launch {
   }
 };
 
+// The launches that have not been collected yet, and the spare buffers. It is not thread-safe.
 class Launches {
  public:
   explicit Launches(instrument_module* module) : module_(module) {}
 
-  // `enqueue` launches with the state that it is given, and gives the launch's event.
+  // Starts a launch. `enqueue` launches with the state that it is given, and gives the launch's
+  // event.
   template <class Enqueue>
   Status start(Queue queue, Launch launch, Enqueue enqueue) {
     make_room();
@@ -100,7 +102,8 @@ class Launches {
     return status;
   }
 
-  // Time runs out only while none of our kernels runs: they may wait for the program itself.
+  // Waits for a launch to end. Time runs out only while none of our kernels runs: they may wait for
+  // the program itself.
   void wait_for_one(Clock::duration timeout) {
     size_t before = pending_.size();
     for (auto limit = Clock::now() + timeout; Clock::now() < limit;) {

@@ -1,5 +1,5 @@
-// What a library of OpenCL kernels exports: its program, and those of OpenCL's own calls that must
-// know of the tools' state. It is linked ahead of libOpenCL, and passes every call on.
+// The exports of a library of OpenCL kernels: its program, and those of OpenCL's own calls that
+// must know of the tools' state. It is linked ahead of libOpenCL, and passes every call on.
 #include <instrument/support.h>
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 
 #include "launches.h"
 
-// instrument/pipeline/opencl.py defines these.
+// instrument/platforms/opencl/build.py defines these.
 #define EMBEDDED(name)                         \
   extern "C" const char __instrument_##name[]; \
   extern "C" const uint64_t __instrument_##name##_size
@@ -73,7 +73,8 @@ Program adopt(Program program, const char* origin) {
   return program;
 }
 
-// Null if it is another program's, or has no tools. The library must be locked.
+// Finds a kernel of ours; null if it is another program's, or has no tools. The library must be
+// locked.
 OurKernel* find(Kernel kernel) {
   if (!library().origins.count(ask<Program>(kernel_info, kernel, kKernelProgram))) return nullptr;
   std::string name = ask_text(kernel_info, kKernelName, kernel);
@@ -85,7 +86,7 @@ OurKernel* find(Kernel kernel) {
   return &ours;
 }
 
-// As instrument/toolchain/opencl.py spells it.
+// Names a device as instrument/platforms/opencl/sdk.py spells it.
 std::string identify(Device device) {
   auto platform = ask<Platform>(device_info, device, kDevicePlatform);
   return ask_text(platform_info, kPlatformName, platform) + "\n" +
@@ -94,7 +95,7 @@ std::string identify(Device device) {
          ask_text(device_info, kDriverVersion, device);
 }
 
-// Null, with the compiler's words in `log`, if it does not build.
+// Builds a program. Returns null, with the compiler's words in `log`, if it does not build.
 Program built(Program program, Device device, Status& status, std::string& log) {
   if (status != kSuccess) return nullptr;
   status = build_program(program, 1, &device, "", nullptr, nullptr);
@@ -125,7 +126,7 @@ Program load(Context context, Device device, Status& status) {
   return nullptr;
 }
 
-// Whether the program's own calls of OpenCL come through this library.
+// Returns whether the program's own calls of OpenCL come through this library.
 bool is_ahead_of_loader() {
   has_seen_finish = false;
   if (void* first = dlsym(RTLD_DEFAULT, "clFinish"))

@@ -39,7 +39,7 @@ struct Region {
   void* captures[kMaxCaptures];
 };
 
-// The caller removes the arguments, so passing too many does no harm.
+// Runs a region's body. The caller removes the arguments, so passing too many does no harm.
 template <size_t... Index>
 void enter(const Region& region, std::index_sequence<Index...>) {
   int thread = omp_get_thread_num();
@@ -66,7 +66,8 @@ Loop& current_loop() {
   return loops[omp_get_level()];
 }
 
-// clang numbers iterations in steps of 1, and `upper` is inclusive.
+// Gives a thread its share of a static loop. clang numbers iterations in steps of 1, and `upper` is
+// inclusive.
 template <class T, class Step>
 void share_statically(int schedule, int* has_last, T* lower, T* upper, Step* stride, Step chunk) {
   const __int128 thread = omp_get_thread_num(), threads = omp_get_num_threads();

@@ -126,7 +126,8 @@ uint64_t message_words_used(const instrument_module& module, const uint64_t* wor
   return std::min(words[buffer::kMessageWordsWanted], module.header[buffer::kMessageCapacity]);
 }
 
-// False if the messages do not all hold together, as after a wild write.
+// Delivers a launch's messages, and returns false if they do not all hold together, as after a wild
+// write.
 bool deliver_messages(const instrument_module& module, const uint64_t* words) {
   using namespace buffer;
   const uint64_t *header = module.header, *next = words + header[kMessages];
@@ -185,7 +186,7 @@ void LoadedModule::set(const std::string& name, const void*, size_t) {
 
 void collect_after_crash() { end(true); }
 
-// A forked child reports only what it launches itself.
+// Starts afresh in a forked child, which reports only what it launches itself.
 void forget_devices() {
   State* fresh = new State;
   for (instrument_module* module : fresh->modules = state().modules) {

@@ -1,4 +1,4 @@
-// Holds a session: loads each step's library and runs it. instrument/repl/session.py is the other
+// Holds a session: loads each step's library and runs it. instrument/repl/server.py is the other
 // half. Its stdin is a socket, with a line of words for each request and of JSON for each reply.
 #include "driver.h"
 
@@ -58,7 +58,7 @@ JsonObject run(const std::string& library, bool keeps_last_error) {
   return reply.add("value", take_value()).add("launched", JsonArray::of(take_launched_libraries()));
 }
 
-// A step that never ends must not outlive the interpreter.
+// Ends the process when the socket closes. A step that never ends must not outlive the interpreter.
 void end_with_interpreter(int socket) {
   start_thread([socket] {
     pollfd watched{socket, 0, 0};

@@ -1,4 +1,4 @@
-// Shared by the files of the program that holds a session of `instrument repl`.
+// The internal interface of the program that holds a session of `instrument repl`.
 #pragma once
 
 #include <instrument/host.h>
@@ -26,17 +26,18 @@ struct Outcome {
 // Runs the code of a library that was just loaded, and comes back however that code stops.
 Outcome run_step(void (*entry)());
 [[noreturn]] void stop_step(const std::string& cause, int status);
-// For a place within a CUDA call where no lock is held.
+// Stops the step if it was interrupted. It is for a place within a CUDA call where no lock is held.
 void stop_if_interrupted();
 
 // watching.cpp
 void start_watching();
 // Tells the observers from `first` on of the modules and memory that came before them.
 void introduce_observers(size_t first);
-// The files of the kernels launched since it was last called; "" stands for a graph.
+// Returns the files of the kernels launched since it was last called; "" stands for a graph.
 std::set<std::string> take_launched_libraries();
 bool is_capturing();
-// Each step has its own copy of a kernel, which takes the attributes set on earlier copies.
+// Sets attributes on new kernels. Each step has its own copy of a kernel, which takes the
+// attributes set on earlier copies.
 void restore_kernel_attributes();
 
 // printing.cpp

@@ -1,2 +1,2 @@
-// Built with the tools that are switched on, to bring their host code and kernels into the session.
+// This is built with the tools that are switched on, to load their host code and kernels.
 __global__ void __instrument_repl_empty() {}

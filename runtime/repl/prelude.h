@@ -1,4 +1,4 @@
-// Included before the session's declarations: prints the value of a last expression.
+// Prints the value of a last expression. It is included before the session's declarations.
 #pragma once
 #pragma clang system_header
 
@@ -10,7 +10,7 @@
 
 #include "printing.h"
 
-// Its call divides the initialisers of earlier inputs from those that are to run.
+// A call of this divides the initialisers of earlier inputs from those that are to run.
 extern "C" int __instrument_repl_divide();
 
 namespace __instrument_repl {

@@ -76,7 +76,8 @@ const void* on_host(const volatile void* object, size_t size) {
   return room;
 }
 
-// The host sees only a shadow for a device variable, which would always read as zero.
+// Copies a device variable to its shadow. The host sees only a shadow for a device variable, which
+// would always read as zero.
 extern "C" void __instrument_repl_refresh(void* host_shadow, size_t size) {
   if (!instrument::repl::is_capturing())
     require_copied(cudaMemcpyFromSymbol(host_shadow, host_shadow, size));

@@ -1,4 +1,5 @@
-// What the driver gives to prelude.h. All that is printed joins the value of the step.
+// The functions that the driver gives to prelude.h. All that is printed joins the value of the
+// step.
 #pragma once
 
 #include <stddef.h>
@@ -15,7 +16,8 @@ void print_double(double number);
 void print_address(uintptr_t address);
 // Takes the signature of a template whose parameter is T.
 void print_type(const char* signature);
-// An object in device memory is copied; the copy lives until the step ends.
+// Returns where the host can read an object. An object in device memory is copied; the copy lives
+// until the step ends.
 const void* on_host(const volatile void* object, size_t size);
 
 }  // namespace __instrument_repl

@@ -31,7 +31,8 @@ Outcome outcome;
 
 bool is_in_step() { return is_running && pthread_equal(pthread_self(), main_thread); }
 
-// Inside a CUDA call or a hook, the runtime and the tools hold locks, and kernels may be running.
+// Returns whether the step can be left here. Inside a CUDA call or a hook, the runtime and the
+// tools hold locks, and kernels may be running.
 bool may_leave() { return is_in_step() && calling_site() == kNoSite && Outermost(); }
 
 [[noreturn]] void leave_for(int signal) {
@@ -45,7 +46,8 @@ void on_fault(int signal, siginfo_t*, void*) {
   raise(signal);
 }
 
-// The interpreter repeats the signal until one finds the thread outside any library, or waiting.
+// Stops the step. The interpreter repeats the signal until one finds the thread outside any
+// library, or waiting.
 void on_interrupt(int, siginfo_t*, void* context) {
   is_interrupted = true;
   if (!may_leave()) return;
@@ -56,7 +58,8 @@ void on_interrupt(int, siginfo_t*, void* context) {
     leave_for(SIGINT);
 }
 
-// After the runtime has installed its handlers, and before the CPU device, which hands faults on.
+// Installs our handlers: after the runtime has installed its handlers, and before the CPU device,
+// which hands faults on.
 void catch_signals() {
   stack_t stack{new char[kSignalStackBytes], 0, kSignalStackBytes};
   sigaltstack(&stack, nullptr);

@@ -10,7 +10,8 @@
 
 namespace instrument::sycl {
 
-// The pointer through which a loaded library calls a function of another; null if it has none.
+// Returns the pointer through which a loaded library calls a function of another; null if it has
+// none.
 inline void** find_import(const link_map& library, const char* name) {
   ElfW(Addr) entries[DT_NUM] = {};
   for (const ElfW(Dyn)* entry = library.l_ld; entry->d_tag != DT_NULL; ++entry)

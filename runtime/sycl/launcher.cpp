@@ -16,7 +16,7 @@
 #include "imports.h"
 
 extern "C" {
-// From instrument/pipeline/sycl.py.
+// instrument/platforms/sycl/build.py defines these.
 extern const char __instrument_table[], __instrument_results[];
 extern const uint64_t __instrument_table_size, __instrument_owner;
 void __sycl_register_lib(void* images);
@@ -24,7 +24,7 @@ void __sycl_register_lib(void* images);
 
 namespace {
 
-// A variable in each instrumented device program; instrument/pipeline/sycl_backend.py defines it.
+// A variable in each instrumented device program; instrument/platforms/sycl/platform.py defines it.
 struct Binding {
   void* state;
   uint64_t owner;
@@ -56,7 +56,8 @@ std::string name_of(ur_kernel_handle_t kernel) {
   return is_type ? instrument::demangle_or(symbol.data() + 4, symbol.data()) : symbol.data();
 }
 
-// Whatever it has a handle of is retained for good, so that no other object can get that handle.
+// The tools' state for every SYCL device. Whatever it has a handle of is retained for good, so that
+// no other object can get that handle.
 class Launcher {
  public:
   std::mutex mutex;
@@ -147,7 +148,8 @@ class Launcher {
     return status == UR_EVENT_STATUS_COMPLETE;
   }
 
-  // The last event is kept, as a sign that there is something to collect.
+  // Releases the events of finished launches. The last event is kept, as a sign that there is
+  // something to collect.
   void forget_finished() {
     auto release = [](ur_event_handle_t event) {
       return has_finished(event) && !urEventRelease(event);
@@ -205,7 +207,7 @@ ur_result_t on_launch(ur_queue_handle_t queue, ur_kernel_handle_t kernel, uint32
   });
 }
 
-// A kernel goes into a graph, with the others that may later take its place.
+// Binds a kernel that goes into a graph, and the others that may later take its place.
 template <class... Rest>
 ur_result_t on_append(ur_exp_command_buffer_handle_t graph, ur_kernel_handle_t kernel,
                       uint32_t dimensions, const size_t* offset, const size_t* items,

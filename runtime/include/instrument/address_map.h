@@ -61,7 +61,8 @@ class AddressMap {
     return {first, last};
   }
 
-  // `on_evict` is given each value that has to go, just before it does.
+  // Inserts a value, and returns it. `on_evict` is given each value that has to go, just before it
+  // does.
   template <class OnEvict>
   Value& insert(Value value, OnEvict on_evict) {
     uint64_t start = uint64_t(value.start);

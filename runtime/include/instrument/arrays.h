@@ -1,4 +1,4 @@
-// For tools that keep a table of allocations, in which a launch's arrays stand in for them.
+// Helps a tool enter a launch's arrays in its table of allocations, when Python makes the launch.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 
 namespace instrument {
 
-// In address order. Arrays that overlap become one, with the name of the lowest.
+// Sorts arrays by address. Those that overlap become one, with the name of the lowest.
 inline std::vector<Array> without_overlaps(std::vector<Array> arrays) {
   std::stable_sort(arrays.begin(), arrays.end(),
                    [](Array a, Array b) { return a.start < b.start; });
@@ -22,7 +22,8 @@ inline std::vector<Array> without_overlaps(std::vector<Array> arrays) {
   return merged;
 }
 
-// Nothing says when Python frees an array, so only those of the latest launch are known to exist.
+// The arrays of the latest launch. Nothing says when Python frees an array, so only these are known
+// to exist.
 class LatestArrays {
  public:
   // Calls `remove` for those that have gone, and then `add` for the new ones.

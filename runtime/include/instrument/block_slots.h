@@ -96,7 +96,7 @@ struct EndingLanes {
   }
 };
 
-// One thread of the block calls this. It waits until a slot is free.
+// Takes a slot for the block. One of its threads calls this, which waits until a slot is free.
 INSTRUMENT_DEVICE unsigned acquire_slot(BlockSlots slots) {
   uint64_t key = block_key();
   LinearProbe<true> probe(slots, key);
@@ -110,7 +110,8 @@ INSTRUMENT_DEVICE unsigned find_slot(BlockSlots slots, uint64_t key = block_key(
   return seek_owned(probe, key) ? probe.index : kNoSlot;
 }
 
-// Each thread calls this as it ends, once its writes to the block's state are done.
+// Gives up this thread's share of a slot. Call it as the thread ends, once its writes to the
+// block's state are done.
 INSTRUMENT_DEVICE void release_slot(BlockSlots slots, unsigned slot) {
   if (EndingLanes ending; ending.is_leader()) ending.release(slots.owners + slot);
 }

@@ -3,8 +3,8 @@
 
 namespace instrument {
 
-// A number for a host site together with the calls that led this thread to it. `locate` and a
-// finding's `related` take it as they take the site; results of any other kind do not. It is less
+// Returns a number for a host site together with the calls that led this thread to it. `locate` and
+// a finding's `related` take it as they take the site; results of any other kind do not. It is less
 // than 2^29.
 unsigned with_callers(unsigned site);
 

@@ -11,7 +11,8 @@ inline cudaMemcpy3DParms as_3d(const cudaMemcpy3DPeerParms& copy) {
           copy.dstPos,   copy.dstPtr, copy.extent, cudaMemcpyDeviceToDevice};
 }
 
-// `element` is the size of the elements of an array that takes part, and otherwise 1.
+// Converts one copy of a batch. `element` is the size of the elements of an array that takes part,
+// and otherwise 1.
 inline cudaMemcpy3DParms as_3d(const cudaMemcpy3DBatchOp& copy, size_t element = 1) {
   cudaMemcpy3DParms result{};
   auto side = [&](const cudaMemcpy3DOperand& given, cudaArray_t& array, cudaPitchedPtr& linear) {
@@ -25,7 +26,7 @@ inline cudaMemcpy3DParms as_3d(const cudaMemcpy3DBatchOp& copy, size_t element =
   return result;
 }
 
-// For the driver's descriptions. The width stays in bytes, even if an array takes part.
+// Converts one of the driver's descriptions. The width stays in bytes, even if an array takes part.
 template <class Copy>
 cudaMemcpy3DParms first_slice_of(const Copy& copy) {
   cudaMemcpy3DParms result{};

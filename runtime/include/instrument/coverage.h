@@ -1,4 +1,4 @@
-// Which launches were checked. The runtime counts each launch call by itself.
+// Records which launches were checked. The runtime counts each launch call by itself.
 #pragma once
 
 #include "host.h"

@@ -40,7 +40,8 @@ INSTRUMENT_DEVICE uint64_t atomic_add(uint64_t* target, uint64_t amount) {
   return __scoped_atomic_fetch_add(target, amount, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
 
-// The same pointer, which must be to global memory. Accesses through it take fewer instructions.
+// Returns the same pointer, which must be to global memory. Accesses through it take fewer
+// instructions.
 template <class T>
 INSTRUMENT_DEVICE auto* in_global(T* pointer) {
   return reinterpret_cast<__attribute__((address_space(1))) T*>(

@@ -1,4 +1,4 @@
-// What a tool's host code can use: sites, findings, and the program's CUDA calls as events.
+// The API for a tool's host code: sites, findings, and the program's CUDA calls as events.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -27,7 +27,7 @@ struct Site {
   operator unsigned() const { return number; }
 };
 
-// Modules that were compiled at run time, and have tools and results of their own.
+// A session is a set of modules that were compiled at run time, with tools and results of its own.
 struct Session;
 
 struct Location {
@@ -35,10 +35,11 @@ struct Location {
   int line = 0;
   std::string kernel;
 };
-// The innermost frame of a site that is in the user's own code.
+// Returns the innermost frame of a site that is in the user's own code.
 Location locate(unsigned site);
 
-// The host line that led to the CUDA call, or `instrument_...` function, that is now running.
+// Returns the host line that led to the CUDA call, or `instrument_...` function, that is now
+// running.
 unsigned calling_site();
 
 enum class Severity { error, warning, note };
@@ -53,8 +54,9 @@ struct Finding {
 // count.
 void report(const Finding& finding);
 void mark_incomplete(const std::string& reason);
-// The path for a file of the tool's own among this process's results, which go together when a
-// later run replaces them. It changes in a forked child, and is empty if results cannot be kept.
+// Returns the path for a file of the tool's own among this process's results, which go together
+// when a later run replaces them. It changes in a forked child, and is empty if results cannot be
+// kept.
 std::string results_file(const std::string& extension, const Session* session = nullptr);
 
 // The instrumented code of one source file. Its variables and kernels are found by their symbols.
@@ -72,7 +74,8 @@ class Module {
   virtual const Session* session() const = 0;                  // null in a program
   virtual const std::vector<Variable>& variables() const = 0;  // the program's own
   virtual const void* kernel(const std::string& name) const = 0;
-  // A variable's address on the current device. If CUDA has none: null, and the run is incomplete.
+  // Returns a variable's address on the current device. If CUDA has none, it is null, and the run
+  // is incomplete.
   virtual void* address(const std::string& symbol) const = 0;
   // Sets a variable of a tool's device code, on the current device, if this module has it.
   virtual void set(const std::string& name, const void* value, size_t size) = 0;
@@ -136,7 +139,8 @@ struct Event {
   }
 };
 
-// What a pool allocator says of the memory that it manages: see <instrument/pool.h>, and NVTX.
+// A pool allocator's announcement about the memory that it manages: see <instrument/pool.h>, and
+// NVTX.
 struct PoolChange {
   enum What { add_heap, remove_heap, reset_heap, add_piece, resize_piece, remove_piece } what;
   const void* address;
@@ -146,6 +150,7 @@ struct PoolChange {
 };
 void announce(const PoolChange& change);
 
+// A message that a tool's device code sent; see <instrument/messages.h>.
 struct Message {
   unsigned type, site;
   const uint64_t* payload;
@@ -157,7 +162,8 @@ struct Message {
   }
 };
 
-// Methods may be called from several host threads at once.
+// A tool's view of the program's CUDA calls, and of its own messages. Methods may be called from
+// several host threads at once.
 class Observer {
  public:
   enum class Verdict {
@@ -168,9 +174,9 @@ class Observer {
   virtual Verdict before(Event&) { return Verdict::proceed; }
   virtual void after(const Event&) {}   // only if the call succeeded
   virtual void failed(const Event&) {}  // in its place, if the call failed or another refused it
-  // A live allocation from before the tool was switched on, in the REPL. It may hold data.
+  // Takes a live allocation from before the tool was switched on, in the REPL. It may hold data.
   virtual void adopt(const Event& event) { after(event); }
-  // Extra bytes to allocate past the end of an allocation.
+  // Returns the extra bytes to allocate past the end of an allocation.
   virtual size_t padding(const Event&) { return 0; }
   // Has the allocation made, with so much padding; that sets the event's address and size.
   using Allocate = std::function<cudaError_t(size_t padding)>;
@@ -178,22 +184,25 @@ class Observer {
     return allocate(padding(event));
   }
   virtual void on_pool(const PoolChange&) {}
-  // An allocation failed for lack of memory; true if some was released, to try again.
+  // Is called when an allocation has failed for lack of memory. Returns true if some was released,
+  // to try again.
   virtual bool release_memory() { return false; }
-  // Before the module's first launch in the current context, and again after a reset.
+  // Is called before the module's first launch in the current context, and again after a reset.
   virtual void bind(Module&) {}
-  // A module that was compiled at run time is closing. It follows `collect`, and no kernel runs.
+  // Is called when a module that was compiled at run time closes. It follows `collect`, and no
+  // kernel runs.
   virtual void unbind(Module&) {}
   // Takes a message that this tool's device code sent. It is called from the runtime's own thread,
   // which must not be made to wait for the device.
   virtual void on_message(const Message&) {}
-  // The current context is idle, and results are wanted: it ends, or the program ends or asks.
+  // Is called when the current context is idle, and results are wanted: it ends, or the program
+  // ends or asks.
   virtual void collect(bool /*is_reset*/) {}
-  // It follows `collect` when results are about to be read, though more launches may come.
+  // Is called after `collect` when results are about to be read, though more launches may come.
   virtual void checkpoint(const Session*) {}
-  // The program ends normally, and its static objects are gone.
+  // Is called when the program ends normally, and its static objects are gone.
   virtual void finish() {}
-  // A signal is ending the program, and kernels may still be running. It is called from the
+  // Is called when a signal is ending the program, and kernels may still be running. It runs in the
   // runtime's own thread, and has about a second to store what it has.
   virtual void salvage() {}
 
@@ -205,8 +214,8 @@ class Observer {
 // Registers an observer, which must never be destroyed. Call it from a static initialiser.
 void observe(Observer* observer, const char* tool = INSTRUMENT_TOOL_NAME);
 
-// Device memory for tools. These work during stream capture, and wait for none of the program's
-// streams. On failure they mark the run incomplete and return null or false.
+// These manage device memory for tools. They work during stream capture, and wait for none of the
+// program's streams. On failure they mark the run incomplete and return null or false.
 void* allocate_on_device(size_t size, int fill = 0);
 void free_on_device(void* memory);  // this one waits for the device
 bool copy_now(void* destination, const void* source, size_t size);
@@ -216,10 +225,11 @@ inline int current_device() {
   cudaGetDevice(&number);
   return number;
 }
-// Each context has its own copy of a module's variables, so tools keep their state by this number.
-// It is the device's own for its primary context.
+// Returns the current context's number. Each context has its own copy of a module's variables, so
+// tools keep their state by this number. It is the device's own for its primary context.
 int current_context();
-// While one lives, the thread is in the context of that number. False if that has been destroyed.
+// A scope in which the thread is in the context of that number. It is false if that has been
+// destroyed.
 class InContext {
  public:
   explicit InContext(int number);
@@ -231,14 +241,14 @@ class InContext {
   void* outer_ = nullptr;
   bool is_alive_ = true, has_moved_ = false;
 };
-// A function of the driver API, with no need to link to the driver; null if there is none.
+// Returns a function of the driver API, with no need to link to the driver; null if there is none.
 template <class Function>
 Function* driver_function(const char* name) {
   void* function = nullptr;
   cudaGetDriverEntryPointByVersion(name, &function, 12040, cudaEnableDefault);
   return reinterpret_cast<Function*>(function);
 }
-// When one dies, the program's last error is as it was. The runtime has one around each event.
+// A scope after which the program's last error is as it was. The runtime has one around each event.
 class KeepLastError {
  public:
   KeepLastError();
@@ -248,7 +258,7 @@ class KeepLastError {
  private:
   cudaError_t wanted_;
 };
-// While one lives, this thread may allocate, launch and wait although a stream is being captured.
+// A scope in which this thread may allocate, launch and wait although a stream is being captured.
 class OutsideCapture {
  public:
   OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
@@ -257,7 +267,8 @@ class OutsideCapture {
  private:
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
-// Whether work that goes into the stream now will not run now: it is captured, or will be refused.
+// Returns whether work that goes into the stream now will not run now: it is captured, or will be
+// refused.
 inline bool is_capturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   return stream != cudaStreamLegacy && (cudaStreamIsCapturing(stream, &status) || status);
@@ -267,7 +278,7 @@ void bind_now();
 // Takes all messages that the device has sent so far.
 void receive_messages();
 
-// What generated code uses.
+// A field of `Counters` on the host. It and the rest of this file are for generated code.
 class HostCounter {
  public:
   explicit HostCounter(const char* name);
@@ -286,7 +297,7 @@ void send(unsigned type, Site site, const T& record) {
   store_record(detail::message_header(type, site, sizeof payload / 8), payload);
 }
 
-// True unless the thread is already inside a host hook.
+// A guard against reentry. It is true unless the thread is already inside a host hook.
 class Outermost {
  public:
   Outermost() : is_outermost_(!std::exchange(inside(), true)) {}

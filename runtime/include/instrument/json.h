@@ -37,10 +37,10 @@ struct RawJson {
   std::string_view text;
 };
 
-// What the two writers share. A value is an integer, a bool, a string, `RawJson` or a writer.
+// The base of the two writers. A value is an integer, a bool, a string, `RawJson` or a writer.
 class JsonWriter {
  public:
-  // It is whole after each addition.
+  // Returns the JSON, which is whole after each addition.
   const std::string& text() const { return text_; }
 
  protected:

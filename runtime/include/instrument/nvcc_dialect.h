@@ -1,4 +1,4 @@
-// Included before every CUDA source: what nvcc gives a program without being asked.
+// The prelude of every CUDA source, with what nvcc gives a program without being asked.
 #pragma once
 #pragma clang system_header
 
@@ -53,7 +53,7 @@ static __inline__ __device__ cudaError_t cudaOccupancyMaxActiveBlocksPerMultipro
 }
 #endif
 
-// See instrument/frontends/managed.py.
+// See instrument/platforms/cuda/frontend/managed.py.
 #undef __managed__
 #define __managed__ __attribute__((device, section("instrument.managed")))
 
@@ -65,7 +65,7 @@ static __inline__ __device__ cudaError_t cudaOccupancyMaxActiveBlocksPerMultipro
 #undef __local_maxnreg__
 #define __local_maxnreg__(count)
 
-// See instrument/frontends/directives.py.
+// See instrument/platforms/cuda/frontend/directives.py.
 #ifdef __CUDA_ARCH__
 #define __INSTRUMENT_DIRECTIVE(name, ...) \
   __attribute__((annotate("instrument.directive." name __VA_OPT__(, ) __VA_ARGS__)))
@@ -87,7 +87,8 @@ static __inline__ __device__ cudaError_t cudaOccupancyMaxActiveBlocksPerMultipro
 
 #include "nvcc_intrinsics.h"
 
-// See instrument/frontends/repairs.py. A constexpr reference needs no capture in a lambda.
+// See instrument/platforms/cuda/frontend/repairs.py. A constexpr reference needs no capture in a
+// lambda.
 template <class T>
 union __instrument_unconstructed {
   T value;

@@ -10,8 +10,9 @@
 
 namespace instrument {
 
-// A program may close descriptors that it did not open, and get their numbers for its own files.
-// So ask for the descriptor before each use.
+// A file's descriptor, which is opened again if the program takes it away. A program may close
+// descriptors that it did not open, and get their numbers for its own files. So ask for the
+// descriptor before each use.
 class OwnFile {
  public:
   // Takes over a descriptor, which may be -1 after a failed `open`.
@@ -26,7 +27,7 @@ class OwnFile {
 
   bool is_open() const { return descriptor_ >= 0; }
 
-  // At the file's end if it had to be opened again; -1 if that failed.
+  // Returns the descriptor, at the file's end if it had to be opened again; -1 if that failed.
   int descriptor() {
     if (is_open() && !is_ours()) {
       adopt(open(path_.c_str(), O_WRONLY | O_CLOEXEC), path_);

@@ -7,7 +7,8 @@
 extern "C" __attribute__((weak)) void instrument_memcheck_pool_allocate(const void*, size_t);
 extern "C" __attribute__((weak)) void instrument_memcheck_pool_free(const void*);
 
-// `piece` lies within one CUDA allocation, of which only declared pieces may be used from now on.
+// Declares a piece that the pool hands out. `piece` lies within one CUDA allocation, of which only
+// declared pieces may be used from now on.
 inline void instrument_pool_allocate(const void* piece, size_t size) {
   if (instrument_memcheck_pool_allocate) instrument_memcheck_pool_allocate(piece, size);
 }

@@ -15,7 +15,8 @@ struct Tallied {
   uint64_t ordinal;
   unsigned index;  // `kTallies` if the table is full
 
-  // The host reads the exact count at the end; these keep it within half if the device is lost.
+  // Picks the powers of two. The host reads the exact count at the end, and these keep it within
+  // half if the device is lost.
   INSTRUMENT_ANYWHERE bool is_worth_sending() const { return !(ordinal & (ordinal - 1)); }
 };
 
@@ -25,7 +26,7 @@ struct Tallied {
 
 namespace instrument {
 
-// `key` tells findings apart, and is not zero.
+// Counts one occurrence. `key` tells findings apart, and is not zero.
 __device__ __attribute__((always_inline)) inline Tallied tally(Tally* table, uint64_t key) {
   constexpr unsigned kProbes = 64;
 #pragma nounroll
@@ -65,7 +66,8 @@ struct CountedFinding {
 // The host's side of one table on each device.
 class TalliedFindings {
  public:
-  // `describe` gives the `Finding`, and is called only for a new one.
+  // Takes an occurrence that the device sent. `describe` gives the `Finding`, and is called only
+  // for a new one.
   template <class Describe>
   void add(unsigned device, Tallied tallied, Describe describe) {
     std::lock_guard lock(mutex_);
@@ -75,7 +77,8 @@ class TalliedFindings {
     entry->second.count_up_to(tallied.ordinal);
   }
 
-  // For `Observer::collect`. After a reset the device counts from zero again.
+  // Reads the exact counts, for `Observer::collect`. After a reset the device counts from zero
+  // again.
   void collect(unsigned device, const Tally* table, bool is_reset) {
     std::unique_lock lock(mutex_);
     if (first_of(device) == first_of(device + 1)) return;

@@ -9,7 +9,7 @@ constexpr uint64_t kNoRoom = ~uint64_t{0};
 }  // namespace instrument::buffer
 
 extern "C" {
-// instrument/pipeline/state_buffer.py gives it a meaning.
+// Returns the state buffer. instrument/platforms/portable/state_buffer.py gives it a meaning.
 [[gnu::const]] __device__ instrument::buffer::Pointer __instrument_buffer();
 __device__ uint64_t __instrument_begin_message(unsigned words);
 __device__ bool __instrument_tally(uint64_t key, uint64_t* tally);
@@ -47,7 +47,7 @@ class OutgoingMessage {
   uint64_t start_;
 };
 
-// The size of the buffer that is this argument of the kernel, or `buffer::kUnknownSize`.
+// Returns the size of the buffer that is this argument of the kernel, or `buffer::kUnknownSize`.
 INSTRUMENT_DEVICE uint64_t argument_bytes(unsigned index) {
   if (index >= buffer::header(buffer::kArgumentCount)) return buffer::kUnknownSize;
   return buffer::part(buffer::kArguments)[index];

@@ -9,7 +9,7 @@ INSTRUMENT_DEVICE LaneMask active_lanes() { return __activemask(); }
 INSTRUMENT_DEVICE unsigned count_lanes(LaneMask lanes) { return __popc(unsigned(lanes)); }
 INSTRUMENT_DEVICE unsigned first_lane(LaneMask lanes) { return __ffs(unsigned(lanes)) - 1; }
 
-// True for one of `lanes`, which can then act for them all.
+// Returns true for one of `lanes`, which can then act for them all.
 INSTRUMENT_DEVICE bool is_leader(LaneMask lanes) {
   return (unsigned(lanes) & __nvvm_read_ptx_sreg_lanemask_lt()) == 0;
 }

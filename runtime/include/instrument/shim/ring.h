@@ -10,7 +10,7 @@ namespace instrument {
 
 struct Site {
   unsigned index;  // within this module; a constant wherever the hook is inlined
-  // A number that no other site in the process has.
+  // Converts to a number that no other site in the process has.
   INSTRUMENT_DEVICE operator unsigned() const { return __instrument_state.site_base + index; }
 };
 
