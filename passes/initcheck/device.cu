@@ -341,9 +341,15 @@ OUT_OF_LINE void initcheck_take_leases(unsigned extent) {
   unsigned parts = max(1u, (extent + kSlotBytes - 1) / kSlotBytes);
   if (!initcheck_state.slots) return;
   for (unsigned part = instrument::thread_in_block(); part < parts; part += threads) {
-    SlotProbe probe{slot_key(block_key(), part)};
-    if (!instrument::seek_free(probe, probe.key)) return report_gap(Gap::slots);
-    SharedSlot* slot = probe.slot();
+    uint64_t key = slot_key(block_key(), part);
+    SharedSlot* slot = nullptr;
+    for (unsigned probe = 0; probe < kSlotProbes && !slot; ++probe) {
+      instrument::SlotOwner* owner = &slot_at(key, probe)->owner;
+      instrument::SlotOwner last = load_volatile(owner);
+      if (!instrument::is_taken(last) && instrument::try_acquire(owner, last, key))
+        slot = slot_at(key, probe);
+    }
+    if (!slot) return report_gap(Gap::slots);
     __threadfence();
     slot->parts = parts;
     unsigned bytes = min(extent - part * kSlotBytes, kSlotBytes);

@@ -183,24 +183,18 @@ constexpr unsigned kSlotProbes = 256, kLookalikeProbes = 64;
 
 INSTRUMENT_DEVICE uint64_t slot_key(uint64_t block, unsigned part) { return block << 4 | part; }
 
-// Searches the slots for a key; see <instrument/block_slots.h>.
-struct SlotProbe {
-  uint64_t key;
-  unsigned tried = 0;
-
-  INSTRUMENT_DEVICE SharedSlot* slot() const {
-    return initcheck_state.slots + ((hash(key) + tried) & (initcheck_state.slot_count - 1));
-  }
-  INSTRUMENT_DEVICE bool is_done() const { return tried >= kSlotProbes; }
-  INSTRUMENT_DEVICE void advance() { ++tried; }
-  INSTRUMENT_DEVICE instrument::SlotOwner* owner() const { return &slot()->owner; }
-  INSTRUMENT_DEVICE instrument::SlotOwner load() const { return load_volatile(owner()); }
-};
+INSTRUMENT_DEVICE SharedSlot* slot_at(uint64_t key, unsigned probe) {
+  return initcheck_state.slots + ((hash(key) + probe) & (initcheck_state.slot_count - 1));
+}
 
 INSTRUMENT_DEVICE SharedSlot* find_slot(uint64_t block, unsigned part) {
   if (part >> 4 || !initcheck_state.slots) return nullptr;
-  SlotProbe probe{slot_key(block, part)};
-  return instrument::seek_owned(probe, probe.key) ? probe.slot() : nullptr;
+  uint64_t key = slot_key(block, part);
+#pragma nounroll
+  for (unsigned probe = 0; probe < kSlotProbes; ++probe)
+    if (instrument::is_owned_by(load_volatile(&slot_at(key, probe)->owner), key))
+      return slot_at(key, probe);
+  return nullptr;
 }
 
 INSTRUMENT_DEVICE Marks shared_marks(Place place) {

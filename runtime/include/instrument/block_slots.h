@@ -14,8 +14,8 @@
 //   unsigned slot = find_slot(slots);                         // anywhere after that
 //   __threadfence(), release_slot(slots, slot);               // at each exit
 //
-// A table that is laid out or searched otherwise gives its own probe to `seek_owned` and
-// `seek_free`, as initcheck does to give a block several slots.
+// A table that is searched otherwise, as initcheck's is to give a block several slots, needs only
+// `is_owned_by`, `is_taken`, `try_acquire` and `EndingLanes`.
 #pragma once
 
 namespace instrument {
@@ -46,44 +46,13 @@ INSTRUMENT_DEVICE uint64_t block_key(uint64_t block = block_in_grid()) {
 
 INSTRUMENT_DEVICE bool is_taken(SlotOwner owner) { return owner % (1 << kThreadCountBits); }
 
-// A probe walks over the slots in which a key may be. This is the one for `BlockSlots`.
-template <bool kIsEndless>
-struct LinearProbe {
-  BlockSlots slots;
-  unsigned index, left;
-
-  // Blocks start in order, so a block's first choice was most likely released long ago.
-  INSTRUMENT_DEVICE LinearProbe(BlockSlots slots, uint64_t key)
-      : slots(slots),
-        index((unsigned(key) + unsigned(key >> 32) * 1237) % slots.count),
-        left(slots.count) {}
-  INSTRUMENT_DEVICE bool is_done() const { return !kIsEndless && !left; }
-  INSTRUMENT_DEVICE void advance() { --left, index = (index + 1) % slots.count; }
-  INSTRUMENT_DEVICE SlotOwner* owner() const { return slots.owners + index; }
-  INSTRUMENT_DEVICE SlotOwner load() const { return load_fresh(owner()); }
-};
-
-// Moves a probe to the slot that has this key, and returns whether there is one.
-template <class Probe>
-INSTRUMENT_DEVICE bool seek_owned(Probe& probe, uint64_t key) {
-#pragma nounroll
-  for (; !probe.is_done(); probe.advance())
-    if (SlotOwner owner = probe.load(); owner >> kThreadCountBits == key && is_taken(owner))
-      return true;
-  return false;
+INSTRUMENT_DEVICE bool is_owned_by(SlotOwner owner, uint64_t key) {
+  return owner >> kThreadCountBits == key && is_taken(owner);
 }
 
-// Moves a probe to a free slot, and takes it for all of this block. False if it finds none.
-template <class Probe>
-INSTRUMENT_DEVICE bool seek_free(Probe& probe, uint64_t key) {
-#pragma nounroll
-  for (; !probe.is_done(); probe.advance()) {
-    SlotOwner last = probe.load();
-    if (!is_taken(last) &&
-        atomicCAS(probe.owner(), last, key << kThreadCountBits | block_size()) == last)
-      return true;
-  }
-  return false;
+// Takes a free slot for all of this block, unless its owner word has changed since it was `last`.
+INSTRUMENT_DEVICE bool try_acquire(SlotOwner* owner, SlotOwner last, uint64_t key) {
+  return atomicCAS(owner, last, key << kThreadCountBits | block_size()) == last;
 }
 
 // The lanes that end together. Their leader releases slots for them all.
@@ -96,18 +65,30 @@ struct EndingLanes {
   }
 };
 
+// Blocks start in order, so a block's first choice was most likely released long ago.
+INSTRUMENT_DEVICE unsigned first_choice(BlockSlots slots, uint64_t key) {
+  return (unsigned(key) + unsigned(key >> 32) * 1237) % slots.count;
+}
+
 // Takes a slot for the block. One of its threads calls this, which waits until a slot is free.
 INSTRUMENT_DEVICE unsigned acquire_slot(BlockSlots slots) {
   uint64_t key = block_key();
-  LinearProbe<true> probe(slots, key);
-  seek_free(probe, key);
-  return probe.index;
+#pragma nounroll
+  for (unsigned index = first_choice(slots, key);; index = (index + 1) % slots.count) {
+    SlotOwner last = load_fresh(slots.owners + index);
+    if (!is_taken(last) && try_acquire(slots.owners + index, last, key)) return index;
+  }
 }
 
 // Returns a block's slot, or `kNoSlot` if it has none or has ended.
 INSTRUMENT_DEVICE unsigned find_slot(BlockSlots slots, uint64_t key = block_key()) {
-  LinearProbe<false> probe(slots, key);
-  return seek_owned(probe, key) ? probe.index : kNoSlot;
+  unsigned index = first_choice(slots, key);
+#pragma nounroll
+  for (unsigned left = slots.count; left; --left, index = (index + 1) % slots.count) {
+    SlotOwner owner = load_fresh(slots.owners + index);
+    if (is_owned_by(owner, key)) return index;
+  }
+  return kNoSlot;
 }
 
 // Gives up this thread's share of a slot. Call it as the thread ends, once its writes to the
