@@ -108,7 +108,7 @@ __device__ __noinline__ Bytes unwritten(uint64_t word, uint32_t content, Bytes b
   if (detail.synchronises()) __threadfence();
   if (space == Space::global) {
     Marks marks = global_marks(word);
-    if (!marks && content == kPoison) report_unshadowed(word);
+    if (!marks && content == kPoison) ask_owner(word);
     return marks ? unwritten_in(content, marks.get()) & bytes : 0;
   }
   // A shared atomic can mark what it leaves only afterwards, so its mark may be on the way.
@@ -262,7 +262,7 @@ OUT_OF_LINE void initcheck_read_range(const void* address, uint64_t size, const 
   bool is_any_written = false;
   for_each_word(number_of(address), size, [&](uint64_t word, Bytes bytes, uint64_t done) {
     bool is_readable = space == Space::shared || global_marks(word);
-    if (!is_readable && done == 0 && holds_poison(word)) report_unshadowed(word);
+    if (!is_readable && done == 0 && holds_poison(word)) ask_owner(word);
     Bytes faulty = is_readable ? unwritten(word, load_word(word), bytes, detail) : 0;
     is_any_written |= faulty != bytes;
     for (; faulty && !first; faulty &= faulty - 1)
@@ -296,7 +296,7 @@ OUT_OF_LINE void initcheck_global_atomic(const void* address, unsigned site, uin
   Bytes bytes = first_bytes(detail.access_size());
   if (!page && instrument::space_of(address) == Space::global && !is_shared(address) &&
       holds_poison(start))
-    report_unshadowed(start & -4ull);
+    ask_owner(start & -4ull);
   if (!page || Marks{marks_in(page, start), unsigned(start % kCellBytes)}.surely_has(bytes)) return;
   bytes <<= start % 8;
   Bytes faulty = claim_pair(start & ~7ull, bytes & 255);

@@ -121,7 +121,7 @@ INSTRUMENT_DEVICE Marks global_marks(uint64_t word) {
 
 // Tells the host of poison that has no shadow here, which may lie in the memory of another device
 // or context.
-__device__ __noinline__ inline void report_unshadowed(uint64_t word) {
+__device__ __noinline__ inline void ask_owner(uint64_t word) {
   if (!initcheck_state.tallies) return;
   uint64_t key = uint64_t(1) << 63 | word >> kPageBits;
   if (instrument::tally(initcheck_state.tallies, key).is_worth_sending())

@@ -118,7 +118,8 @@ __device__ __noinline__ void check_remote(Thread& self, Stamp mark, const void* 
   self.slot = own;
 }
 
-__device__ __noinline__ void publish_to_block(Thread& self) {
+// Gives the block this thread's time and clocks, before a barrier.
+__device__ __noinline__ void tell_block(Thread& self) {
   BlockState::Exchange& exchange = self.block().exchanges[self.barriers % 2];
   if (self.time > self.block_floor && self.time > load_fresh(&exchange.time))
     atomicMax(&exchange.time, self.time);
@@ -129,7 +130,8 @@ __device__ __noinline__ void publish_to_block(Thread& self) {
   exchange.news = self.barriers + 1;
 }
 
-__device__ __noinline__ void acquire_from_block(Thread& self) {
+// Takes the time and clocks of the whole block, after a barrier.
+__device__ __noinline__ void hear_block(Thread& self) {
   BlockState::Exchange& exchange = self.block().exchanges[self.barriers % 2];
   self.advance_past(max(self.block_floor, exchange.time));
   self.block_floor = self.time;
@@ -191,7 +193,7 @@ INLINED void racecheck_exit(Thread& self, unsigned bits) {
   if (!self.checked_roots || !needs.slot()) return;
   if (needs.clocks()) {
     self.has_news_for_block = false;
-    publish_to_block(self);
+    tell_block(self);
     __threadfence();
   }
   release_slot(slots(self.launch), self.slot);
@@ -272,7 +274,7 @@ INLINED void racecheck_arrive(Thread& self, unsigned bits, unsigned barrier) {
   Needs needs{bits};
   if (!self.checked_roots) return;
   if (needs.same_barriers()) self.block().exchanges[self.barriers % 2].barrier = barrier;
-  if (needs.clocks()) publish_to_block(self);
+  if (needs.clocks()) tell_block(self);
 }
 
 INLINED void racecheck_depart(Thread& self, unsigned bits, unsigned barrier) {
@@ -281,7 +283,7 @@ INLINED void racecheck_depart(Thread& self, unsigned bits, unsigned barrier) {
   if (needs.same_barriers() && self.block().exchanges[self.barriers % 2].barrier != barrier)
     report_gap(self.launch, Gap::barriers);
   if (needs.clocks())
-    acquire_from_block(self);
+    hear_block(self);
   else
     self.advance_past(self.time);
   ++self.barriers;
