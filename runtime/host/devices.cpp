@@ -1,8 +1,6 @@
 // Binds each module's state on a device before its first launch, and collects it afterwards.
 #include <instrument/device_state.h>
 
-#include <cstdlib>
-
 #include "runtime.h"
 
 // Moves memory to the primary context. The CPU device's contexts share the tools' state, so it must

@@ -46,9 +46,8 @@ Library& library() { return instrument::immortal<Library>(); }
 thread_local bool has_seen_finish = false;
 
 void collect_at_end(int is_dying) {
-  std::unique_lock lock(library().mutex, std::defer_lock);
-  if (!is_dying) lock.lock();
-  if (!lock && !lock.try_lock()) return;
+  std::unique_lock lock = instrument::lock_at_end(library().mutex, is_dying);
+  if (!lock) return;
   library().launches->collect_at_end(is_dying);
   if (library().has_launched_others && !library().has_launched_ours && !library().kinds.empty())
     instrument_mark_incomplete("the only kernels that ran are not the instrumented ones");

@@ -160,9 +160,8 @@ void store(bool is_checkpoint) {
 }
 
 void end(bool is_dying) {
-  std::unique_lock lock(state().mutex, std::defer_lock);
-  if (!is_dying) lock.lock();
-  if (!lock && !lock.try_lock()) return;
+  std::unique_lock lock = lock_at_end(state().mutex, is_dying);
+  if (!lock) return;
   std::vector<void (*)(int)> callbacks = state().before_end;
   lock.unlock();  // a launcher takes its own locks first
   for (auto collect : callbacks) collect(is_dying);

@@ -185,9 +185,7 @@ class Launcher {
 Launcher* const launcher = new Launcher;
 
 void Launcher::end(int is_dying) {
-  std::unique_lock lock(launcher->mutex, std::defer_lock);
-  if (!is_dying) lock.lock();
-  if (lock || lock.try_lock()) launcher->finish(is_dying);
+  if (auto lock = instrument::lock_at_end(launcher->mutex, is_dying)) launcher->finish(is_dying);
 }
 
 auto* next_launch = urEnqueueKernelLaunch;

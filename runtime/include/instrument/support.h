@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstdint>
 #include <cstdlib>
+#include <mutex>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -42,6 +43,13 @@ std::thread start_thread(Work work) {
   std::thread started(std::move(work));
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   return started;
+}
+
+// Locks a mutex as the process ends. If a signal is ending it, the holder may never let go, so this
+// only tries.
+template <class Mutex>
+std::unique_lock<Mutex> lock_at_end(Mutex& mutex, bool is_dying) {
+  return is_dying ? std::unique_lock(mutex, std::try_to_lock) : std::unique_lock(mutex);
 }
 
 // Returns false, with `errno` set, if not all of the bytes could be written.
