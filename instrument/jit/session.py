@@ -29,7 +29,7 @@ from instrument.support import cache
 from instrument.support.errors import InstrumentError
 from instrument.support.files import make_folder
 
-# `Request` and `Passed`, of runtime/jit/launch.cpp.
+# `LaunchRequest` and `ArrayArgument`, of runtime/jit/launch.cpp.
 _REQUEST = struct.Struct("6I2Q4I")
 _PASSED = struct.Struct("2QI3Bx")
 _DEFAULT_STREAMS = (0, 1)  # the second is the legacy stream's explicit handle

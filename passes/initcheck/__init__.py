@@ -39,7 +39,7 @@ class Initcheck(Tool):
         for site in accesses:
             checks.plan(site)
         allocations = [site for site in context.sites if site.is_allocation]
-        _note(context, "leases", shared.needs_leases)
+        _note(context, "block_slots", shared.needs_block_slots)
         _note(context, "heap", bool(allocations))
         _note(context, "partial_words", any(map(_is_narrow_global_atomic, accesses)))
         context.data["holes"] = sorted({*context.data.get("holes", ()), *padding.holes(module)})
@@ -51,10 +51,10 @@ class Initcheck(Tool):
             for site in allocations:
                 call = site.instruction
                 site.after().call("initcheck_allocated", [call.value, call.arguments[0]])
-            upkeep = "declare ptx_kernel void @initcheck_upkeep(ptr)"
+            update_kernel = "declare ptx_kernel void @initcheck_update(ptr)"
             kept = [module.declare(name, type) for name, type in expansion.FUNCTIONS.items()]
             kept += filter(None, [module.function(WRITE_RANGE)])  # so its parameters stay
-            module.keep([*kept, module.add_function(upkeep)])
+            module.keep([*kept, module.add_function(update_kernel)])
 
         def finish(optimised: ir.Module) -> None:
             _note(context, "partial_words", _splits_global_words(optimised))

@@ -336,7 +336,7 @@ INLINED unsigned initcheck_extend(unsigned extent, const void* start, unsigned s
 
 INLINED void initcheck_barrier() { __syncthreads(); }
 
-OUT_OF_LINE void initcheck_take_leases(unsigned extent) {
+OUT_OF_LINE void initcheck_take_slots(unsigned extent) {
   unsigned threads = instrument::block_size();
   unsigned parts = max(1u, (extent + kSlotBytes - 1) / kSlotBytes);
   if (!initcheck_state.slots) return;
@@ -360,7 +360,7 @@ OUT_OF_LINE void initcheck_take_leases(unsigned extent) {
   }
 }
 
-OUT_OF_LINE void initcheck_leave_leases() {
+OUT_OF_LINE void initcheck_leave_slots() {
   __threadfence();  // no mark may land after another block has the slot
   instrument::EndingLanes ending;
   if (!ending.is_leader()) return;

@@ -26,7 +26,7 @@ class Detail(enum.IntFlag):
     ALIGNED = 1 << 7
     GLOBAL = 1 << 8
     SHARED = 1 << 9
-    LEASED = 1 << 10
+    HAS_BLOCK_SLOT = 1 << 10
     SEES_ALL_SHARED_WRITES = 1 << 11
     SYNCHRONISES = 1 << 12
     ATOMIC = 1 << 13

@@ -45,10 +45,10 @@ class Shadow {
 
   void bind(instrument::Module& module) {
     const instrument::Json& needs = module.data("initcheck");
-    const void* update_kernel = module.kernel("initcheck_upkeep");
+    const void* update_kernel = module.kernel("initcheck_update");
     if (!update_kernel) return;
     if (!state_.page_table) return module.set("initcheck_state", &state_, sizeof state_);
-    if (needs["leases"].number && !state_.slots) allocate_slots();
+    if (needs["block_slots"].number && !state_.slots) allocate_slots();
     module.set("initcheck_state", &state_, sizeof state_);
     if (!update_kernel_) {
       cudaFuncAttributes unused;  // loading a kernel may wait for the device, so do it early
@@ -69,7 +69,7 @@ class Shadow {
     if (found == modules_.end()) return;
     filtered_ -= size_t(found - modules_.begin()) < filtered_;
     modules_.erase(found);
-    update_kernel_ = modules_.empty() ? nullptr : modules_[0]->kernel("initcheck_upkeep");
+    update_kernel_ = modules_.empty() ? nullptr : modules_[0]->kernel("initcheck_update");
   }
 
   // Makes every read of global memory, from now on, look for poison in each of its bytes.

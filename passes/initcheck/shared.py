@@ -32,7 +32,7 @@ class SharedMemory:
         self._has_unseen_writes = self._connected(
             site.function for site in (*multicasts, *context.undecoded)
         )
-        self._leased = self._connected(
+        self._with_block_slots = self._connected(
             [
                 *(site.function for site in partial_writes if site.space != "global"),
                 *(
@@ -44,16 +44,16 @@ class SharedMemory:
         )
 
     @property
-    def needs_leases(self) -> bool:
-        return bool(self._leased)
+    def needs_block_slots(self) -> bool:
+        return bool(self._with_block_slots)
 
     def detail(self, function: ir.Function) -> Detail:
         """Returns how accesses to shared memory are checked in a function."""
         if function not in self._kernels:
             return Detail(0)
         detail = Detail.SHARED
-        if function in self._leased:
-            detail |= Detail.LEASED
+        if function in self._with_block_slots:
+            detail |= Detail.HAS_BLOCK_SLOT
         if function not in self._has_unseen_writes:
             detail |= Detail.SEES_ALL_SHARED_WRITES
         return detail
@@ -77,9 +77,9 @@ class SharedMemory:
         for site in self._context.sites:
             if site.kind == "entry" and site.function in self._variables:
                 self._enter(site.function, site.before())
-            if site.ends_thread and site.function in self._leased:
+            if site.ends_thread and site.function in self._with_block_slots:
                 with site.when_active() as builder:
-                    builder.call("initcheck_leave_leases")
+                    builder.call("initcheck_leave_slots")
 
     def _enter(self, kernel: ir.Function, builder: ir.Builder) -> None:
         extent = i32(0)
@@ -90,10 +90,10 @@ class SharedMemory:
             else:
                 size = i32(self._module.layout.size(variable.type))
             builder.call("initcheck_poison_shared", [start, size, i32(variable.alignment or 1)])
-            if kernel in self._leased:
+            if kernel in self._with_block_slots:
                 extent = builder.call("initcheck_extend", [extent, start, size], ir.I32)
-        if kernel in self._leased:
-            builder.call("initcheck_take_leases", [extent])
+        if kernel in self._with_block_slots:
+            builder.call("initcheck_take_slots", [extent])
         builder.call("initcheck_barrier")
 
     def _may_share_word(self, variable: ir.Variable) -> bool:

@@ -120,7 +120,7 @@ INSTRUMENT_DEVICE void inspect(const Cell& cell, uint64_t row, const ShadowUpdat
 
 }  // namespace initcheck
 
-extern "C" __global__ void initcheck_upkeep(initcheck::ShadowUpdate update) {
+extern "C" __global__ void initcheck_update(initcheck::ShadowUpdate update) {
   using namespace initcheck;
   if (update.operation == ShadowUpdate::announce) {
     if (uint64_t found = atomicExch(initcheck_state.inspections + update.inspection, 0))

@@ -19,7 +19,7 @@ from .overflow import Overflows
 from .ranges import Ranges
 
 PROVED, DECLARED_PROVED = "__memcheck_proved", "__memcheck_declared_proved"
-"""Placeholders: whether the launch proved all claims, or those about variables and overflow."""
+"""Placeholders: whether the launch proved all obligations, or those on variables and overflow."""
 _KINDS = ("read", "write", "atomic")
 _NULL = ir.Value(ir.PTR, "null")
 _FALSE, _TRUE = ir.Value.integer(ir.I1, 0), ir.Value.integer(ir.I1, 1)
@@ -43,9 +43,9 @@ class _Check:
 
     @property
     def is_expected_to_hold(self) -> bool:
-        """Whether its claim is seldom false.
+        """Whether its obligation is seldom false.
 
-        If such a claim fails, the slowest variant runs. A mask often hides why one holds.
+        If such a obligation fails, the slowest variant runs. A mask often hides why one holds.
         """
         return self.is_declared and not self.predicate
 
@@ -56,7 +56,7 @@ class _Check:
 
 
 class FunctionChecks:
-    """The checks of one function's accesses, and the claims that let a launch omit them."""
+    """The checks of one function's accesses, and the obligations that let a launch omit them."""
 
     def __init__(self, function: ir.Function, origins: Origins, context: Context) -> None:
         self._function, self._origins, self._context = function, origins, context
@@ -123,9 +123,9 @@ class FunctionChecks:
         """Returns what the host must work out at each launch, and marks the provable checks."""
         ranges = Ranges(self.conditions)
         alignments = [1] * len(self._origins.arguments)
-        claims: dict[tuple[int, ...], int] = {}
+        obligations: dict[tuple[int, ...], int] = {}
         # The optimiser does better with local arrays, by unrolling the loops over them.
-        # A barrier's check is cheap, and its claim could spoil the proof of all the others.
+        # A barrier's check is cheap, and its obligation could spoil the proof of all the others.
         checks = [c for c in self._checks if c.site.space != "local" and not c.is_of_barrier]
         for check in checks:
             block = check.site.instruction.block
@@ -136,8 +136,8 @@ class FunctionChecks:
                 check.is_provable = True
                 check.is_alignment_provable = self._plan_alignment(check, alignments)
                 alignment = check.alignment if check.is_alignment_provable else 1
-                claim = *(each.index for each in found), alignment, check.is_expected_to_hold
-                claims.setdefault(claim, check.site.index)
+                obligation = *(each.index for each in found), alignment, check.is_expected_to_hold
+                obligations.setdefault(obligation, check.site.index)
         accesses = (
             (term, check.site, check.is_provable and check.is_expected_to_hold)
             for check in checks
@@ -145,10 +145,12 @@ class FunctionChecks:
         )
         self.proofs = prove(accesses, ranges)
         for proof in self.proofs.values():
-            for triple in proof.claims:
-                claim = *(each.index for each in triple), 1, proof.is_expected_to_hold
-                claims.setdefault(claim, proof.site.index)
-        nodes, numbers = ranges.graph.needed_by([n for claim in claims for n in claim[:3]])
+            for triple in proof.obligations:
+                obligation = *(each.index for each in triple), 1, proof.is_expected_to_hold
+                obligations.setdefault(obligation, proof.site.index)
+        nodes, numbers = ranges.graph.needed_by(
+            [n for obligation in obligations for n in obligation[:3]]
+        )
         return {
             "parameters": len(self._function.parameters),
             "pointers": [
@@ -157,9 +159,9 @@ class FunctionChecks:
             ],
             "nodes": nodes,
             "has_masks": any(each.predicate and each.is_provable for each in self._checks),
-            "claims": [
-                [*(numbers[n] for n in claim[:3]), *claim[3:], site]
-                for claim, site in claims.items()
+            "obligations": [
+                [*(numbers[n] for n in obligation[:3]), *obligation[3:], site]
+                for obligation, site in obligations.items()
             ],
         }
 

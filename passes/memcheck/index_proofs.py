@@ -24,9 +24,9 @@ _LEAST_INPUT = {Sign.UNSIGNED: 0, Sign.UNKNOWN: LEAST_STEP}
 
 @dataclass(frozen=True)
 class Proof:
-    """The claims under which a term cannot overflow."""
+    """The obligations under which a term cannot overflow."""
 
-    claims: list[tuple[Range, Range, Range]]
+    obligations: list[tuple[Range, Range, Range]]
     """What must hold of the term itself. Those of its inputs are in their own proofs."""
     site: Site
     is_expected_to_hold: bool
@@ -51,10 +51,10 @@ def prove(accesses: Iterable[tuple[Term, Site, bool]], ranges: Ranges) -> dict[T
     proofs, unprovable = {}, []
     for term in (each for each in reached if each.is_inexact or each.role == Role.READING):
         needs = list(_needs(term, ranges))
-        claims = [ranges.graph.as_access(found, low, _END) for found, low in needs if found]
+        obligations = [ranges.graph.as_access(found, low, _END) for found, low in needs if found]
         site, is_expected = reached[term]
-        proofs[term] = Proof(claims, site, is_expected or term.is_inexact or term.is_signed)
-        if len(claims) < len(needs):
+        proofs[term] = Proof(obligations, site, is_expected or term.is_inexact or term.is_signed)
+        if len(obligations) < len(needs):
             unprovable.append(term)
     for term in closure(unprovable, lambda term: term.users if term.is_inexact else ()):
         proofs.pop(term, None)

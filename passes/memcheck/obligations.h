@@ -26,7 +26,7 @@ class Obligations {
                         int(node.at(1).number),
                         {node.at(2).number, node.at(3).number, node.at(4).number}});
     }
-    for (const instrument::Json& obligation : plan["claims"].items)
+    for (const instrument::Json& obligation : plan["obligations"].items)
       obligations_.push_back({obligation.at(0).number, obligation.at(1).number,
                               obligation.at(2).number, obligation.at(3).number,
                               obligation.at(4).number != 0,

@@ -38,7 +38,7 @@ class Bounds:
     """The values that say where a pointer stands in its object."""
 
     offset: ir.Value
-    """The distance from the object's start; near 2**63 if the object is unknown: see `shared.h`."""
+    """The distance from the object's start; near 2**63 if the object is unknown: see protocol.h."""
     size: ir.Value
     object: ir.Value
     """A number from `Objects`, or -1 for an allocation."""

@@ -29,8 +29,8 @@ _ANNOTATIONS = "!nvvm.annotations"
 
 def useful_variants(plan: dict[str, Any]) -> list[str]:
     useful = {
-        "_resolved": plan["pointers"] or plan["claims"],
-        "_proved": any(not is_declared for *_, is_declared, _ in plan["claims"]),
+        "_resolved": plan["pointers"] or plan["obligations"],
+        "_proved": any(not is_declared for *_, is_declared, _ in plan["obligations"]),
     }
     return [suffix for suffix, is_useful in useful.items() if is_useful]
 

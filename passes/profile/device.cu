@@ -239,8 +239,8 @@ INLINED unsigned __profile_splits(unsigned lanes, unsigned way) {
 INLINED unsigned __profile_scatters(unsigned lanes, unsigned way) { return differs(lanes, way); }
 
 // Counts an access whose lanes, space or size show only now. It has four counters for each space.
-OUT_OF_LINE void __profile_loner(unsigned counter, const char* address, uint64_t length,
-                                 unsigned bits) {
+OUT_OF_LINE void __profile_dynamic(unsigned counter, const char* address, uint64_t length,
+                                   unsigned bits) {
   unsigned lanes = __activemask();
   Shape shape = {bits};
   if (shape.space() == Space::generic) {

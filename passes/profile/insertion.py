@@ -127,7 +127,7 @@ class Insertion:
         with site.when_active() as builder:
             address = builder.offset(self._plan.addresses[site], request.offset if request else 0)
             length = ir.Value.integer(ir.I64, size) if request else site.build_size(builder)
-            _call(builder, "loner", first, address, length, _describe(site, site.space, size))
+            _call(builder, "dynamic", first, address, length, _describe(site, site.space, size))
 
     def _list(self, region: Region) -> None:
         for pattern in region.patterns:

@@ -25,7 +25,7 @@ class Needs(IntFlag):
     """The flags that `Needs` in thread.h reads."""
 
     CLOCKS = 1
-    LEASE = 2
+    BLOCK_SLOT = 2
     RELEASES = 4
     CALLS = 8
     SAME_BARRIERS = 16
@@ -33,7 +33,7 @@ class Needs(IntFlag):
     CLUSTERS = 64
 
 
-IN_FUNCTIONS = Needs.CLOCKS | Needs.LEASE | Needs.CALLS
+IN_FUNCTIONS = Needs.CLOCKS | Needs.BLOCK_SLOT | Needs.CALLS
 
 
 def is_warp_barrier(site: Site) -> bool:
@@ -105,7 +105,7 @@ def plan_kernel(kernel: FunctionPlan, callees: Sequence[FunctionPlan]) -> dict[s
     if needs & (Needs.CALLS | Needs.RELEASES) or has_flags or any(map(is_warp_barrier, sites)):
         needs |= Needs.CLOCKS
     if shared or needs & ~Needs.CLOCKS or (needs and has_barriers):
-        needs |= Needs.LEASE
+        needs |= Needs.BLOCK_SLOT
     if sum(each.uses == Uses.WRITE for each in checked) <= _MOST_INLINED_WRITES:
         needs |= Needs.INLINE_WRITES
     kernel.needs = needs

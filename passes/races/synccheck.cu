@@ -108,7 +108,7 @@ __device__ __noinline__ unsigned gather(Statuses statuses, unsigned site, unsign
 
 }  // namespace
 
-OUT_OF_LINE Statuses synccheck_posts() {
+OUT_OF_LINE Statuses synccheck_statuses() {
   return synccheck_state.tallies ? statuses_of(find_slot(slots())) : nullptr;
 }
 
@@ -116,7 +116,7 @@ OUT_OF_LINE Statuses synccheck_enter() {
   if (!synccheck_state.tallies) return nullptr;
   if (instrument::thread_in_block() == 0) acquire_slot(slots());
   __syncthreads();
-  Statuses statuses = synccheck_posts();
+  Statuses statuses = synccheck_statuses();
   volatile ThreadStatus& own = statuses[instrument::thread_in_block()];
   own.arrivals = own.mask = own.tainted = 0, own.state = kRunning;
   __syncthreads();

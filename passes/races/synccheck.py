@@ -36,7 +36,7 @@ class Synccheck(Tool):
     def run(self, module: ir.Module, context: Context) -> None:
         sites = sites_by_function(module, context.sites)
         meetings, calls = _meetings(context.sites), CallGraph(module)
-        # A kernel is checked whole or not at all, since its threads wait for each other's posts.
+        # A kernel is checked whole or not at all, since its threads wait for each other's statuses.
         kernels = {
             kernel: list(early_returns(kernel, sites[kernel]))
             for kernel in module.kernels
@@ -76,7 +76,7 @@ def _insert(
     for function, own in sites.items():
         check = checks[function]
         for block in kernels.get(function, ()):
-            ir.Builder.at_start(block).call("synccheck_return_early", [check.posts])
+            ir.Builder.at_start(block).call("synccheck_return_early", [check.statuses])
         for site in own:
             if site.ends_thread:
                 check.exit(site)
@@ -89,7 +89,7 @@ def _insert(
     for function, check in checks.items():
         if function in analyses or check.exchanges:
             taintable = analyses.get(function) or TaintAnalysis(function, sites[function])
-            Taints(taintable, check.posts, check.number, check.exchanges, returning).insert()
+            Taints(taintable, check.statuses, check.number, check.exchanges, returning).insert()
 
 
 class _Checks:
@@ -100,21 +100,21 @@ class _Checks:
         self.exchanges: dict[ir.Instruction, list[Exchange]] = defaultdict(list)
 
     @cached_property
-    def posts(self) -> ir.Value:
-        name = "synccheck_enter" if self._function.is_kernel else "synccheck_posts"
+    def statuses(self) -> ir.Value:
+        name = "synccheck_enter" if self._function.is_kernel else "synccheck_statuses"
         return ir.Builder.at_start(self._function.blocks[0]).call(name, result=ir.PTR)
 
     def number(self, site: Site) -> ir.Value:
         return self._context.site_number(site, site.before())
 
     def exit(self, site: Site) -> None:
-        posts = self.posts
+        statuses = self.statuses
         with site.when_active() as builder:
-            builder.call("synccheck_exit", [posts, i32(site.instruction.opcode != "ret")])
+            builder.call("synccheck_exit", [statuses, i32(site.instruction.opcode != "ret")])
 
     def barrier(self, arrival: Site, wait: Site) -> None:
         is_aligned = arrival.issuer == "warp" and arrival is wait
-        arguments = [self.posts, self.number(arrival), i32(is_aligned)]
+        arguments = [self.statuses, self.number(arrival), i32(is_aligned)]
         with around(arrival) as (first, second):
             first.call("synccheck_arrive", arguments)
             (second if arrival is wait else wait.after()).call("synccheck_depart", arguments)
@@ -125,7 +125,7 @@ class _Checks:
             return
         # Lanes may meet from different lines, but only in the same kind of operation.
         operation = get_args(Collective).index(site.collective)
-        arguments = [self.posts, self.number(site)]
+        arguments = [self.statuses, self.number(site)]
         with site.when_active() as builder:
             mask = site.value(builder)
             members = builder.call("synccheck_warp", [*arguments, mask, i32(operation)], ir.I32)
@@ -141,7 +141,7 @@ class _Checks:
         self._give_up(site, "source lane")
         # The lanes that it meets may be at another shuffle, which exchanges taints.
         operands = i32(MODES.index("up")), i32(0), i32(0), i32(0)
-        exchange_taint(builder, self.posts, self.number(site), members, *operands)
+        exchange_taint(builder, self.statuses, self.number(site), members, *operands)
 
     def _give_up(self, site: Site, what: str) -> None:
         place = f"{site.location.file}:{site.location.line}" if site.location else "?"

@@ -27,10 +27,10 @@ Exchange = tuple[Site, ShuffleInputs, ir.Value]
 
 
 def exchange_taint(
-    builder: ir.Builder, posts: ir.Value, site: ir.Value, members: ir.Value, *operands: ir.Value
+    builder: ir.Builder, statuses: ir.Value, site: ir.Value, members: ir.Value, *operands: ir.Value
 ) -> ir.Value:
     """Builds a shuffle's taint. `operands` are the mode, lane, clamp and the taint that is sent."""
-    return builder.call("synccheck_shuffle", [posts, site, members, *operands], ir.I32)
+    return builder.call("synccheck_shuffle", [statuses, site, members, *operands], ir.I32)
 
 
 class Taints:
@@ -39,12 +39,12 @@ class Taints:
     def __init__(
         self,
         taintable: TaintAnalysis,
-        posts: ir.Value,
+        statuses: ir.Value,
         number: Callable[[Site], ir.Value],
         exchanges: Mapping[ir.Instruction, list[Exchange]],
         returning: Collection[ir.Function],
     ) -> None:
-        self._taintable, self._function, self._posts = taintable, taintable.function, posts
+        self._taintable, self._function, self._statuses = taintable, taintable.function, statuses
         self._number, self._exchanges, self._returning = number, exchanges, returning
         self._taints: dict[ir.Value, ir.Value] = {}
         self._shadows: dict[Slot, ir.Value] = {}
@@ -55,7 +55,7 @@ class Taints:
 
     def insert(self) -> None:
         code = {block: block.instructions for block in self._taintable.flow.order}
-        entered = self._function.definition(self._posts)
+        entered = self._function.definition(self._statuses)
         assert entered
         self._start(ir.Builder.after(entered))
         merges: dict[ir.Instruction, ir.Instruction] = {}
@@ -147,7 +147,7 @@ class Taints:
             operands = i32(shuffle.mode), shuffle.lane, shuffle.clamp, sent
             taints += map(self._of, shuffle.kept)
             taints.append(
-                exchange_taint(builder, self._posts, self._number(site), members, *operands)
+                exchange_taint(builder, self._statuses, self._number(site), members, *operands)
             )
         if call.reference:
             self._taints[call.value] = self._union(builder, taints)
@@ -248,10 +248,10 @@ class Taints:
             own = builder.select(builder.compare("ne", taint, 0), i32(1 << bit), _CLEAN)
             which = builder.binary("or", which, own)
         taint = self._union(builder, (taint for _, taint in taints))
-        builder.call("synccheck_pass", [self._posts, taint, which])
+        builder.call("synccheck_pass", [self._statuses, taint, which])
 
     def _take(self, builder: ir.Builder, bit: int) -> ir.Value:
-        return builder.call("synccheck_take", [self._posts, i32(bit)], ir.I32)
+        return builder.call("synccheck_take", [self._statuses, i32(bit)], ir.I32)
 
 
 def _distance(

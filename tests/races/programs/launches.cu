@@ -33,7 +33,7 @@ __global__ void out_of_step(int* out) {
   __syncthreads();
   out[threadIdx.x] = row[63 - threadIdx.x];
 }
-// Its blocks would need leases, if the launch had anything that could race.
+// Its blocks would need slots, if the launch had anything that could race.
 __device__ __noinline__ void add_one(int* total) { atomicAdd(total, 1); }
 __global__ void only_atomics(int* total) { add_one(total); }
 
