@@ -72,7 +72,20 @@ def test_the_index_lists_every_page():
     assert sorted([*listed, "README.md"]) == sorted(p.name for p in (ROOT / "docs").glob("*.md"))
 
 
-@pytest.mark.parametrize(("module", "page"), [("instrument", "api.md"), ("instrument.ir", "ir.md")])
+@pytest.mark.parametrize(
+    ("module", "page"),
+    [("instrument", "api.md"), ("instrument.ir", "ir.md"), ("instrument.analysis", "analysis.md")],
+)
 def test_each_exported_name_is_documented(module, page):
-    shown = re.findall(r"`(?:ir\.)?(\w+)[`(]", (ROOT / "docs" / page).read_text())
+    shown = re.findall(r"`(?:ir\.|analysis\.)?(\w+)[`(]", (ROOT / "docs" / page).read_text())
     assert set(importlib.import_module(module).__all__) - set(shown) == set()
+
+
+def test_docs_and_comments_name_only_modules_that_exist():
+    sources = [ROOT / name for name in ("instrument", "passes", "runtime")]
+    files = [f for top in sources for f in top.rglob("*") if f.suffix in (".py", ".h", ".cpp")]
+    known = "".join(f"{file}\n" for file in files)
+    named = re.compile(r"(?<![\w/<\"])(\w+(?:/\w+)+\.py)\b")
+    for file in [*files, *(ROOT / "docs").glob("*.md")]:
+        for path in named.findall(file.read_text()):
+            assert f"/{path}\n" in known or (ROOT / path).exists(), f"{file}: {path}"
