@@ -12,7 +12,7 @@ from importlib.metadata import version
 
 from instrument.ir import llvm
 from instrument.platforms.amd import sdk as rocm
-from instrument.platforms.cuda.gpu import NoGpu, UnusableDriver, find_gpu
+from instrument.platforms.cuda.gpu import UnusableDriver, find_gpu
 from instrument.platforms.cuda.sdk import find_cuda
 from instrument.platforms.opencl.sdk import find_device
 from instrument.platforms.sycl.sdk import find_dpcpp
@@ -44,10 +44,7 @@ def _cuda() -> str:
 
 
 def _dpcpp() -> str:
-    try:
-        dpcpp = find_dpcpp(install=False)
-    except InstrumentError as error:  # only SYCL's builds need it
-        raise WillBeFetched(error.cause, error.mend) from None
+    dpcpp = find_dpcpp(install=False)
     return f"{dpcpp.version} at {dpcpp.path}"
 
 
@@ -68,18 +65,12 @@ def _gpu() -> str:
 
 
 def _opencl() -> str:
-    try:
-        device = find_device(install=False)
-    except InstrumentError as error:  # only OpenCL's builds need it
-        raise WillBeFetched(error.cause, error.mend) from None
+    device = find_device(install=False)
     return f"{device} through {device.loader}"
 
 
 def _rocm() -> str:
-    try:
-        return f"{rocm.device_libraries(install=False)}, and {rocm.linker(install=False)}"
-    except InstrumentError as error:  # only builds for AMD GPUs need it
-        raise WillBeFetched(error.cause, error.mend) from None
+    return f"{rocm.device_libraries(install=False)}, and {rocm.linker(install=False)}"
 
 
 _CHECKS: dict[str, Callable[[], object]] = {
@@ -95,6 +86,7 @@ _CHECKS: dict[str, Callable[[], object]] = {
     "ROCm": _rocm,
     "DPC++": _dpcpp,
 }
+_OPTIONAL = ("GPU", "OpenCL", "ROCm", "DPC++")
 
 
 def doctor(arguments: Namespace) -> int:
@@ -107,7 +99,7 @@ def doctor(arguments: Namespace) -> int:
         try:
             print(f"ok       {name:9}{check()}")
         except InstrumentError as error:
-            is_needed = not isinstance(error, NoGpu | WillBeFetched)
+            is_needed = name not in _OPTIONAL and not isinstance(error, WillBeFetched)
             status |= is_needed
             word = "MISSING" if is_needed else "absent"
             word = "UNUSABLE" if isinstance(error, UnusableDriver) else word

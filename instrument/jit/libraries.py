@@ -11,6 +11,7 @@ from instrument.platforms.cuda import components
 from instrument.platforms.cuda.platform import CudaPlatform
 from instrument.support import cache
 from instrument.toolchain import RUNTIME, native
+from instrument.toolchain.commands import Word
 
 
 @dataclass(frozen=True)
@@ -50,13 +51,13 @@ def runtime(platform: CudaPlatform) -> Runtime:
         for each in functions:
             lines += [f".globl {each}{suffix}", f".type {each}{suffix}, @function"]
             lines += [f"{each}{suffix}: jmp {each}@PLT"]
-        inputs: list[native.Input] = [native.assemble("\n".join(lines)), f"-Wl,-soname,{key}.so"]
+        inputs: list[Word] = [native.assemble("\n".join(lines)), f"-Wl,-soname,{key}.so"]
         inputs += ["-Wl,--whole-archive", *archives, "-Wl,--no-whole-archive"]
         return _link(inputs, [f"*{suffix}"])
 
     return Runtime(cache.obtain_file(f"{key}.so", make), suffix, functions)
 
 
-def _link(inputs: Sequence[native.Input], exports: Sequence[str]) -> bytes:
+def _link(inputs: Sequence[Word], exports: Sequence[str]) -> bytes:
     words = ["-shared", "-Wl,--as-needed", *inputs]
     return native.link(words, exports=exports, what="linking code for this process").data

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +27,7 @@ class Translation:
 
     text: str
     """This is unoptimised IR, with at least line tables."""
-    dependencies: Sequence[Path]
+    dependencies: Collection[Path]
     messages: str
 
 

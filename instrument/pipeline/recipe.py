@@ -81,4 +81,4 @@ def _library(source: str, job: Job, arch: str, what: str) -> Translation:
         return cache.Product(text.encode(), translation.dependencies, translation.messages)
 
     product = cache.obtain(cache.digest(platform.identity(), source, arch, options), make)
-    return Translation(product.data.decode(), list(product.dependencies), product.messages)
+    return Translation(product.data.decode(), product.dependencies, product.messages)

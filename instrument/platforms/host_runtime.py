@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from instrument.platforms.cuda.sdk import find_cuda
-from instrument.support import cache, process
+from instrument.support import cache
 from instrument.toolchain import RUNTIME, find_host_compiler, native
+from instrument.toolchain.commands import TO_OUTPUT, WITH_DEPENDENCIES, Word, produce
 
 
 def compile(
@@ -20,23 +20,13 @@ def compile(
     """Makes an object from a C++ file or from C++ text, with the host compiler, once."""
     compiler = find_host_compiler()
     includes = [f"-isystem{folder}" for folder in find_cuda().include_directories]
-    command: list[str | Path] = [compiler, "-std=c++17", "-O2", "-fPIC", "-pthread"]
+    command: list[Word] = [compiler, "-std=c++17", "-O2", "-fPIC", "-pthread"]
     command += ["-Wall", "-Wextra", f"-I{RUNTIME / 'include'}", *includes, *flags, "-c"]
     command += [source] if isinstance(source, Path) else ["-xc++", "-"]
-
-    def make() -> cache.Product:
-        with tempfile.TemporaryDirectory() as name:
-            output, rule = Path(name, "out.o"), Path(name, "out.d")
-            finished = process.run_tool(
-                [*command, "-o", output, "-MD", "-MT", "x", "-MF", rule],
-                f"compiling {what}",
-                stdin=b"" if isinstance(source, Path) else os.fsencode(source),
-            )
-            return cache.Product(
-                output.read_bytes(), native.read_dependencies(rule), finished.stderr
-            )
-
-    return cache.obtain(cache.digest(cache.identify_program(compiler), command, source), make)
+    command += [*TO_OUTPUT, *WITH_DEPENDENCIES]
+    text = b"" if isinstance(source, Path) else os.fsencode(source)
+    key = cache.digest(cache.identify_program(compiler), command, source)
+    return cache.obtain(key, lambda: produce(command, f"compiling {what}", stdin=text))
 
 
 def library(folder: str, flags: Sequence[str] = ()) -> Path:

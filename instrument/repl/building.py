@@ -21,6 +21,7 @@ from instrument.repl.storage import EXPORT_PREFIX
 from instrument.support import cache, process
 from instrument.support.files import write_atomically
 from instrument.toolchain import RUNTIME, native
+from instrument.toolchain.commands import Word
 
 _WRAPPED_BY_DRIVER = (
     *("exit", "abort", "__assert_fail", "__instrument_register_kernel"),
@@ -34,7 +35,7 @@ def build_driver(device: str, output: Path) -> None:
     """The driver holds the runtime and exports it, so steps carry no copy and link quickly."""
     platform = cuda_platform(device)
     runtime, own = components.runtime(platform), host_runtime.library("repl").read_bytes()
-    inputs: list[native.Input] = ["-rdynamic", runtime]
+    inputs: list[Word] = ["-rdynamic", runtime]
     inputs += ["-Wl,--whole-archive", own, "-Wl,--no-whole-archive"]
     key = cache.digest("driver", platform.identity(), runtime, own)
     write_atomically(output, cache.obtain(key, lambda: native.link(inputs)).data, executable=True)
@@ -70,7 +71,7 @@ def build_step(
         return platform.package(dataclasses.replace(unit, code=[code]))[0]
 
     sides = [lambda: host.compile_host(host_ir, job, recipe, table)]
-    inputs: list[native.Input] = ["-shared"]
+    inputs: list[Word] = ["-shared"]
     inputs += process.together(*sides, *([device_object] if device_ir else []))
     inputs += [registration.unit_object(table.encode()), *platform.libraries(job.flags.linker)]
     inputs += [f"-Wl,--wrap={name}" for name in _WRAPPED_BY_DRIVER]

@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -30,7 +30,7 @@ class Product:
     """A product is the result of one step of a build."""
 
     data: bytes
-    dependencies: Iterable[Path] = ()
+    dependencies: Collection[Path] = ()
     """It rests on these files' content, or on their absence."""
     messages: str = ""
     """These warnings are shown again whenever it is reused."""

@@ -2,35 +2,19 @@
 
 from __future__ import annotations
 
-import os
-import re
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from instrument.support import cache, process
+from instrument.support import cache
 from instrument.toolchain import find_host_compiler
-
-Input = str | Path | bytes
-"""A word of a command that is given as bytes is a file's content, and becomes that file's path."""
-
-
-def read_dependencies(file: Path) -> list[Path]:
-    """Returns the prerequisites in a Make rule that a compiler's `-MD -MT x` wrote."""
-    rule = os.fsdecode(file.read_bytes()).partition(":")[2].replace("\\\n", " ")
-    words = re.findall(r"(?:\\[ #]|\S)+", rule)
-    return [Path(re.sub(r"\\([ #])|\$(\$)", r"\1\2", word)).absolute() for word in words]
+from instrument.toolchain.commands import TO_OUTPUT, Scratch, Word, produce
 
 
 def assemble(assembly: str, files: Mapping[str, bytes] | None = None) -> bytes:
     """Makes an object from assembly, which may `.incbin` the named files."""
-    with tempfile.TemporaryDirectory() as name:
-        for file, data in (files or {}).items():
-            Path(name, file).write_bytes(data)
-        text = assembly + '\n.section .note.GNU-stack,"",@progbits\n'
-        command: process.Command = [find_host_compiler(), "-c", "-xassembler", "-", "-oout.o"]
-        process.run_tool(command, "assembling", stdin=text.encode(), cwd=Path(name))
-        return Path(name, "out.o").read_bytes()
+    text = assembly + '\n.section .note.GNU-stack,"",@progbits\n'
+    command: list[Word] = [find_host_compiler(), "-c", "-xassembler", "-", *TO_OUTPUT]
+    return produce(command, "assembling", stdin=text.encode(), files=files).data
 
 
 def embed(symbol: str, data: bytes, section: str = ".rodata", alignment: int = 1) -> bytes:
@@ -41,10 +25,10 @@ def embed(symbol: str, data: bytes, section: str = ".rodata", alignment: int = 1
 
 
 def link(
-    inputs: Iterable[Input], *, exports: Sequence[str] | None = None, what: str = "linking"
+    inputs: Iterable[Word], *, exports: Sequence[str] | None = None, what: str = "linking"
 ) -> cache.Product:
     """Links a program, or with `-shared` a library. `exports` are the only names that it shows."""
-    command: list[Input] = [find_host_compiler(), *inputs, "-pthread", "-ldl", "-lrt"]
+    command: list[Word] = [find_host_compiler(), *inputs, "-pthread", "-ldl", "-lrt"]
     if exports is not None:
         shown = f"global: {'; '.join(exports)};" if exports else ""
         command += [
@@ -53,16 +37,16 @@ def link(
             "-Xlinker",
             f"{{ {shown} local: *; }};".encode(),
         ]
-    return _make([*command, "-o"], what)
+    return produce([*command, *TO_OUTPUT], what)
 
 
-def merge(inputs: Iterable[Input]) -> bytes:
+def merge(inputs: Iterable[Word]) -> bytes:
     """Makes one object of several, by a partial link."""
-    return _make(["ld", "-r", *inputs, "-o"], "merging objects").data
+    return produce(["ld", "-r", *inputs, *TO_OUTPUT], "merging objects").data
 
 
 def objcopy(data: bytes, options: Iterable[str]) -> bytes:
-    return _make(["objcopy", *options, data], "editing an object").data
+    return produce(["objcopy", *options, data, Scratch.OUTPUT], "editing an object").data
 
 
 def rename_symbols(data: bytes, names: Mapping[str, str]) -> bytes:
@@ -78,31 +62,9 @@ def keep_global(data: bytes, kept: Iterable[str]) -> bytes:
 
 def global_symbols(*files: Path | bytes) -> list[tuple[str, str]]:
     """Lists them, each with nm's letter for its kind."""
-    with tempfile.TemporaryDirectory() as name:
-        listing = process.run_tool(_written(["nm", "-g", "-P", *files], name), "nm").stdout
+    listing = produce(["nm", "-g", "-P", *files], "nm").data.decode()
     return [(row[0], row[1]) for row in map(str.split, listing.splitlines()) if len(row) > 1]
 
 
 def archive(objects: Iterable[bytes]) -> bytes:
-    with tempfile.TemporaryDirectory() as name:
-        output = Path(name, "out.a")
-        process.run_tool(_written(["ar", "rcsD", output, *objects], name), "archiving")
-        return output.read_bytes()
-
-
-def _make(command: Sequence[Input], what: str) -> cache.Product:
-    """Runs a command whose last word is to be the path of its output."""
-    with tempfile.TemporaryDirectory() as name:
-        output = Path(name, "out")
-        finished = process.run_tool([*_written(command, name), output], what)
-        return cache.Product(output.read_bytes(), messages=finished.stderr)
-
-
-def _written(command: Sequence[Input], folder: str) -> list[str | Path]:
-    words: list[str | Path] = []
-    for word in command:
-        if isinstance(word, bytes):
-            (file := Path(folder, f"{len(words)}.o")).write_bytes(word)
-            word = file
-        words.append(word)
-    return words
+    return produce(["ar", "rcsD", Scratch.OUTPUT, *objects], "archiving").data

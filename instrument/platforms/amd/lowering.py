@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from pathlib import Path
 
 from instrument import ir
@@ -13,6 +12,7 @@ from instrument.platforms.amd import sdk
 from instrument.support import cache, process
 from instrument.support.errors import InstrumentError
 from instrument.toolchain.clang import find_clang
+from instrument.toolchain.commands import TO_OUTPUT, Word, produce
 
 TRIPLE = "amdgcn-amd-amdhsa"
 DEFAULT_ARCH = "gfx942"
@@ -44,22 +44,19 @@ def lower(module: ir.Module, job: Job, arch: str) -> bytes:
     if job.language == ".cl":
         _respell_builtins(module)
     clang, text = find_clang().command, str(module)
-    command = [*clang, f"--target={TRIPLE}", f"-mcpu={arch}", *CLANG_OPTIONS]
+    command: list[Word] = [*clang, f"--target={TRIPLE}", f"-mcpu={arch}", *CLANG_OPTIONS]
     command += [f"-O{job.flags.device_level}", "-Wno-override-module", "-Wno-linker-warnings"]
     for library in _libraries(job, arch):
         command += ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", library]
     what = f"making code for {arch} from {job.source}"
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        command += ["-fno-crash-diagnostics", "-c", "-xir", "-", "-o", "code.o"]
-        try:
-            said = process.run_tool(command, what, stdin=text.encode(), cwd=scratch)
-        except process.ToolFailed as error:  # a stack dump follows each error of the back end
-            raise InstrumentError(error.cause.partition("\nPLEASE submit")[0]) from None
-        job.messages.append(said.stderr)
-        link: process.Command = [sdk.linker(), "-shared", "--no-undefined", "code.o", "-o", "out"]
-        process.run_tool(link, what, cwd=scratch)
-        code = (scratch / "out").read_bytes()
+    command += ["-fno-crash-diagnostics", "-c", "-xir", "-", *TO_OUTPUT]
+    try:
+        compiled = produce(command, what, stdin=text.encode(), files={})
+    except process.ToolFailed as error:  # a stack dump follows each error of the back end
+        raise InstrumentError(error.cause.partition("\nPLEASE submit")[0]) from None
+    job.messages.append(compiled.messages)
+    link: list[Word] = [sdk.linker(), "-shared", "--no-undefined", "code.o", "-o", "out"]
+    code = produce(link, what, files={"code.o": compiled.data}).data
     job.keep(f"{arch}.hsaco", code)
     return code
 

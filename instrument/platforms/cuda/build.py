@@ -21,6 +21,7 @@ from instrument.support import cache, process
 from instrument.support.errors import InstrumentError
 from instrument.support.files import check_output, write_atomically
 from instrument.toolchain import native
+from instrument.toolchain.commands import Word
 from instrument.toolchain.flags import Flags
 
 
@@ -79,7 +80,7 @@ def build(request: Request, output: Path) -> Built:
     if inputs:
         steps.compile()
     steps.link_device_code(output)
-    words: list[native.Input] = ["-shared"] if request.is_shared else []
+    words: list[Word] = ["-shared"] if request.is_shared else []
     words += [*steps.objects, *steps.platform.libraries(request.flags.linker)]
     if not steps.objects:  # it may be that no input is ours
         words.append("-lcudart_static")

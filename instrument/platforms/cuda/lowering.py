@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from instrument import ir
 from instrument.ir import llvm
@@ -15,8 +13,9 @@ from instrument.pipeline.unit import DeviceCode
 from instrument.platforms.cuda import busy_functions, nvlink
 from instrument.platforms.cuda.ptxas_faults import hide_seventh_bits
 from instrument.platforms.cuda.sdk import find_cuda
-from instrument.support import process
+from instrument.support import cache
 from instrument.support.errors import InstrumentError
+from instrument.toolchain.commands import Word, produce
 
 TRIPLE = "nvptx64-nvidia-cuda"
 DEFAULT_ARCH = "sm_90"
@@ -111,20 +110,14 @@ def _ready_for_ptxas(code: DeviceCode) -> ir.Module:
 
 
 def make_fatbin(images: Sequence[Image], job: Job) -> bytes:
-    with tempfile.TemporaryDirectory() as name:
-        options = []
-        for image in images:
-            for kind, data in (("elf", image.cubin), ("ptx", image.ptx.encode())):
-                if not data:
-                    continue
-                Path(name, f"{image.arch}.{kind}").write_bytes(data)
-                options.append(f"--image3=kind={kind},sm={image.arch[3:]},file={image.arch}.{kind}")
-        options += [f"--cmdline={' '.join(_ptxas_options(job))} ", f"--ident={job.source}"]
-        debug = ["-g"] if job.flags.is_device_debuggable else []
-        fatbinary = find_cuda().program("fatbinary")
-        command: process.Command = [fatbinary, "-64", *debug, "--create=out.fatbin", *options]
-        process.run_tool(command, "making the fatbin", cwd=Path(name))
-        fatbin = Path(name, "out.fatbin").read_bytes()
+    contents = []
+    for image in images:
+        contents.append(("elf", image.arch, image.cubin))
+        if image.ptx:
+            contents.append(("ptx", image.arch, image.ptx.encode()))
+    options = ["-g"] if job.flags.is_device_debuggable else []
+    options += [f"--cmdline={' '.join(_ptxas_options(job))} ", f"--ident={job.source}"]
+    fatbin = run_fatbinary(contents, options)
     job.keep("fatbin", fatbin)
     return fatbin
 
@@ -210,13 +203,25 @@ def _fit_debug_info_to_ptxas(module: ir.Module, job: Job) -> None:
 
 def _assemble(ptx: str, arch: str, job: Job, *more: str) -> tuple[bytes, dict[str, int]]:
     """Returns the cubin, and each kernel's registers."""
-    with tempfile.TemporaryDirectory() as name:
-        Path(name, "device.ptx").write_text(ptx)
-        ptxas = find_cuda().program("ptxas")
-        command: process.Command = [ptxas, "-v", f"-arch={arch}", *_ptxas_options(job)]
-        command = [*command, *more, "device.ptx", "-o", "out"]
-        said = process.run_tool(command, f"ptxas for {job.source}", cwd=Path(name)).stderr
-        cubin = Path(name, "out").read_bytes()
+    made = run_ptxas(
+        ptx.encode(), arch, ["-v", *_ptxas_options(job), *more], f"ptxas for {job.source}"
+    )
+    cubin, said = made.data, made.messages
     verbose = "-v" in job.flags.ptxas
     job.messages.extend(line for line in said.splitlines(True) if verbose or "warning" in line)
     return cubin, {kernel: int(count) for kernel, count in _ENTRY_REGISTERS.findall(said)}
+
+
+def run_ptxas(ptx: bytes, arch: str, options: Sequence[str], what: str) -> cache.Product:
+    command: list[Word] = [find_cuda().program("ptxas"), f"-arch={arch}", *options]
+    return produce([*command, "device.ptx", "-o", "out"], what, files={"device.ptx": ptx})
+
+
+def run_fatbinary(contents: Sequence[tuple[str, str, bytes]], options: Sequence[str]) -> bytes:
+    """Makes a fatbin of images, each given as its kind, its architecture and its bytes."""
+    command: list[Word] = [find_cuda().program("fatbinary"), "-64", "--create=out"]
+    command += (
+        f"--image3=kind={kind},sm={arch[3:]},file={arch}.{kind}" for kind, arch, _ in contents
+    )
+    files = {f"{arch}.{kind}": data for kind, arch, data in contents}
+    return produce([*command, *options], "making the fatbin", files=files).data

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +13,7 @@ from instrument.binary.contents import RELOCATABLE_FATBINS, Embedded, Part, inte
 from instrument.binary.elf import Elf
 from instrument.binary.fatbin import Image
 from instrument.binary.interface import Interface, Parameters
-from instrument.platforms.cuda.lowering import arch_number
-from instrument.platforms.cuda.sdk import find_cuda
-from instrument.support import process
+from instrument.platforms.cuda.lowering import arch_number, run_fatbinary, run_ptxas
 from instrument.support.damage import reading
 from instrument.support.errors import InstrumentError
 from instrument.support.files import read_bytes
@@ -62,10 +59,7 @@ class Replaced:
 
 
 def replace(part: Part, code: Code, number: int | None) -> Replaced:
-    """Replaces device code in a file.
-
-    Replaces code in the fatbin `number`, as `inspect` counts, or that with the same kernels.
-    """
+    """Replaces code in the fatbin `number`, as `inspect` counts, or that with the same kernels."""
     number = _choose_fatbin(part, code) if number is None else number
     if not 0 < number <= len(part.fatbins):
         raise InstrumentError(f"there is no fatbin {number}; the file has {len(part.fatbins)}")
@@ -130,10 +124,7 @@ def _choose_fatbin(part: Part, code: Code) -> int:
 
 
 def _choose_images(images: Sequence[Image], code: Code) -> list[Image]:
-    """Returns the images to replace.
-
-    Returns the images to replace. New PTX takes its cubins too, which the driver prefers.
-    """
+    """Returns the images to replace. New PTX takes its cubins too, which the driver prefers."""
     arch = code.interface.arch
     readable = [each for each in images if each.is_readable]
     if code.kind == "cubin":  # which does not show whether it is for a whole family
@@ -169,32 +160,23 @@ def _needed_from(part: Part, old: Image) -> Interface:
 
 def _rebuild(part: Part, old: Image, code: Code, options: Sequence[str]) -> Image:
     was = _needed_from(part, old)
-    with tempfile.TemporaryDirectory() as name:
-        folder, content, now = Path(name), code.content, code.interface
-        if code.kind == "ptx":  # assembled even if only the text is kept, to catch its errors now
-            linking = ["--compile-only"] if was.is_relocatable else []
-            cubin = _assemble(code, old.arch, [*options, *linking], folder)
-            if old.kind == "cubin":
-                content, now = cubin, interface.of_cubin(Elf(cubin))
-        if problems := list(_differences(was, now)):
-            if len(problems) > _MAX_DIFFERENCES:
-                problems[_MAX_DIFFERENCES:] = ["..."]
-            heading = f"{code.path} does not match {_listed([old])}:"
-            raise InstrumentError("\n  ".join([heading, *problems]))
-        return _package(old, content, folder)
+    content, now = code.content, code.interface
+    if code.kind == "ptx":  # assembled even if only the text is kept, to catch its errors now
+        flags = dict.fromkeys([*options, "--compile-only"] if was.is_relocatable else options)
+        what = f"assembling {code.path} for {old.arch}"
+        cubin = run_ptxas(code.content, old.arch, list(flags), what).data
+        if old.kind == "cubin":
+            content, now = cubin, interface.of_cubin(Elf(cubin))
+    if problems := list(_differences(was, now)):
+        if len(problems) > _MAX_DIFFERENCES:
+            problems[_MAX_DIFFERENCES:] = ["..."]
+        heading = f"{code.path} does not match {_listed([old])}:"
+        raise InstrumentError("\n  ".join([heading, *problems]))
+    return _package(old, content)
 
 
-def _assemble(code: Code, arch: str, options: Sequence[str], folder: Path) -> bytes:
-    (folder / "new.ptx").write_bytes(code.content)
-    ptxas = find_cuda().program("ptxas")
-    words = [f"-arch={arch}", *dict.fromkeys(options), "new.ptx", "-o", "out"]
-    process.run_tool([ptxas, *words], f"assembling {code.path} for {arch}", cwd=folder)
-    return (folder / "out").read_bytes()
-
-
-def _package(old: Image, content: bytes, folder: Path) -> Image:
+def _package(old: Image, content: bytes) -> Image:
     """Makes an image with NVIDIA's own tool, since its header has fields that we do not know."""
-    (folder / "code").write_bytes(content)
     kind = "elf" if old.kind == "cubin" else "ptx"
     compression = {"": "none", "lz4": "speed", "zstd": "balance"}[old.compression]
     optional = {
@@ -204,9 +186,7 @@ def _package(old: Image, content: bytes, folder: Path) -> Image:
         f"--cmdline={old.options}": old.options,
     }
     options = [f"--compress-mode={compression}", *(flag for flag in optional if optional[flag])]
-    options += [f"--image3=kind={kind},sm={old.arch[3:]},file=code", "-64", "--create=out.fatbin"]
-    process.run_tool([find_cuda().program("fatbinary"), *options], "making the fatbin", cwd=folder)
-    (made,) = fatbin.split((folder / "out.fatbin").read_bytes())
+    (made,) = fatbin.split(run_fatbinary([(kind, old.arch, content)], options))
     return made.images[0]
 
 

@@ -22,6 +22,7 @@ from instrument.support import process
 from instrument.support.errors import InstrumentError
 from instrument.support.files import check_output, write_atomically
 from instrument.toolchain import RUNTIME, native
+from instrument.toolchain.commands import Word
 
 _FUNCTIONS = ("program", "origin")
 _ARGUMENT_KINDS: dict[ir.Type, str] = {  # as runtime/opencl/library.cpp reads them
@@ -175,7 +176,7 @@ def _program(kernels: Kernels, hosts: Sequence[Path], header: str, device: Devic
     options = [f"-O{flags.host_level}", *(["-g"] if flags.debug else []), *shared, *flags.host]
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, header).write_text(kernels.header(name))
-        inputs: list[native.Input] = [f"-I{scratch}", *options]
+        inputs: list[Word] = [f"-I{scratch}", *options]
         for host in hosts:
             inputs += ["-xc" if host.suffix == ".c" else "-xc++", host]
         inputs += ["-xnone", *kernels.objects(device)]

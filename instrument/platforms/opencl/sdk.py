@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 from instrument.support import cache, process
 from instrument.support.errors import InstrumentError
 from instrument.toolchain import conda
+from instrument.toolchain.commands import Scratch, Word, produce
 
 _LOADER = "libOpenCL.so.1"
 _POCL = ("pocl-cpu 7.*", "ocl-icd", "opencl-headers")
@@ -44,14 +44,12 @@ class Device:
         return os.fsencode("\n".join(parts))
 
     def compile(self, spirv: bytes, what: object) -> bytes:
-        def make() -> cache.Product:
-            with tempfile.TemporaryDirectory() as name:
-                output = Path(name, "binary")
-                command = [*_WORKER, self.loader, str(self.index), str(output)]
-                process.run_tool(command, f"compiling {what} for {self}", stdin=spirv)
-                return cache.Product(output.read_bytes())
-
-        return cache.obtain(cache.digest("opencl binary", self.identity, spirv), make).data
+        command: list[Word] = [*_WORKER, self.loader, str(self.index), Scratch.OUTPUT]
+        key, doing = (
+            cache.digest("opencl binary", self.identity, spirv),
+            f"compiling {what} for {self}",
+        )
+        return cache.obtain(key, lambda: produce(command, doing, stdin=spirv)).data
 
     def host_flags(self) -> list[str]:
         """Returns the flags with which a host program finds OpenCL's headers and this loader."""

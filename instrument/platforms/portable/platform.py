@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,8 +14,9 @@ from instrument.pipeline.recipe import Recipe
 from instrument.plugin.tool import DEVICE_NAMES, Pass, sides_of
 from instrument.support import process
 from instrument.support.errors import InstrumentError
-from instrument.toolchain import RUNTIME, native
+from instrument.toolchain import RUNTIME
 from instrument.toolchain.clang import find_clang
+from instrument.toolchain.commands import Scratch, Word, produce
 
 
 class PortablePlatform(Platform):
@@ -39,25 +39,21 @@ class PortablePlatform(Platform):
     ) -> Translation:
         language = ["-xhip", "--offload-device-only", "-nogpulib", "-nogpuinc"]
         headers = ["-ffreestanding", "-nostdlibinc", f"-isystem{RUNTIME / 'include'}"]
-        with tempfile.TemporaryDirectory() as name:
-            rule = Path(name, "out.d")  # for HIP, clang's driver ignores -MF
-            internal = ["-disable-llvm-passes", "-dependency-file", str(rule), "-MT", "x"]
-            command = [*find_clang().command, *language, *headers, "-O2", "-fdeclspec", *options]
-            command += [w for each in (*internal, "-sys-header-deps") for w in ("-Xclang", each)]
-            command += ["-S", "-emit-llvm", "-", "-o", "-"]
-            try:
-                finished = process.run_tool(command, f"compiling {what}", stdin=os.fsencode(source))
-            except process.ToolFailed as error:
-                limit = "hooks can use only C++ and <instrument/device.h>"
-                raise InstrumentError(
-                    error.cause, f"on {DEVICE_NAMES[self.name]}, {limit}"
-                ) from None
-            dependencies = native.read_dependencies(rule)
-        module = ir.Module(finished.stdout)
+        command: list[Word] = [*find_clang().command, *language, *headers, "-O2", "-fdeclspec"]
+        # For HIP, clang's driver ignores -MF.
+        rule: list[Word] = ["-dependency-file", Scratch.RULE, "-MT", "x", "-sys-header-deps"]
+        command += [word for each in ("-disable-llvm-passes", *rule) for word in ("-Xclang", each)]
+        command += [*options, "-S", "-emit-llvm", "-", "-o", "-"]
+        try:
+            made = produce(command, f"compiling {what}", stdin=os.fsencode(source))
+        except process.ToolFailed as error:
+            limit = "hooks can use only C++ and <instrument/device.h>"
+            raise InstrumentError(error.cause, f"on {DEVICE_NAMES[self.name]}, {limit}") from None
+        module = ir.Module(made.data.decode())
         for variable in module.variables:
             if variable.name.startswith(("__hip_cuid", "llvm.compiler.used")):
                 module.erase(variable)
-        return Translation(str(module), dependencies, finished.stderr)
+        return Translation(str(module), made.dependencies, made.messages)
 
     def before_tools(self, module: ir.Module, job: Job, *, has_tools: bool) -> None:
         super().before_tools(module, job, has_tools=has_tools)

@@ -24,8 +24,9 @@ from instrument.platforms.cuda.frontend.headers import search_paths as search_pa
 from instrument.platforms.cuda.lowering import PTX_VERSION, arch_number
 from instrument.platforms.cuda.sdk import find_cuda
 from instrument.support import cache, process
-from instrument.toolchain import RUNTIME, native
+from instrument.toolchain import RUNTIME
 from instrument.toolchain.clang import find_clang
+from instrument.toolchain.commands import TO_OUTPUT, WITH_DEPENDENCIES, Word, produce
 from instrument.toolchain.flags import Flags
 
 FATBIN_SECTION = ".nv_fatbin"
@@ -92,15 +93,11 @@ def preprocess(job: Job) -> Translation:
     """
     sides = [host_options(job), *([device_options(job, job.archs[-1])] if is_cuda(job) else [])]
     dependencies = []
-    with tempfile.TemporaryDirectory() as name:
-        output, rule = Path(name, "out.ii"), Path(name, "out.d")
-        for options in sides:
-            command = [*find_clang().command, *options, "-E", job.source, "-o", output]
-            said = process.run_tool(
-                [*command, "-MD", "-MT", "x", "-MF", rule], f"preprocessing {job.source}"
-            )
-            dependencies += macros.without_header(native.read_dependencies(rule))
-        return Translation(os.fsdecode(output.read_bytes()), dependencies, said.stderr)
+    for options in sides:
+        command = [*find_clang().command, *options, "-E", job.source]
+        made = produce([*command, *TO_OUTPUT, *WITH_DEPENDENCIES], f"preprocessing {job.source}")
+        dependencies += macros.without_header(made.dependencies)
+    return Translation(os.fsdecode(made.data), dependencies, made.messages)
 
 
 def device_options(job: Job, arch: str) -> list[str]:
@@ -128,12 +125,9 @@ def host_options(job: Job) -> list[str]:
 def host_object(job: Job, text: str) -> bytes:
     flags = [*job.flags.compiler, *job.flags.host]
     flags = [flag for flag in flags if flag.startswith(_CODE_GENERATION) and flag != "-mllvm"]
-    with tempfile.TemporaryDirectory() as name:
-        output = Path(name, "host.o")
-        command = [*find_clang().command, f"-O{job.flags.host_level}", "-fPIC", *flags]
-        command += ["-Wno-override-module", "-c", "-xir", "-", "-o", output]
-        process.run_tool(command, f"compiling the host side of {job.source}", stdin=text.encode())
-        code = output.read_bytes()
+    command: list[Word] = [*find_clang().command, f"-O{job.flags.host_level}", "-fPIC", *flags]
+    command += ["-Wno-override-module", "-c", "-xir", "-", *TO_OUTPUT]
+    code = produce(command, f"compiling the host side of {job.source}", stdin=text.encode()).data
     return openmp.with_runtime(code) if job.flags.openmp else code
 
 
@@ -215,23 +209,18 @@ def _translate(
     what: str,
 ) -> Translation:
     """Runs clang. It is cached, as most of a build, and the same whichever tools are chosen."""
-    is_file = isinstance(source, Path)
-    command = [*find_clang().command, *options, "-S", "-emit-llvm"]
-    command += ["-Xclang", "-disable-llvm-passes", "-MD", "-MT", "x", source if is_file else "-"]
+    command: list[Word] = [*find_clang().command, *options, "-S", "-emit-llvm"]
+    command += ["-Xclang", "-disable-llvm-passes", *WITH_DEPENDENCIES, *TO_OUTPUT]
 
     def make() -> cache.Product:
-        with tempfile.TemporaryDirectory() as name:
-            output, rule = Path(name, "out.ll"), Path(name, "out.d")
-            complete = [*command, "-o", output, "-MF", rule]
-            if is_file:
-                finished = _run_with_repairs(complete, f"compiling {what}", Path(name))
-            else:
-                finished = process.run_tool(
-                    complete, f"compiling {what}", stdin=os.fsencode(source)
-                )
-            used = macros.without_header(native.read_dependencies(rule))
-            used += headers.absent(options, used, _header_folders())
-            return cache.Product(output.read_bytes(), used, finished.stderr)
+        if isinstance(source, Path):
+            made = _run_with_repairs([*command, source], f"compiling {what}")
+        else:
+            made = produce([*command, "-"], f"compiling {what}", stdin=os.fsencode(source))
+        used = macros.without_header(made.dependencies)
+        return replace(
+            made, dependencies=[*used, *headers.absent(options, used, _header_folders())]
+        )
 
     key = cache.digest(
         cache.identify_program(find_clang().path),
@@ -240,19 +229,20 @@ def _translate(
     )
     product = cache.obtain(key, make)
     text = product.data.decode("ascii", errors="replace")
-    return Translation(text, list(product.dependencies), product.messages)
+    return Translation(text, product.dependencies, product.messages)
 
 
-def _run_with_repairs(command: process.Command, what: str, scratch: Path) -> process.Finished:
+def _run_with_repairs(command: Sequence[Word], what: str) -> cache.Product:
     repaired: dict[str, bytes] = {}
-    for rounds_left in reversed(range(_MAX_ROUNDS_OF_REPAIRS)):
-        options = ["-fno-color-diagnostics"]
-        for index, (file, content) in enumerate(repaired.items()):
-            (copy := scratch / str(index)).write_bytes(content)
-            options += ["-Xclang", "-remap-file", "-Xclang", f"{file};{copy}"]
-        try:
-            return process.run_tool([*command, *options], what)
-        except process.ToolFailed as failure:
-            if not rounds_left or not repairs.repair(failure.output, repaired):
-                raise
+    with tempfile.TemporaryDirectory() as scratch:
+        for rounds_left in reversed(range(_MAX_ROUNDS_OF_REPAIRS)):
+            options = ["-fno-color-diagnostics"]
+            for index, (file, content) in enumerate(repaired.items()):
+                (copy := Path(scratch, str(index))).write_bytes(content)
+                options += ["-Xclang", "-remap-file", "-Xclang", f"{file};{copy}"]
+            try:
+                return produce([*command, *options], what)
+            except process.ToolFailed as failure:
+                if not rounds_left or not repairs.repair(failure.output, repaired):
+                    raise
     raise AssertionError("the last round returns or raises")

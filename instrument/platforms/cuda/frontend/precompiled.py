@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from instrument.support import cache, process
+from instrument.support import cache
 from instrument.support.files import write_atomically
-from instrument.toolchain import native
+from instrument.toolchain.commands import TO_OUTPUT, WITH_DEPENDENCIES, Word, produce
 
 _NOT_FOR_HEADERS = ("-I", "-iquote", "-fdebug-compilation-dir=", "-cuid=")
 
@@ -46,15 +45,12 @@ def _obtain(clang: tuple[str | Path, ...], options: tuple[str, ...], text: str) 
         write_atomically(source, text)
 
     def make() -> cache.Product:
-        with tempfile.TemporaryDirectory() as name:
-            output, rule = Path(name, "out.pch"), Path(name, "out.d")
-            command = [*clang, *options, "-S", "-Xclang", "-emit-pch", source, "-o", output]
-            command += ["-Xclang", "-fno-pch-timestamp", "-MD", "-MT", "x", "-MF", rule]
-            process.run_tool(command, "precompiling CUDA's headers")
-            data, used = output.read_bytes(), native.read_dependencies(rule)
-        file = folder / f"{cache.digest(data)}.pch"
-        write_atomically(file, data)
-        return cache.Product(file.name.encode(), [each for each in used if each.is_file()])
+        command: list[Word] = [*clang, *options, "-S", "-Xclang", "-emit-pch", source, *TO_OUTPUT]
+        command += ["-Xclang", "-fno-pch-timestamp", *WITH_DEPENDENCIES]
+        made = produce(command, "precompiling CUDA's headers")
+        file = folder / f"{cache.digest(made.data)}.pch"
+        write_atomically(file, made.data)
+        return cache.Product(file.name.encode(), list(filter(Path.is_file, made.dependencies)))
 
     key = cache.digest("headers", cache.identify_program(Path(clang[0])), clang, options, text)
     file = folder / cache.obtain(key, make).data.decode()
