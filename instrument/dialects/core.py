@@ -212,8 +212,8 @@ def by_value_arguments(call: ir.Instruction) -> Iterator[tuple[Site, ir.Value]]:
         return again.value if again.reference else None
 
     if "byval(" in call.text:
-        for index, attributes in enumerate(call.argument_attributes):
-            if passed := ir.Parameter(ir.PTR, "", tuple(attributes)).by_value:
+        for index in range(len(call.arguments)):
+            if passed := _as_parameter(call, index).by_value:
                 size = call.function.module.layout.size(passed)
                 site, address = access("read", call, index, size, "byval")
                 site.transfer, site.fallback, structs[site] = "argument", call_with_zeros, index
@@ -221,14 +221,17 @@ def by_value_arguments(call: ir.Instruction) -> Iterator[tuple[Site, ir.Value]]:
 
 
 def _alignment(call: ir.Instruction, index: int) -> int:
-    words = (word.split() for word in call.argument_attributes[index])
-    return next((int(word[1]) for word in words if word[0] == "align"), 1)
+    return _as_parameter(call, index).alignment or 1
+
+
+def _as_parameter(call: ir.Instruction, index: int) -> ir.Parameter:
+    return ir.Parameter(ir.PTR, "", tuple(call.argument_attributes[index]))
 
 
 def _repeated(memset: ir.Instruction, size: int | None) -> Operand:
     if _lacks_odd_integers(memset):
         bytes = ir.ArrayType(min(size or 1, _LARGEST_VALUE), ir.I8)
-        return lambda builder: _array_of(builder, bytes, [memset.arguments[1]] * bytes.count)
+        return lambda builder: builder.aggregate(bytes, [memset.arguments[1]] * bytes.count)
     type = ir.IntType(8 * min(size or 1, _LARGEST_VALUE))
     ones = ir.Value.integer(type, int.from_bytes(b"\1" * (type.bits // 8)))
     return lambda builder: builder.binary("mul", builder.convert(memset.arguments[1], type), ones)
@@ -240,7 +243,7 @@ def _leading_bytes(copy: ir.Instruction, index: int, size: int) -> Operand:
 
         def gather(builder: ir.Builder) -> ir.Value:
             places = (builder.offset(copy.arguments[index], n) for n in range(bytes.count))
-            return _array_of(builder, bytes, [builder.load(ir.I8, place) for place in places])
+            return builder.aggregate(bytes, [builder.load(ir.I8, place) for place in places])
 
         return gather
     type = ir.IntType(8 * min(size, _LARGEST_VALUE))
@@ -252,10 +255,3 @@ def _leading_bytes(copy: ir.Instruction, index: int, size: int) -> Operand:
 def _lacks_odd_integers(instruction: ir.Instruction) -> bool:
     """Returns whether the target is SPIR-V, which has only integers of 8, 16, 32 and 64 bits."""
     return address_spaces.of(instruction.function.module) is address_spaces.SPIR
-
-
-def _array_of(builder: ir.Builder, type: ir.ArrayType, elements: list[ir.Value]) -> ir.Value:
-    array = ir.Value(type, "zeroinitializer")
-    for index, element in enumerate(elements):
-        array = builder.emit(f"insertvalue {array}, {element}, {index}", type)
-    return array

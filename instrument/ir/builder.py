@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from instrument.ir.function import Block, Function
@@ -152,6 +152,16 @@ class Builder:
         if isinstance(aggregate.type, VectorType):
             return self.emit(f"extractelement {aggregate}, {Value.integer(I32, index)}", type)
         return self.emit(f"extractvalue {aggregate}, {index}", type)
+
+    def aggregate(self, type: Type, members: Iterable[Value]) -> Value:
+        """Returns the struct, array or vector that has these members."""
+        whole = Value(type, "poison")
+        for index, member in enumerate(members):
+            if isinstance(type, VectorType):
+                whole = self.emit(f"insertelement {whole}, {member}, i32 {index}", type)
+            else:
+                whole = self.emit(f"insertvalue {whole}, {member}, {index}", type)
+        return whole
 
     def compute(self, expression: Instruction, operands: Sequence[Value]) -> Value:
         """Adds an instruction that does what a constant expression does, to other operands."""

@@ -54,6 +54,11 @@ class Parameter:
         passed = next((word for word in self.attributes if word.startswith("byval(")), None)
         return parse_type(passed[len("byval(") : -1]) if passed else None
 
+    @property
+    def alignment(self) -> int | None:
+        """The alignment of what it points to, if an attribute states one."""
+        return next((int(word[6:]) for word in self.attributes if word.startswith("align ")), None)
+
     def __str__(self) -> str:
         return " ".join([str(self.type), *self.attributes, self.reference]).rstrip()
 

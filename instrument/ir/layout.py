@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from instrument.ir.reader import IRSyntaxError, parse_type
 from instrument.ir.types import (
@@ -17,7 +17,7 @@ from instrument.ir.types import (
 )
 
 
-def _round_up(size: int, alignment: int) -> int:
+def round_up(size: int, alignment: int) -> int:
     return -(-size // alignment) * alignment
 
 
@@ -71,7 +71,7 @@ class Layout:
 
     def size(self, type: Type) -> int:
         """Returns C's `sizeof`."""
-        return _round_up(self.store_size(type), self.alignment(type))
+        return round_up(self.store_size(type), self.alignment(type))
 
     def alignment(self, type: Type) -> int:
         body = self.resolve(type)
@@ -97,6 +97,12 @@ class Layout:
             return body.element, index * self.size(body.element)
         raise IRSyntaxError(f"the type {type} has no members")
 
+    def members(self, type: Type) -> Iterator[tuple[Type, int]]:
+        """Yields what `member` gives for each index, and nothing for a scalar."""
+        body = self.resolve(type)
+        count = len(body.fields) if isinstance(body, StructType) else getattr(body, "count", 0)
+        return (self.member(type, index) for index in range(count))
+
     def _struct(self, type: Type) -> tuple[tuple[int, ...], int, int]:
         if type not in self._structs:
             body = self.resolve(type)
@@ -104,8 +110,8 @@ class Layout:
             offsets, size, alignment = [], 0, 1
             for field in body.fields:
                 field_alignment = 1 if body.packed else self.alignment(field)
-                offsets.append(_round_up(size, field_alignment))
+                offsets.append(round_up(size, field_alignment))
                 size = offsets[-1] + self.size(field)
                 alignment = max(alignment, field_alignment)
-            self._structs[type] = tuple(offsets), _round_up(size, alignment), alignment
+            self._structs[type] = tuple(offsets), round_up(size, alignment), alignment
         return self._structs[type]

@@ -86,51 +86,41 @@ def insert_call(
 ) -> ir.Value:
     """Calls a hook; a guard returns an i32."""
     source = site.result if hook.when == "after" and site.result else site.value
-    low = high = ir.Value.integer(ir.I64, 0)
+    zero = ir.Value.integer(ir.I64, 0)
+    words = _words(builder, source(builder)) if source and uses_value else {}
+    low, high = words.get(0, zero), words.get(1, zero)
     numbering = address_spaces.of(builder.module)
-    if source and uses_value and numbering is address_spaces.SPIR:  # it has no 128-bit integers
-        words = [low, high]
-        for offset, piece in _pieces(builder, source(builder), 0):
-            placed = builder.binary("shl", builder.convert(piece, ir.I64), offset % 8 * 8)
-            words[offset // 8] = builder.binary("or", words[offset // 8], placed)
-        low, high = words
-    elif source and uses_value:
-        bits = _bits(builder, source(builder))
-        low = builder.convert(bits, ir.I64)
-        if builder.module.layout.bits(bits.type) > 64:
-            high = builder.convert(builder.binary("lshr", bits, 64), ir.I64)
     description = describe(site, has_value=bool(source), spaces=hook.selector.spaces_at(site))
     address = site.address(builder) if site.address else ir.Value(numbering.generic, "null")
     arguments = [number, ir.Value.integer(ir.I32, description), address, site.build_size(builder)]
     return builder.call(symbol, [*arguments, low, high], ir.I32 if hook.is_guard else ir.VOID)
 
 
+def _words(builder: ir.Builder, value: ir.Value) -> dict[int, ir.Value]:
+    """Returns the two i64s of a value's first 16 bytes, as they lie in memory, by their index."""
+    words: dict[int, ir.Value] = {}
+    for offset, piece in _pieces(builder, value, 0):
+        index, shift = divmod(8 * offset, 64)
+        bits, part = builder.module.layout.bits(piece.type), builder.convert(piece, ir.I64)
+        part = builder.binary("shl", part, shift) if shift else part
+        words[index] = builder.binary("or", words[index], part) if index in words else part
+        if index == 0 and shift + bits > 64:
+            rest = builder.binary("lshr", builder.convert(piece, ir.IntType(bits)), 64 - shift)
+            words[1] = builder.convert(rest, ir.I64)
+    return words
+
+
 def _pieces(builder: ir.Builder, value: ir.Value, start: int) -> Iterator[tuple[int, ir.Value]]:
-    """Yields the numbers and pointers in a value's first 16 bytes, each with its offset."""
+    """Yields the parts of a value's first 16 bytes that convert to integers, with their offsets."""
     layout = builder.module.layout
     body = layout.resolve(value.type)
-    if isinstance(body, ir.StructType | ir.ArrayType | ir.VectorType):
-        for index in range(len(body.fields) if isinstance(body, ir.StructType) else body.count):
-            if (offset := start + layout.member(body, index)[1]) >= 16:
+    is_spir = address_spaces.of(builder.module) is address_spaces.SPIR  # it has no wide integers
+    if isinstance(body, ir.StructType | ir.ArrayType) or (
+        isinstance(body, ir.VectorType) and (is_spir or isinstance(body.element, ir.PointerType))
+    ):
+        for index, (_, offset) in enumerate(layout.members(body)):
+            if start + offset >= 16:
                 break
-            yield from _pieces(builder, builder.extract(value, index), offset)
-    elif isinstance(body, ir.IntType | ir.FloatType | ir.PointerType):
+            yield from _pieces(builder, builder.extract(value, index), start + offset)
+    elif isinstance(body, ir.IntType | ir.FloatType | ir.PointerType | ir.VectorType):
         yield start, value
-
-
-def _bits(builder: ir.Builder, value: ir.Value) -> ir.Value:
-    """Returns an integer that holds the value's first 16 bytes, as they lie in memory."""
-    layout = builder.module.layout
-    body = layout.resolve(value.type)
-    if isinstance(body, ir.VectorType) and isinstance(body.element, ir.PointerType):
-        value = builder.cast("ptrtoint", value, ir.VectorType(body.count, ir.I64))
-    if not isinstance(body, ir.StructType | ir.ArrayType):
-        return builder.convert(value, ir.IntType(min(128, layout.bits(value.type))))
-    wide = ir.IntType(128)
-    whole = ir.Value.integer(wide, 0)
-    for index in range(len(body.fields) if isinstance(body, ir.StructType) else body.count):
-        if (offset := layout.member(body, index)[1]) >= 16:
-            break
-        part = builder.convert(_bits(builder, builder.extract(value, index)), wide)
-        whole = builder.binary("or", whole, builder.binary("shl", part, 8 * offset))
-    return whole

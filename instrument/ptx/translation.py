@@ -159,11 +159,8 @@ class Translator(Generic[_Code]):
             values.append((self.code.shared_pointer(word) if is_offset else word).reinterpret(type))
         if self._result_types == (self._call.type,):
             return values[0].value
-        whole = ir.Value(self._call.type, "poison")
-        for index, word in enumerate(values):
-            text = f"insertvalue {whole}, {word.value}, {index}"
-            whole = self.code.builder.emit(text, whole.type)
-        return whole if values else None
+        members = [word.value for word in values]
+        return self.code.builder.aggregate(self._call.type, members) if members else None
 
     def _result(self, index: int) -> Word:
         bits = self.code.module.layout.bits(self._result_types[index])

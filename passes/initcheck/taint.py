@@ -286,12 +286,9 @@ def _from_bytes(builder: ir.Builder, bytes: ir.Value) -> ir.Value:
 
 def _spread_over(builder: ir.Builder, taint: ir.Value, type: ir.Type) -> ir.Value:
     layout = builder.module.layout
-    if isinstance(body := layout.resolve(type), ir.StructType | ir.ArrayType):
-        whole = ir.Value(type, "zeroinitializer")
-        for index in range(len(body.fields) if isinstance(body, ir.StructType) else body.count):
-            member = _spread_over(builder, taint, layout.member(type, index)[0])
-            whole = builder.emit(f"insertvalue {whole}, {member}, {index}", type)
-        return whole
+    if isinstance(layout.resolve(type), ir.StructType | ir.ArrayType):
+        members = (_spread_over(builder, taint, each) for each, _ in layout.members(type))
+        return builder.aggregate(type, members)
     if type == ir.I1:  # it has no room for an origin
         return ir.Value.integer(type, 0)
     size = layout.store_size(type)

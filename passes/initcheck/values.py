@@ -25,13 +25,11 @@ _STEPS = {"uinc_wrap": "add", "udec_wrap": "sub"}
 def split(builder: ir.Builder, value: ir.Value, offset: int = 0) -> list[Piece]:
     """Returns a value as pieces of at most eight bytes, without an aggregate's padding."""
     layout = builder.module.layout
-    if (count := _member_count(layout, value.type)) is not None:
+    if _is_split(layout, value.type):
         return [
             piece
-            for index in range(count)
-            for piece in split(
-                builder, builder.extract(value, index), offset + layout.member(value.type, index)[1]
-            )
+            for index, (_, start) in enumerate(layout.members(value.type))
+            for piece in split(builder, builder.extract(value, index), offset + start)
         ]
     size = layout.store_size(value.type)
     if size <= 8:
@@ -55,15 +53,9 @@ def join(builder: ir.Builder, type: ir.Type, pieces: list[Piece]) -> ir.Value:
 
 def _join(builder: ir.Builder, type: ir.Type, pieces: Iterator[Piece]) -> ir.Value:
     layout = builder.module.layout
-    if (count := _member_count(layout, type)) is not None:
-        whole = ir.Value(type, "poison")
-        for index in range(count):
-            member = _join(builder, layout.member(type, index)[0], pieces)
-            form = "insertelement {}, {}, i32 {}" if isinstance(type, ir.VectorType) else None
-            whole = builder.emit(
-                (form or "insertvalue {}, {}, {}").format(whole, member, index), type
-            )
-        return whole
+    if _is_split(layout, type):
+        members = (_join(builder, each, pieces) for each, _ in layout.members(type))
+        return builder.aggregate(type, members)
     size = layout.store_size(type)
     if size <= 8:
         return builder.convert(next(pieces).value, type)
@@ -74,17 +66,10 @@ def _join(builder: ir.Builder, type: ir.Type, pieces: Iterator[Piece]) -> ir.Val
     return builder.convert(bits, type)
 
 
-def _member_count(layout: ir.Layout, type: ir.Type) -> int | None:
+def _is_split(layout: ir.Layout, type: ir.Type) -> bool:
     body = layout.resolve(type)
-    if isinstance(body, ir.StructType):
-        return len(body.fields)
     is_of_words = isinstance(body, ir.VectorType) and layout.bits(body.element) >= 32
-    return (
-        body.count
-        if isinstance(body, ir.ArrayType | ir.VectorType)
-        and (is_of_words or isinstance(body, ir.ArrayType))
-        else None
-    )
+    return is_of_words or isinstance(body, ir.StructType | ir.ArrayType)
 
 
 def drop_value_metadata(load: ir.Instruction) -> None:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from instrument import ir
 from instrument.analysis.calls import CallGraph
+from instrument.ir.layout import round_up
 from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import PURE_FUNCTIONS, CpuEmitter
-from instrument.platforms.cpu.shared_memory import round_up
 from instrument.ptx import intrinsics
 
 _CONVENTION = ("byval(", "align ", "zeroext", "signext")
@@ -27,15 +27,10 @@ def parameter_slots(kernel: ir.Function) -> list[ParameterSlot]:
     layout, slots, end = kernel.module.layout, [], 0
     for parameter in kernel.parameters:
         type = parameter.by_value or parameter.type
-        alignment = _declared_alignment(parameter) or layout.alignment(type)
+        alignment = (parameter.by_value and parameter.alignment) or layout.alignment(type)
         slots.append(ParameterSlot(round_up(end, alignment), layout.size(type)))
         end = slots[-1].offset + slots[-1].size
     return slots
-
-
-def _declared_alignment(parameter: ir.Parameter) -> int | None:
-    words = (word for word in parameter.attributes if word.startswith("align "))
-    return next((int(word.split()[1]) for word in words), None) if parameter.by_value else None
 
 
 def attribute_value(function: ir.Function, name: str) -> str | None:

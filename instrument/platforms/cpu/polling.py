@@ -141,9 +141,9 @@ def _watch(flow: ir.ControlFlow, loop: ir.Loop, inputs: list[ir.Instruction]) ->
 
 
 def _add_to_hash(code: CpuEmitter, field: abi.Field, value: ir.Value) -> None:
-    type = code.module.layout.resolve(value.type)
-    if isinstance(type, ir.StructType | ir.ArrayType):
-        for index in range(len(type.fields) if isinstance(type, ir.StructType) else type.count):
+    layout = code.module.layout
+    if isinstance(layout.resolve(value.type), ir.StructType | ir.ArrayType):
+        for index, _ in enumerate(layout.members(value.type)):
             _add_to_hash(code, field, code.builder.extract(value, index))
         return
     word = code.word(code.builder.emit(f"freeze {value}", value.type)).as_integer()

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from instrument import ir
 from instrument.analysis.calls import CallGraph
+from instrument.ir.layout import round_up
 from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import CpuEmitter
 from instrument.support.errors import InstrumentError
 
 _DYNAMIC_ALIGNMENT = 16
 _PLAIN_OPERATIONS = ("add", "sub", "and", "or", "xor", "fadd")
-
-
-def round_up(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment
 
 
 class SharedMemory:
@@ -73,12 +70,7 @@ class SharedMemory:
                 return value
             if expression:
                 return code.builder.compute(expression, computed)
-            result = ir.Value(value.type, "poison")
-            for index, part in enumerate(computed):
-                is_vector = isinstance(value.type, ir.VectorType)
-                text = "insertelement {}, {}, i32 {}" if is_vector else "insertvalue {}, {}, {}"
-                result = code.builder.emit(text.format(result, part, index), value.type)
-            return result
+            return code.builder.aggregate(value.type, computed)
 
         for instruction in function.instructions:
             if "addrspace(3)" in instruction.text:

@@ -35,12 +35,11 @@ def keep_in_place(module: ir.Module) -> None:
 
 def _may_hold_map(module: ir.Module, parameter: ir.Parameter) -> bool:
     """Says whether a parameter has room for a map. A map must lie on a multiple of 64 bytes."""
-    alignments = (int(word.split()[1]) for word in parameter.attributes if word[:6] == "align ")
     return (
         parameter.by_value is not None
         and _GRID_CONSTANT not in parameter.attributes
         and module.layout.size(parameter.by_value) >= _MAP_BYTES
-        and max(alignments, default=1) >= 64
+        and (parameter.alignment or 1) >= 64
     )
 
 
