@@ -51,7 +51,8 @@ define ptx_kernel void @hands_table_on() {
   call void asm "// @stored", ""()
   ret void
 }
-define ptx_kernel void @launches() {
+define ptx_kernel void @launches(ptr %p) {
+  %only_compared = icmp eq ptr %p, @table
   call void @unseen(ptr @fills)
   ret void
 }

@@ -34,20 +34,17 @@ def live_symbols(module: ir.Module, roots: Iterable[str], leaves: Container[str]
 class CallGraph:
     """A conservative call graph of a module's definitions, as they are when it is made.
 
-    A function may call each function that it names, itself or through the initial values of
-    variables. If it has an indirect call, it may also call each function whose address is taken.
-    Naming a kernel may launch it.
+    A function may call each function that it names. With an indirect call, it may call each
+    function whose address is taken; with a call of a declaration, each in the tables that the call
+    names. Naming a kernel may launch it.
     """
 
     def __init__(self, module: ir.Module) -> None:
         self._kernels = module.kernels
         definitions = {function.name: function for function in module.definitions}
         initializers = {each.name: each.mentioned_symbols() for each in module.variables}
-        self.mentions = {
-            function: set(closure(function.mentioned_symbols(), lambda n: initializers.get(n, ())))
-            for function in module.definitions
-        }
-        """The symbols that each function names, itself or through variables."""
+        self.mentions = {function: function.mentioned_symbols() for function in module.definitions}
+        """The symbols that each function names, or hands to unseen code inside a variable."""
         self.calls_to: dict[ir.Function, list[ir.Instruction]] = {f: [] for f in self.mentions}
         """The instructions that call each function by name."""
         self.indirect_calls: list[ir.Instruction] = []
@@ -58,9 +55,12 @@ class CallGraph:
                 self.calls_to[definitions[name]].append(instruction)
             elif is_indirect(instruction):
                 self.indirect_calls.append(instruction)
-            if instruction.text.count("@") > bool(name):
+            if instruction.text.count("@") > bool(name) or name in initializers:
                 named = Counter(unspell(each[1:]) for each in symbols_in(instruction.text, "@"))
                 taken.update(each for each, times in named.items() if times > (each == name))
+                if name and name not in definitions and name[:5] != "llvm.":  # or of an alias
+                    inside = closure(named, lambda each: initializers.get(each, ()))
+                    self.mentions[instruction.function].update(inside)
         self.address_taken = {f for f in module.functions if f.name in taken and not f.is_kernel}
         """The functions, defined or not, that an indirect call may reach."""
         self.callees = {
