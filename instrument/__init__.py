@@ -5,54 +5,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from instrument import analysis, ir, sites
-    from instrument.jit.module import Module, compile
-    from instrument.jit.session import KernelError
-    from instrument.jit.triton_kernels import TritonKernels
-    from instrument.plugin.context import Context
-    from instrument.plugin.hooks import guard, hook
-    from instrument.plugin.results import ProcessResults, Results
-    from instrument.plugin.state import Counters, Records
-    from instrument.plugin.tool import Pass, Tool
-    from instrument.repl.interpreter import Interpreter
-    from instrument.repl.magic import load_ipython_extension
-    from instrument.repl.step import Stopped
-    from instrument.reports.report import Report
-    from instrument.results.model import Finding, Measurement, Picture, SiteInfo, Table
-    from instrument.sites import Site
-    from instrument.support.errors import InstrumentError
-    from instrument.support.names import demangle
-
-__all__ = [
-    "Context",
-    "Counters",
-    "Finding",
-    "InstrumentError",
-    "Interpreter",
-    "KernelError",
-    "Measurement",
-    "Module",
-    "Pass",
-    "Picture",
-    "ProcessResults",
-    "Records",
-    "Report",
-    "Results",
-    "Site",
-    "SiteInfo",
-    "Stopped",
-    "Table",
-    "Tool",
-    "TritonKernels",
-    "analysis",
-    "compile",
-    "demangle",
-    "guard",
-    "hook",
-    "ir",
-    "load_ipython_extension",
-    "sites",
-]
+    # isort: off
+    from instrument import analysis as analysis, ir as ir, sites as sites
+    from instrument.jit.module import Module as Module, compile as compile
+    from instrument.jit.session import KernelError as KernelError
+    from instrument.jit.triton_kernels import TritonKernels as TritonKernels
+    from instrument.plugin.context import Context as Context
+    from instrument.plugin.hooks import guard as guard, hook as hook
+    from instrument.plugin.results import ProcessResults as ProcessResults, Results as Results
+    from instrument.plugin.state import Counters as Counters, Records as Records
+    from instrument.plugin.tool import Pass as Pass, Tool as Tool
+    from instrument.repl.interpreter import Interpreter as Interpreter
+    from instrument.repl.magic import load_ipython_extension as load_ipython_extension
+    from instrument.repl.step import Stopped as Stopped
+    from instrument.reports.report import Report as Report
+    from instrument.results.model import (
+        Finding as Finding,
+        Measurement as Measurement,
+        Picture as Picture,
+        SiteInfo as SiteInfo,
+        Table as Table,
+    )
+    from instrument.sites import Site as Site
+    from instrument.support.errors import InstrumentError as InstrumentError
+    from instrument.support.names import demangle as demangle
 
 # Loaded on first use, since a compiler is started once for each file of a project.
 _HOMES = {
@@ -79,6 +55,7 @@ if not os.path.isdir(os.path.join(__path__[0], "runtime")):
     __path__.append(os.path.dirname(__path__[0]))
 
 if not TYPE_CHECKING:
+    __all__ = sorted(["analysis", "ir", "sites", *(n for each in _HOMES.values() for n in each)])
 
     def __getattr__(name):
         if name not in __all__:

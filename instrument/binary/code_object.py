@@ -29,8 +29,6 @@ _FIGURES = {
 
 @dataclass(frozen=True)
 class Kernel:
-    """One kernel, as the metadata describes it."""
-
     name: str
     descriptor: str
     """The symbol of its kernel descriptor."""
@@ -41,8 +39,6 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Metadata:
-    """The architecture and the kernels that a code object declares."""
-
     arch: str
     kernels: list[Kernel]
 

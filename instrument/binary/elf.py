@@ -46,8 +46,6 @@ class Record:
 
 @dataclass(frozen=True)
 class Section(Record):
-    """A section's header, with its number and name."""
-
     index: int
     name: str
 
@@ -71,8 +69,6 @@ class Section(Record):
 
 @dataclass(frozen=True)
 class Symbol(Record):
-    """An entry of a symbol table, with its name and section."""
-
     name: str
     section: Section | None
     offset: int

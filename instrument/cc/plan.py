@@ -76,8 +76,6 @@ class Subcommand:
 
 @dataclass(frozen=True)
 class Plan:
-    """All that the driver would do for one command line."""
-
     steps: Sequence[Subcommand]
     messages: str
     """The driver's own warnings and errors."""

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from instrument.cli import commands, doctor, interpreters
+from instrument.cli import commands, doctor
 from instrument.support.errors import InstrumentError
 
 
@@ -66,6 +66,12 @@ def _seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def _repl(arguments: argparse.Namespace) -> int:
+    from instrument.repl import terminal  # no other command should wait for its libraries
+
+    return terminal.converse(arguments.tool, arguments.device)
 
 
 def _binary_command(arguments: argparse.Namespace) -> int:
@@ -133,7 +139,7 @@ def _parser() -> argparse.ArgumentParser:
     link = add("link", commands.link, "link LLVM modules, without duplicate reflect symbols")
     inspect = add("inspect", _binary_command, "list or extract the device code in a binary")
     replace = add("replace", _binary_command, "put edited device code into a copy of a binary")
-    repl = add("repl", interpreters.repl, "run CUDA a statement at a time")
+    repl = add("repl", _repl, "run CUDA a statement at a time")
     add("tools", commands.tools, "list the installed tools and their options")
     check = add("doctor", doctor.doctor, "show what was found, what is missing, and how to mend it")
     check.add_argument(

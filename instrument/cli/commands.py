@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from instrument import platforms
-from instrument.cli import executables, interpreters
+from instrument.cli import executables
 from instrument.cli.outputs import Outputs
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> int:
     make_folder(arguments.results)
     outputs = Outputs(arguments, sources)
     if sources and sources[0].suffix == ".py":
-        os.environ.update(interpreters.script_environment(sources[0], arguments))
+        os.environ.update(executables.script_environment(sources[0], arguments))
         arguments.program = ["--", str(sources[0]), *arguments.program]
         keeps_files = any(each.keeps_files for each in loading.load_all(arguments.tool))
         _keep_results_if(keeps_files, Path(sources[0].stem), arguments)

@@ -1,4 +1,4 @@
-"""Checks an executable that is already built against what `instrument run` asks for."""
+"""Prepares `instrument run` for what it does not build: an executable, or a Python script."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
+from instrument.jit.script import environment
 from instrument.platforms.cuda.gpu import find_gpu
 from instrument.plugin import loading
 from instrument.results.site_table import EmbeddedTable, tables_in
@@ -13,6 +14,23 @@ from instrument.support.damage import reading
 from instrument.support.errors import InstrumentError
 from instrument.support.files import read_bytes
 from instrument.toolchain.flags import SOURCE_SUFFIXES
+
+
+def script_environment(script: Path, arguments: Namespace) -> dict[str, str]:
+    """Returns the variables that make Python run the script with its kernels instrumented."""
+    if not script.is_file():
+        raise InstrumentError(f"there is no file {script}")
+    if _has_build_options(arguments):
+        raise InstrumentError(
+            f"{script} compiles its own kernels, so build options have no effect",
+            "put the script's own arguments after --",
+        )
+    if arguments.device == "gpu":
+        find_gpu()
+    arguments.tool = arguments.tool or ["count"]
+    # The script may change its directory before it loads a tool from a file.
+    tools = [os.path.join(os.getcwd(), t) if ".py" in t else t for t in arguments.tool]
+    return environment(tools, arguments.device)
 
 
 def check(path: Path, arguments: Namespace) -> bool:
@@ -24,7 +42,7 @@ def check(path: Path, arguments: Namespace) -> bool:
             f"{path} is neither an executable nor a source file",
             f"sources end in {', '.join(SOURCE_SUFFIXES)}",
         )
-    if arguments.hooks or arguments.arch or arguments.keep or len(arguments.rest) > 1:
+    if _has_build_options(arguments):
         raise InstrumentError(
             f"{path} is already built, so build options have no effect",
             "give them to `instrument build`; put the program's own arguments after --",
@@ -47,6 +65,10 @@ def check(path: Path, arguments: Namespace) -> bool:
                 "tools are inserted from source: give --tool to `instrument build`",
             )
     return any(tool["keeps_files"] for table in tables for tool in table.tools.values())
+
+
+def _has_build_options(arguments: Namespace) -> bool:
+    return bool(arguments.hooks or arguments.arch or arguments.keep or len(arguments.rest) > 1)
 
 
 def _site_tables(path: Path) -> list[EmbeddedTable] | None:

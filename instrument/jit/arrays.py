@@ -21,8 +21,6 @@ _ALIGNMENT = 256
 
 
 class Element(NamedTuple):
-    """The type of an array's elements."""
-
     name: str
     size: int
     leaves: tuple[Leaf, ...]

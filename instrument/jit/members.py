@@ -67,8 +67,6 @@ class _Runnable(Member):
 
 
 class Kernel(_Runnable):
-    """A `__global__` function, which can be launched."""
-
     def launch(
         self,
         grid: Extent,
@@ -89,8 +87,6 @@ class Kernel(_Runnable):
 
 
 class Function(_Runnable):
-    """A `__device__` function, which can be called."""
-
     def __call__(self, *values: Any, stream: Any = None) -> Any:
         self._session_handle.check()
         packed, session = self._packer.pack(values, _stream(stream)), self._unit.session
@@ -103,8 +99,6 @@ class Function(_Runnable):
 
 
 class Variable(Member):
-    """A `__device__` or `__constant__` variable, which can be read and written."""
-
     def __init__(
         self, session_handle: SessionHandle, name: str, unit: LoadedUnit, symbol: str, type: Type
     ) -> None:

@@ -213,8 +213,6 @@ class OpenClModule(Module):
 
 
 class OpenClKernel(members.Kernel):
-    """A kernel of an OpenCL module."""
-
     def __init__(self, module: OpenClModule, kernel: ir.Function) -> None:
         self._module, self._name, self._parameters = module, kernel.name, Parameters(kernel)
         self._title = self._parameters.title

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from instrument.jit import building, module
 from instrument.jit.session import Session, SessionHandle
@@ -30,8 +30,6 @@ class TritonKernels:
 
     The arguments are as for `instrument.compile`.
     """
-
-    _entered: ClassVar[list[TritonKernels]] = []
 
     def __init__(
         self,

@@ -23,8 +23,6 @@ _TALLY = re.compile(r"\d+ (warning|error)s? .*generated.*")
 
 @dataclass(frozen=True)
 class Place:
-    """A position in a listing."""
-
     index: int
     """The index of the piece."""
     offset: int
@@ -33,8 +31,6 @@ class Place:
 
 @dataclass(frozen=True)
 class Remark:
-    """One message of a diagnostic, with its place if that is in a piece."""
-
     message: str
     place: Place | None
 

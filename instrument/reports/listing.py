@@ -37,8 +37,6 @@ Tokens = list[tuple[str, str]]
 
 @dataclass
 class Line:
-    """One line of source as the page shows it, with its findings."""
-
     number: int
     anchor: str
     tokens: Tokens
@@ -50,8 +48,6 @@ class Line:
 
 @dataclass
 class File:
-    """The lines of one source file that the page shows."""
-
     name: str
     problem: str
     lines: list[Line] = field(default_factory=list)

@@ -34,8 +34,6 @@ class Change:
 
 @dataclass(frozen=True)
 class Comparison:
-    """How a report differs from its baseline."""
-
     changes: Sequence[Change]
     new_findings: Sequence[int]
     """The positions, in the report's findings, of those that the baseline lacks."""
