@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property, partial, reduce
@@ -166,9 +166,7 @@ class Site:
     def when_active(self) -> Iterator[ir.Builder]:
         """Gives a builder as `before` does, for only the threads whose predicate holds."""
         builder = self.before()
-        with (
-            builder.when(self.predicate(builder)) if self.predicate else nullcontext(builder) as at
-        ):
+        with builder.when(self.predicate(builder) if self.predicate else None) as at:
             yield at
 
     def after(self) -> ir.Builder:

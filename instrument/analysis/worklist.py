@@ -8,6 +8,7 @@ from typing import TypeVar
 from instrument import ir
 
 _Node = TypeVar("_Node")
+_Facts = TypeVar("_Facts", int, frozenset[int])
 
 
 def closure(seeds: Iterable[_Node], step: Callable[[_Node], Iterable[_Node]]) -> dict[_Node, None]:
@@ -23,11 +24,11 @@ def closure(seeds: Iterable[_Node], step: Callable[[_Node], Iterable[_Node]]) ->
 
 
 def flow_forward(
-    function: ir.Function, at_entry: int, transfer: Callable[[ir.Block, int], int]
-) -> dict[ir.Block, int]:
-    """Returns, for each reachable block, the bits that some path brings to its start.
+    function: ir.Function, at_entry: _Facts, transfer: Callable[[ir.Block, _Facts], _Facts]
+) -> dict[ir.Block, _Facts]:
+    """Returns, for each reachable block, the facts that some path brings to its start.
 
-    `transfer` turns the bits at a block's start into those at its end, and must be monotone.
+    Facts are bits or a set. `transfer` turns those at a block's start into those at its end.
     """
     blocks = function.blocks
     successors = {block: block.successors for block in blocks}
@@ -37,7 +38,8 @@ def flow_forward(
             stale.remove(block)
             leaving = transfer(block, entering[block])
             for successor in successors[block]:
-                if successor not in entering or leaving & ~entering[successor]:
-                    entering[successor] = entering.get(successor, 0) | leaving
+                joined = entering.get(successor, leaving) | leaving
+                if joined != entering.get(successor):
+                    entering[successor] = joined
                     stale.add(successor)
     return entering

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import partial
 from typing import cast
 
@@ -159,7 +158,7 @@ def fill_destination(read: Site, write: Site, verdicts: Verdicts, builder: ir.Bu
     fills = None if is_intrinsic else builder.binary("xor", verdicts[read], 1)
     if write in verdicts:
         fills = builder.binary("and", fills, verdicts[write]) if fills else verdicts[write]
-    with builder.when(fills) if fills else nullcontext(builder) as at:
+    with builder.when(fills) as at:
         destination = write.instruction.arguments[0] if is_intrinsic else write.address(at)
         _fill(at, destination, write.build_size(at), write.alignment)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from instrument import ir
-from instrument.analysis.stack import slot_uses
+from instrument.analysis.uses import slot_uses
 from instrument.dialects import core, device_runtime
 from instrument.dialects.dialect import Dialect, dialect_of
 from instrument.sites import Side, Site

@@ -6,7 +6,7 @@ import functools
 
 from instrument import ir
 from instrument.analysis.generic_pointers import CAPTURES
-from instrument.analysis.stack import slot_uses
+from instrument.analysis.uses import slot_uses
 from instrument.dialects import core, mangling, opencl, spirv
 from instrument.dialects.dialect import SpirDialect
 from instrument.support.names import demangle, plain_name

@@ -199,8 +199,11 @@ class Builder:
         return self._insert(text)
 
     @contextmanager
-    def when(self, condition: Value, *, likely: bool | None = None) -> Iterator[Builder]:
-        """Gives a builder, in a `with` statement, whose code runs only if `condition` is true."""
+    def when(self, condition: Value | None, *, likely: bool | None = None) -> Iterator[Builder]:
+        """Gives a builder, in a `with` statement, whose code runs unless `condition` is false."""
+        if condition is None:
+            yield self
+            return
         head = self.block
         rest = head.split(self._before) if self._before else self.function.add_block(after=head)
         body = self.function.add_block(after=head)

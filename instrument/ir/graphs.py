@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -90,18 +90,31 @@ class ControlFlow:
 
     @cached_property
     def _post_dominators(self) -> dict[Block, Block | None]:
+        return self.post_dominators(block for block in self.order if not block.successors)
+
+    def post_dominators(self, exits: Iterable[Block]) -> dict[Block, Block | None]:
+        """Returns each block's `post_dominator`, counting only the paths that end at `exits`."""
         import networkx
 
         sink = Block(self.entry.function, "%exit")
         reverse = self.graph.reverse()
         reverse.add_node(sink)
-        reverse.add_edges_from((sink, block) for block in self.order if not block.successors)
+        reverse.add_edges_from((sink, block) for block in exits)
         found = networkx.immediate_dominators(reverse, sink)
         return {block: None if after is sink else after for block, after in found.items()}
 
     def loop_of(self, block: Block) -> Loop | None:
         """Returns the innermost loop that holds a block."""
         return self._innermost.get(block)
+
+    def loops_around(self, block: Block | None) -> list[Loop]:
+        """Returns the loops that hold a block, innermost first."""
+        loop = self.loop_of(block) if block else None
+        nest = []
+        while loop:
+            nest.append(loop)
+            loop = loop.parent
+        return nest
 
     @cached_property
     def is_reducible(self) -> bool:

@@ -166,6 +166,11 @@ class Instruction:
     def argument_attributes(self) -> Sequence[Sequence[str]]:
         return self._parts.argument_attributes
 
+    def argument_alignment(self, index: int) -> int:
+        """Returns the alignment that a call states for a pointer argument, or else 1."""
+        words = self.argument_attributes[index]
+        return next((int(word[6:]) for word in words if word.startswith("align ")), 1)
+
     @property
     def assembly(self) -> InlineAssembly | None:
         """The inline assembly that it runs."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from instrument.ir.builder import Builder
 from instrument.ir.function import Function
 from instrument.ir.instruction import Instruction
-from instrument.ir.types import Type, VectorType
+from instrument.ir.types import I64, Type, VectorType
 from instrument.ir.values import Value
 
 
@@ -17,6 +18,14 @@ class Address:
     base: Value
     constant: int = 0
     terms: tuple[tuple[Value, int], ...] = ()
+
+    def build_offset(self, builder: Builder) -> Value:
+        """Builds its distance from `base`, as an i64."""
+        offset = Value.integer(I64, self.constant)
+        for index, stride in self.terms:
+            step = builder.binary("mul", builder.cast("sext", index, I64), stride)
+            offset = builder.binary("add", offset, step)
+        return offset
 
 
 def step_of(gep: Instruction) -> Address:

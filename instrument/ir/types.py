@@ -57,8 +57,6 @@ class FloatType(Type):
 
 @dataclass(frozen=True)
 class PointerType(Type):
-    """An opaque pointer."""
-
     address_space: int = 0
 
     def __str__(self) -> str:
@@ -67,8 +65,6 @@ class PointerType(Type):
 
 @dataclass(frozen=True)
 class VectorType(Type):
-    """A vector of a fixed number of scalars."""
-
     count: int
     element: Type
 
@@ -78,8 +74,6 @@ class VectorType(Type):
 
 @dataclass(frozen=True)
 class ArrayType(Type):
-    """An array of a fixed length."""
-
     count: int
     element: Type
 
@@ -111,8 +105,6 @@ class NamedType(Type):
 
 @dataclass(frozen=True)
 class FunctionType(Type):
-    """A function's result and parameter types."""
-
     result: Type
     parameters: tuple[Type, ...]
     variadic: bool = False

@@ -177,12 +177,10 @@ class _Lowering:
     def _add(self, counter: int, amount: ir.Value, place: ir.Instruction) -> None:
         assert place.block
         builder = ir.Builder.before(place)
-        loop = self._flow.loop_of(place.block) if self._is_regular else None
-        while loop and loop.parent:
-            loop = loop.parent
-        if not loop:
+        if not (nest := self._flow.loops_around(place.block) if self._is_regular else []):
             _flush(builder, counter, amount)
             return
+        loop = nest[-1]
         slots = self._accumulators.setdefault(loop, {})
         if counter not in slots:
             slots[counter] = builder.alloca(ir.I64)

@@ -14,7 +14,7 @@ from itertools import count
 
 from instrument import ir
 from instrument.analysis import PointerAccess, address_spaces, uses_of
-from instrument.analysis.stack import PIN, SlotUses, slot_uses
+from instrument.analysis.uses import PIN, SlotUses, slot_uses
 from instrument.ir import llvm
 
 _MAX_ROUNDS = 10

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from instrument import Context, Site, ir
 
@@ -37,7 +36,7 @@ def _piece_size(site: Site) -> int:
         return 0
     alignments = [site.alignment]
     if site.transfer == "copy":
-        alignments = [values.argument_alignment(call, index) for index in range(2)]
+        alignments = [call.argument_alignment(index) for index in range(2)]
     size = min(4, site.size & -site.size, *alignments)
     return size if site.size <= size * _MOST_PIECES and (size == 4 or site.size <= 16) else 0
 
@@ -104,7 +103,7 @@ class Checks:
     def _read(self, site: Site) -> None:
         instruction = site.instruction
         if not site.result or site.transfer == "copy" or (site.size or 0) > 8 * _MOST_PIECES:
-            with _if_executed(site, site.before()) as builder:
+            with site.when_active() as builder:
                 self._check_range(site, builder)
             return
         values.drop_value_metadata(instruction)
@@ -112,7 +111,7 @@ class Checks:
         address, predicate = self._operands(site)
         builder = site.after()
         head = builder.block
-        with _only_if(predicate, builder) as inner:
+        with builder.when(predicate) as inner:
             pieces = values.split(inner, site.result(inner))
             is_opaque = self._fields[site].is_opaque
             if is_opaque:
@@ -122,7 +121,7 @@ class Checks:
             pieces = self._check_values(site, inner, address, pieces, is_silent=is_opaque)
             if not values.is_whole_result(site):
                 return
-            clean = values.join(inner, instruction.type, pieces)
+            clean = values.join(inner, instruction.type, iter(pieces))
         if predicate:
             sources = [(clean, inner.block), (instruction.value, head)]
             clean = builder.phi(clean.type, sources).value
@@ -165,7 +164,7 @@ class Checks:
         builder.call("initcheck_read_range", arguments)
 
     def _write(self, site: Site) -> None:
-        with _if_executed(site, site.before()) as builder:
+        with site.when_active() as builder:
             has_value = site.value and site.transfer not in _COPY_OR_FILL
             pieces = values.split(builder, site.value(builder)) if has_value and site.value else []
             self._mark(site, builder, pieces)
@@ -191,7 +190,7 @@ class Checks:
             return
         address, predicate = self._operands(site)
         knows_outcome = values.knows_outcome(site)
-        with _only_if(predicate, site.before()) as builder:
+        with site.before().when(predicate) as builder:
             if detail & Detail.GLOBAL:
                 number = self._context.site_number(site, builder)
                 bits = i32(with_size(detail, site.size or 0))
@@ -205,7 +204,7 @@ class Checks:
                 builder.call("initcheck_read_range", [*arguments, i32(in_shared)])
                 builder.call(WRITE_RANGE, [address, site.build_size(builder), i32(in_shared)])
                 return
-        with _only_if(predicate, site.after()) as builder:
+        with site.after().when(predicate) as builder:
             assert site.result
             old = site.result(builder)
             self._check_values(site, builder, address, values.split(builder, old), Detail.GLOBAL)
@@ -225,7 +224,7 @@ class Checks:
             return
 
         def place(at: ir.Builder, index: int, offset: int) -> str:
-            alignment = values.argument_alignment(call, index) | offset
+            alignment = call.argument_alignment(index) | offset
             return f"{at.offset(call.arguments[index], offset)}, align {alignment & -alignment}"
 
         fields = self._fields[read] if read else padding.Fields()
@@ -257,18 +256,3 @@ def _without_padding(builder: ir.Builder, piece: Piece, listed: bytes, size: int
         return Piece(piece.offset, piece.value)
     constant = ir.Value.integer(ir.IntType(8 * size), bits)
     return Piece(piece.offset, builder.binary("and", piece.value, constant))
-
-
-@contextmanager
-def _only_if(condition: ir.Value | None, builder: ir.Builder) -> Iterator[ir.Builder]:
-    if condition:
-        with builder.when(condition) as inner:
-            yield inner
-    else:
-        yield builder
-
-
-@contextmanager
-def _if_executed(site: Site, builder: ir.Builder) -> Iterator[ir.Builder]:
-    with _only_if(site.predicate(builder) if site.predicate else None, builder) as inner:
-        yield inner

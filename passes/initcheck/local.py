@@ -240,7 +240,7 @@ class _Function:
             return
         ends = [builder.convert(to, ir.PTR), size]
         if shadow := self._taints.shadow(source):
-            summary = _summarise(builder, shadow, size, values.argument_alignment(call, 1))
+            summary = _summarise(builder, shadow, size, call.argument_alignment(1))
             arguments = [summary, ends[0], i32(self._origin(call))]
             taint = builder.call("initcheck_taint_of_copy", arguments, ir.I32)
         elif has_poison and self._may_hold_poison(call, 1, "read"):

@@ -52,9 +52,8 @@ class Loops:
         return ir.ControlFlow(self._function)
 
     def sweep(self, access: ir.Instruction, pointer: ir.Value) -> Sweep | None:
-        assert access.block
-        nest, loop = [], self._flow.loop_of(access.block)
-        while loop:
+        nest = []
+        for loop in self._flow.loops_around(access.block):
             nest.append(loop)
             try:
                 offsets = []
@@ -64,7 +63,7 @@ class Loops:
                         return None
                 return Sweep(nest, offsets) if offsets else None
             except _Unknown:
-                loop = loop.parent
+                continue
         return None
 
     def completion(self, access: ir.Instruction, sweep: Sweep) -> ir.Block | None:

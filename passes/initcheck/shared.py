@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from instrument import Context, Site, demangle, ir
-from instrument.analysis import SHARED_SPACE, CallGraph, roots
+from instrument.analysis import SHARED_SPACE, CallGraph, closure, roots
 
 from .markers import Detail, i32
 
@@ -111,15 +111,13 @@ class SharedMemory:
             for s in self._context.sites
             if s.space in ("shared", "generic") and s.address
         }
-        kernels = {kernel for seed in seeds for kernel in self._kernels.get(seed, ())}
-        while True:
-            functions = {
-                f for f, reaching in self._kernels.items() if kernels.intersection(reaching)
-            }
-            more = {kernel for each in functions & users for kernel in self._kernels[each]}
-            if more <= kernels:
-                return functions
-            kernels |= more
+
+        def sharing(kernel: ir.Function) -> list[ir.Function]:
+            own = (self._kernels.get(each, []) for each in users)
+            return [other for reaching in own if kernel in reaching for other in reaching]
+
+        kernels = closure((k for seed in seeds for k in self._kernels.get(seed, ())), sharing)
+        return {f for f, reaching in self._kernels.items() if kernels.keys() & reaching}
 
 
 def _shared_variables(module: ir.Module, names: Iterable[str]) -> list[ir.Variable]:

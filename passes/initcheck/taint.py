@@ -17,7 +17,6 @@ from instrument.analysis import is_bulk
 from . import libraries
 from .markers import i32
 from .slots import Slot, Slots
-from .values import argument_alignment
 
 COPIED = 0x80
 UNKNOWN_ORIGIN = 0x7F
@@ -210,7 +209,7 @@ class Taints:
             copy.metadata = {k: v for k, v in copy.metadata.items() if k == "dbg"}
         else:
             size = builder.convert(size, ir.I64)
-            _fill(builder, self._shadows[to.text], 0, size, argument_alignment(write, 0))
+            _fill(builder, self._shadows[to.text], 0, size, write.argument_alignment(0))
 
     def _compute(self, each: ir.Instruction, origin: Callable[[ir.Instruction], int]) -> ir.Value:
         builder, operands = ir.Builder.after(each), each.operands

@@ -11,14 +11,7 @@ from .markers import Piece
 _ARITHMETIC = ("add", "sub", "and", "or", "xor")
 _CHOICES = ("xchg", "cmpxchg", "min", "max", "umin", "umax")
 # They would let the optimiser assume that a loaded value is not poison.
-_VALUE_METADATA = (
-    "range",
-    "noundef",
-    "nonnull",
-    "align",
-    "dereferenceable",
-    "dereferenceable_or_null",
-)
+_HINTS = ("range", "noundef", "nonnull", "align", "dereferenceable", "dereferenceable_or_null")
 _STEPS = {"uinc_wrap": "add", "udec_wrap": "sub"}
 
 
@@ -46,15 +39,11 @@ def split(builder: ir.Builder, value: ir.Value, offset: int = 0) -> list[Piece]:
     ]
 
 
-def join(builder: ir.Builder, type: ir.Type, pieces: list[Piece]) -> ir.Value:
+def join(builder: ir.Builder, type: ir.Type, pieces: Iterator[Piece]) -> ir.Value:
     """Returns the value that `split` would turn into these pieces."""
-    return _join(builder, type, iter(pieces))
-
-
-def _join(builder: ir.Builder, type: ir.Type, pieces: Iterator[Piece]) -> ir.Value:
     layout = builder.module.layout
     if _is_split(layout, type):
-        members = (_join(builder, each, pieces) for each, _ in layout.members(type))
+        members = (join(builder, each, pieces) for each, _ in layout.members(type))
         return builder.aggregate(type, members)
     size = layout.store_size(type)
     if size <= 8:
@@ -73,14 +62,7 @@ def _is_split(layout: ir.Layout, type: ir.Type) -> bool:
 
 
 def drop_value_metadata(load: ir.Instruction) -> None:
-    load.metadata = {
-        kind: node for kind, node in load.metadata.items() if kind not in _VALUE_METADATA
-    }
-
-
-def argument_alignment(call: ir.Instruction, index: int) -> int:
-    words = (word.split() for word in call.argument_attributes[index])
-    return next((int(word[1]) for word in words if word[0] == "align"), 1)
+    load.metadata = {kind: node for kind, node in load.metadata.items() if kind not in _HINTS}
 
 
 def is_whole_result(read: Site) -> bool:

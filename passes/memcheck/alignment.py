@@ -32,8 +32,7 @@ def _of_type(access: ir.Instruction) -> int:
     module, metadata = access.function.module, access.metadata
     if access.is_call and "tbaa.struct" in metadata:
         # An assignment of a struct, so the other side has the same type.
-        words = (word.split() for side in access.argument_attributes[:2] for word in side)
-        return max((int(word[1]) for word in words if word[0] == "align"), default=1)
+        return max(access.argument_alignment(0), access.argument_alignment(1))
     if access.opcode in ("load", "store") and access.element_type and "tbaa" in metadata:
         holder, accessed = module.metadata[metadata["tbaa"]].items[:2]
         if holder == accessed:  # otherwise it is a field, perhaps of a packed struct

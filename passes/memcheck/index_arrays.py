@@ -22,11 +22,7 @@ class IndexArray:
 
     def position(self, builder: ir.Builder, pointer: ir.Value) -> ir.Value:
         """Builds the number of the element that is pointed at, or `count` if it is outside."""
-        address = ir.decompose(builder.function, pointer)
-        offset = ir.Value.integer(ir.I64, address.constant)
-        for index, stride in address.terms:
-            step = builder.binary("mul", builder.cast("sext", index, ir.I64), stride)
-            offset = builder.binary("add", offset, step)
+        offset = ir.decompose(builder.function, pointer).build_offset(builder)
         number = builder.binary("udiv", offset, self.element_size)
         is_inside = builder.compare("ult", number, self.count)
         return builder.select(is_inside, number, ir.Value.integer(ir.I64, self.count))

@@ -117,10 +117,10 @@ class Plan:
         self._selection = Selection(function, self._algebra, self.addresses)
         for block, own in by_block.items():
             self._plan_block(block, own)
-        self.regions.sort(key=lambda region: -len(_loops_around(region.loop)))
+        self.regions.sort(key=lambda region: -len(flow.loops_around(region.end.block)))
         memories = Counter[ir.Loop]()
         for region in (region for region in self.regions if region.loop):
-            outermost = _loops_around(region.loop)[-1]
+            outermost = flow.loops_around(region.end.block)[-1]
             if memories[outermost] < _MOST_MEMORIES:
                 self._remember_costs(region)
                 memories[outermost] += bool(region.loop_entries)
@@ -241,10 +241,6 @@ def _cost_key(pattern: Pattern) -> tuple[object, ...]:
 
 def _is_steady(pattern: Pattern, loop: ir.Loop) -> bool:
     return not pattern.lanes.changing_in(loop).terms
-
-
-def _loops_around(loop: ir.Loop | None) -> list[ir.Loop]:
-    return [loop, *_loops_around(loop.parent)] if loop else []
 
 
 def _fixed_loads(sites: Sequence[Site]) -> set[ir.Instruction]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 from instrument import Site
 
 from .accesses import Detail, ordering_of
-from .program import is_cluster_barrier
 
 
 def signals(site: Site) -> bool:
@@ -35,4 +34,4 @@ def detail_of(site: Site) -> Detail:
     detail = Detail.RELEASES | Detail.NARROW if _is_copy(site) else ordering_of(site)
     if site.in_cluster or (waits(site) and site.barrier == "mbarrier"):
         detail |= Detail.REACHES_CLUSTER
-    return detail | Detail.CLUSTER_BARRIER if is_cluster_barrier(site) else detail
+    return detail | Detail.CLUSTER_BARRIER if site.barrier == "cluster" else detail

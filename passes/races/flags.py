@@ -55,12 +55,7 @@ class Flags:
     @cached_property
     def _polls(self) -> set[Site]:
         reads = [s for s in self._sites if s.kind == "read" and s.ordering == "volatile"]
-        loops: set[ir.Loop] = set()
-        for read in reads:
-            loop = read.instruction.block and self._flow.loop_of(read.instruction.block)
-            while loop:
-                loops.add(loop)
-                loop = loop.parent
+        loops = {loop for read in reads for loop in self._flow.loops_around(read.instruction.block)}
         return {
             read
             for loop in loops

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 from instrument import Site, ir
+from instrument.analysis import flow_forward
 
 from .accesses import Access, Uses, conflict
 
@@ -39,19 +40,15 @@ class Phases:
         by_block: dict[ir.Block | None, list[Site]] = defaultdict(list)
         for site in self._sites:
             by_block[site.instruction.block].append(site)
-        entering = {self._flow.entry: frozenset([_START])}
-        pending = [self._flow.entry]
-        while pending:
-            block = pending.pop()
-            starts = entering[block]
+
+        def run(block: ir.Block, starts: frozenset[int]) -> frozenset[int]:
             for site in by_block[block]:
                 self._starts[site] = starts
                 if site in self.numbers:
                     starts = frozenset([self.numbers[site]])
-            for following in block.successors:
-                if not starts <= (known := entering.get(following, frozenset())):
-                    entering[following] = known | starts
-                    pending.append(following)
+            return starts
+
+        flow_forward(self._flow.entry.function, frozenset([_START]), run)
 
     def _merge_alternatives(self) -> bool:
         """Joins barriers in the two arms of a branch, as kernels that specialise warps have."""

@@ -19,10 +19,6 @@ def sites_by_function(module: ir.Module, sites: Sequence[Site]) -> dict[ir.Funct
     return found
 
 
-def is_cluster_barrier(site: Site) -> bool:
-    return site.barrier == "cluster"
-
-
 def is_fence(site: Site) -> bool:
     """Returns whether it is a fence that orders ordinary accesses for other threads."""
     return site.kind == "fence" and site.scope not in ("none", "thread") and not site.barrier
@@ -31,10 +27,7 @@ def is_fence(site: Site) -> bool:
 @contextmanager
 def around(site: Site) -> Iterator[tuple[ir.Builder, ir.Builder]]:
     """Gives builders before and after a site, for only the threads that execute it."""
-    if not site.predicate:
-        yield site.before(), site.after()
-        return
     before = site.before()
-    predicate = site.predicate(before)
+    predicate = site.predicate(before) if site.predicate else None
     with before.when(predicate) as first, site.after().when(predicate) as second:
         yield first, second

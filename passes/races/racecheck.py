@@ -15,13 +15,7 @@ from . import barriers, kernels
 from .accesses import Access, Detail, can_race, ordering_of
 from .flags import Flags
 from .kernels import FunctionPlan, Needs
-from .program import (
-    around,
-    i32,
-    is_cluster_barrier,
-    is_fence,
-    sites_by_function,
-)
+from .program import around, i32, is_fence, sites_by_function
 
 # `Thread` in thread.h, whose last part only a kernel that uses clusters has.
 _THREAD, _THREAD_IN_CLUSTER = (ir.ArrayType(n, ir.VectorType(4, ir.I32)) for n in (25, 29))
@@ -98,7 +92,7 @@ def _identify_barriers(codes: list[FunctionPlan]) -> None:
     unknown, is_shared = set(), False
     for code in codes:
         for site in code.sites:
-            if (barriers.signals(site) or barriers.waits(site)) and not is_cluster_barrier(site):
+            if (barriers.signals(site) or barriers.waits(site)) and site.barrier != "cluster":
                 is_shared |= not code.function.is_kernel
                 if not site.barrier_id:
                     unknown.add(code.function)

@@ -13,12 +13,7 @@ from instrument import Context, Site, Tool, ir
 from instrument.analysis import CallGraph
 from instrument.sites import Collective
 
-from .program import (
-    around,
-    i32,
-    is_cluster_barrier,
-    sites_by_function,
-)
+from .program import around, i32, sites_by_function
 from .returns import early_returns
 from .shuffles import MODES, inputs_of, is_shuffle
 from .taint_analysis import TaintAnalysis, analyse_shuffles
@@ -57,12 +52,16 @@ def _meetings(sites: Sequence[Site]) -> dict[Site, Site]:
     pairs = {
         first: second
         for first, second in pairwise(barriers)
-        if is_cluster_barrier(first) and first.role == "arrive"
-        if is_cluster_barrier(second) and second.role == "wait"
+        if first.barrier == "cluster" and first.role == "arrive"
+        if second.barrier == "cluster" and second.role == "wait"
         if first.instruction.block is second.instruction.block and not first.predicate
     }
     # Some threads could be at a pair while others are at halves that lie apart.
-    return found | pairs if 2 * len(pairs) == sum(map(is_cluster_barrier, barriers)) else found
+    return (
+        found | pairs
+        if 2 * len(pairs) == sum(each.barrier == "cluster" for each in barriers)
+        else found
+    )
 
 
 def _insert(

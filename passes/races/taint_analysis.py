@@ -82,10 +82,8 @@ class TaintAnalysis:
             self.returns = True
         elif user.opcode in ("br", "switch"):
             yield from self._taint_branch(user)
-        elif user.opcode == "store":
-            yield from self._taint_slot(self.slot_at(user.operands[1]))
-        elif is_bulk(user):
-            yield from self._taint_slot(self.slot_at(user.arguments[0]))
+        elif user.opcode == "store" or is_bulk(user):
+            yield from self._taint_target(user)
         elif callee := self.callee_of(user):
             self.passed |= {(callee, n) for n, each in enumerate(user.arguments) if each == value}
         elif user.opcode == "load" or (user.reference and not self.use_at(user)):
@@ -93,7 +91,8 @@ class TaintAnalysis:
             if not is_hook or (user.callee or "").startswith("llvm."):
                 yield user.value
 
-    def _taint_slot(self, slot: Slot | None) -> Iterator[ir.Value]:
+    def _taint_target(self, write: ir.Instruction) -> Iterator[ir.Value]:
+        slot = self.slot_at(write.operands[1 if write.opcode == "store" else 0])
         if not slot or slot in self.slots:
             return
         self.slots.append(slot)
@@ -101,7 +100,7 @@ class TaintAnalysis:
             if access.opcode == "load":
                 yield access.value
             elif is_bulk(access):
-                yield from self._taint_slot(self.slot_at(access.arguments[0]))
+                yield from self._taint_target(access)
 
     def _taint_branch(self, branch: ir.Instruction) -> Iterator[ir.Value]:
         if branch.block not in self.flow.graph or branch in self.regions:
@@ -111,14 +110,13 @@ class TaintAnalysis:
             return
         for block in region.blocks:
             for each in block.instructions:
-                if each.opcode == "store":
-                    yield from self._taint_slot(self.slot_at(each.operands[1]))
-                elif is_bulk(each):
-                    yield from self._taint_slot(self.slot_at(each.arguments[0]))
+                if each.opcode == "store" or is_bulk(each):
+                    yield from self._taint_target(each)
         for block in filter(None, (*region.blocks, region.join)):
             yield from (phi.value for phi in block.phis)
 
     def _region_of(self, branch: ir.Instruction) -> Region:
+        assert branch.block
         join = self._joins.get(branch.block)
         blocks = set(closure(branch.successors, lambda b: () if b is join else b.successors))
         certain = branch.successors
@@ -133,17 +131,10 @@ class TaintAnalysis:
         return Region(blocks - {join}, join, next(filter(None, effects), None))
 
     @cached_property
-    def _joins(self) -> dict[ir.Block | None, ir.Block | None]:
+    def _joins(self) -> dict[ir.Block, ir.Block | None]:
         """The post-dominators among paths that return, as clang gives switches dead ends."""
-        import networkx
-
-        reverse: networkx.DiGraph[ir.Block | None] = networkx.DiGraph()
-        end = ir.Block(self.function, "%end")
-        reverse.add_node(end)
-        reverse.add_edges_from((after, before) for before, after in self.flow.graph.edges)
-        reverse.add_edges_from((end, b) for b in self.flow.order if b.terminator.opcode == "ret")
-        found = networkx.immediate_dominators(reverse, end)
-        return {block: None if after is end else after for block, after in found.items()}
+        returning = (block for block in self.flow.order if block.terminator.opcode == "ret")
+        return self.flow.post_dominators(returning)
 
 
 def analyse_shuffles(sites: dict[ir.Function, list[Site]]) -> dict[ir.Function, TaintAnalysis]:

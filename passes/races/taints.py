@@ -212,7 +212,7 @@ class Taints:
         if not slot or slot not in self._shadows:
             return []
         address, size = ir.decompose(self._function, pointer), min(size, slot.size)
-        offset = _i64(slot.size * (1 + writes))
+        offset = ir.Value.integer(ir.I64, slot.size * (1 + writes))
         for variable, extent in slot.extents.items():
             if len(extent) < size or (address.base in slot.extents and address.base != variable):
                 continue
@@ -266,15 +266,8 @@ def _distance(
             builder.convert(builder.convert(each, ir.PTR), ir.I64) for each in (pointer, variable)
         )
         return _frozen(builder, builder.binary("sub", next(ends), next(ends)))
-    distance = _i64(address.constant)
-    for index, stride in address.terms:
-        wide = builder.cast("sext", _frozen(builder, index), ir.I64)
-        distance = builder.binary("add", distance, builder.binary("mul", wide, stride))
-    return distance
-
-
-def _i64(number: int) -> ir.Value:
-    return ir.Value.integer(ir.I64, number)
+    terms = tuple((_frozen(builder, index), stride) for index, stride in address.terms)
+    return ir.Address(variable, address.constant, terms).build_offset(builder)
 
 
 def _frozen(builder: ir.Builder, value: ir.Value) -> ir.Value:

@@ -66,14 +66,7 @@ def _track(
     numbers: Iterator[int],
 ) -> None:
     flow = ir.ControlFlow(function)
-
-    def loops_around(block: ir.Block | None) -> Iterator[ir.Loop]:
-        loop = flow.loop_of(block) if block else None
-        while loop:
-            yield loop
-            loop = loop.parent
-
-    counted = {loop for point in frequent for loop in loops_around(point.block)}
+    counted = {loop for point in frequent for loop in flow.loops_around(point.block)}
     code = CpuEmitter(ir.Builder.at_start(flow.entry))
     base = code.get(abi.POSITION_END)
 
@@ -86,7 +79,7 @@ def _track(
     store(code, 0, code.integer(0))
     tracked = set(points)
     for block in flow.order:
-        loops = [loop for loop in loops_around(block) if loop in counted]
+        loops = [loop for loop in flow.loops_around(block) if loop in counted]
         level = 2 * len(loops)
         if loops and loops[0].header is block:
             code = CpuEmitter(ir.Builder.at_start(block))
