@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from instrument import ir
 from instrument.ptx import syntax as ptx
+from instrument.ptx.emitter import SHARED
 from instrument.sites import Operand, Site
 
-_SHARED = ir.PointerType(3)
 _CASTS = ("addrspacecast", "bitcast", "inttoptr", "ptrtoint", "trunc", "zext", "sext")
 _LARGEST_ALIGNMENT = 1 << 16
 
@@ -53,7 +53,7 @@ def is_own(function: ir.Function, address: ir.Value) -> bool:
             source = function.definition(value)
             known[value] = bool(source and source.opcode == "phi")  # assumed around a loop
             if not source:
-                known[value] = value.is_global and value.type == _SHARED
+                known[value] = value.is_global and value.type == SHARED
             elif source.opcode in ("phi", "select"):
                 known[value] = all(map(holds, source.operands[source.opcode == "select" :]))
             else:
@@ -73,10 +73,7 @@ def _opcode(instruction: ir.Instruction) -> str:
     if not instruction.assembly:
         return "mapa" if (instruction.callee or "").startswith("llvm.nvvm.mapa") else "call"
     template = instruction.assembly.template
-    try:
-        statements = ptx.parse(template) if "mapa" in template or "cvta" in template else ()
-    except ptx.PTXSyntaxError:
-        return "call"
+    statements = ptx.parse_or_ignore(template) if "mapa" in template or "cvta" in template else ()
     match [each for each in statements if isinstance(each, ptx.Operation)]:
         case [ptx.Operation("mapa" | "cvta" as opcode, _, (_, ptx.Placeholder(1), *_), None)]:
             return opcode
@@ -130,7 +127,7 @@ def _without_mapping(builder: ir.Builder, address: ir.Value) -> ir.Value:
     for step, index in path[1:]:
         if step.assembly:
             leaves_generic = "cvta.to." in step.assembly.template
-            before, after = (ir.PTR, _SHARED) if leaves_generic else (_SHARED, ir.PTR)
+            before, after = (ir.PTR, SHARED) if leaves_generic else (SHARED, ir.PTR)
             if value.type != before:
                 value = builder.convert(builder.convert(value, ir.I64), before)
             value = builder.convert(builder.convert(value, after), step.type)

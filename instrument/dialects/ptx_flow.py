@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from instrument import ir
 from instrument.dialects.core import Undecodable
 from instrument.dialects.ptx_registers import Registers
 from instrument.ptx import syntax as ptx
-from instrument.ptx.instructions import lookup
+from instrument.ptx.instructions import lookup, written_by
 from instrument.sites import Operand, all_hold
 
 
@@ -16,7 +16,7 @@ class Flow:
     """A flow follows the forward branches whose predicates are known before the statement runs."""
 
     def __init__(self, statements: Sequence[ptx.Statement], registers: Registers) -> None:
-        self._registers = registers
+        self._statements, self._registers = statements, registers
         self._position = 0
         labels = {s.name: at for at, s in enumerate(statements) if isinstance(s, ptx.Label)}
         # Each jump, with where it leads. One that leaves the statement leads past its end.
@@ -41,17 +41,33 @@ class Flow:
                 found.append(_negated(taken))
         return found
 
-    def advance(self, statement: ptx.Statement) -> None:
-        """Moves past a statement, before the registers do."""
-        if self._position in self._jumps and isinstance(statement, ptx.Operation):
-            try:
-                parts = self.conditions()
-                if statement.predicate:
-                    parts.append(self._registers.read(statement.predicate, ir.I1))
-                self._taken[self._position] = conjunction(parts)
-            except Undecodable:
-                self._taken[self._position] = None
-        self._position += 1
+    def operations(self) -> Iterator[ptx.Operation]:
+        """Yields each instruction, while the registers and `conditions` are those before it."""
+        for position, statement in enumerate(self._statements):
+            self._position = position
+            if isinstance(statement, ptx.Operation):
+                yield statement
+                if position in self._jumps:
+                    self._jump(statement)
+                self._registers.execute(statement)
+            elif isinstance(statement, ptx.Label):
+                sources = (
+                    at for at in self._taken if _target(self._statements[at]) == statement.name
+                )
+                skipped = self._statements[min(sources, default=position) : position]
+                self._registers.forget(written_by(skipped))
+
+    def _jump(self, jump: ptx.Operation) -> None:
+        try:
+            parts = self.conditions()
+            if jump.predicate:
+                parts.append(self._registers.read(jump.predicate, ir.I1))
+            self._taken[self._position] = conjunction(parts)
+        except Undecodable:
+            self._taken[self._position] = None
+        earlier = self._statements[: self._position]
+        if jump.opcode == "brx" or ptx.Label(_target(jump)) in earlier:  # they may be repeated
+            self._registers.forget(written_by(earlier))
 
 
 def conjunction(conditions: Sequence[Operand]) -> Operand:
@@ -66,5 +82,8 @@ def _negated(condition: Operand) -> Operand:
     return lambda builder: builder.binary("xor", condition(builder), 1)
 
 
-def _target(jump: ptx.Operation) -> str:
-    return jump.operands[0].text if jump.operands and isinstance(jump.operands[0], ptx.Name) else ""
+def _target(jump: ptx.Statement) -> str:
+    match jump:
+        case ptx.Operation(operands=[ptx.Name(label), *_]):
+            return label
+    return ""

@@ -5,26 +5,29 @@ Addresses and predicates are often computed inside the statement, by a few simpl
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from instrument import ir
 from instrument.dialects import clusters
 from instrument.dialects.core import Undecodable
 from instrument.ptx import syntax as ptx
-from instrument.ptx.instructions import TYPES, destinations
+from instrument.ptx.emitter import IN_CLUSTER, Emitter, Unsupported, Word, join
+from instrument.ptx.instructions import TYPES, PtxType, destinations, written_by
+from instrument.ptx.integer import INTEGER
+from instrument.ptx.translation import Computation
 from instrument.sites import Operand, Space
 
 _ADDRESS_SPACES: dict[str, int] = {"shared": 3, "constant": 4, "const": 4, "local": 5}
-_OPERATORS = {"+": "add", "-": "sub", "*": "mul", "<<": "shl", "&": "and", "|": "or", "^": "xor"}
-_COMPARISONS = {"lo": "ult", "ls": "ule", "hi": "ugt", "hs": "uge", "eq": "eq", "ne": "ne"}
-_ORDERED = ("lt", "le", "gt", "ge")  # signed or not, as the type says
+# The arithmetic that is followed, as mnemonics without their last type.
+_FOLLOWED = re.compile(
+    r"add|sub|and|or|xor|not|sh[lr]|selp|(mul|mad)\.(lo|wide)|setp\.\w+|cvt\.[su]\d+"
+)
 _CONSTRAINTS = {1: "r", 16: "h", 32: "r", 64: "l"}
 _FIXED_REGISTER = re.compile(r"%(n?(tid|ctaid)\.[xyz]|laneid|cluster_n?ctarank)")
-_IN_CLUSTER = ir.PointerType(7)
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,6 @@ class Registers:
         self._statements = ptx.parse(assembly.template)
         self._contents: dict[ptx.Operand, _Content] = {}
         self._written: set[ptx.Operand] = set()
-        self._written_since: dict[ptx.Operand, set[ptx.Operand]] = {}
-        """The registers written since the first branch to each label that is still ahead."""
-        self._labels: set[ptx.Operand] = set()
         for index, binding in enumerate(self._bindings):
             if binding.argument is not None:
                 self._contents[ptx.Placeholder(index)] = self._argument(binding.argument)
@@ -92,8 +92,10 @@ class Registers:
         if isinstance(operand, ptx.Negated):
             inner = self.read(operand.operand, ir.I1)
             return lambda builder: builder.convert(builder.binary("xor", inner(builder), 1), type)
-        if isinstance(operand, ptx.Arithmetic) and operand.operator in _OPERATORS:
-            return self._binary(_OPERATORS[operand.operator], operand.left, operand.right, type)
+        if isinstance(operand, ptx.Arithmetic) and operand.operator not in ("/", ">>"):
+            opcode = ptx.OPERATORS[operand.operator].opcode
+            left, right = self.read(operand.left, type), self.read(operand.right, type)
+            return lambda builder: builder.binary(opcode, left(builder), right(builder))
         if isinstance(operand, ptx.Group) and operand.items and operand.bracket != "|":
             part = ir.IntType(max(1, type.bits // len(operand.items)))
             return _packed([self.read(item, part) for item in operand.items], type)
@@ -131,7 +133,7 @@ class Registers:
     def address_in_cluster(self, operand: ptx.Operand) -> Operand:
         """Returns a generic pointer for an address that may be in any block's shared memory."""
         given = self._contents.get(operand) if isinstance(operand, ptx.Placeholder) else None
-        if given and given.origin and given.origin.type == _IN_CLUSTER:
+        if given and given.origin and given.origin.type == IN_CLUSTER:
             return lambda builder: builder.convert(given.build(builder), ir.PTR)
         bits = self.read(operand, ir.I64)
         return lambda builder: clusters.to_generic(builder, bits(builder))
@@ -140,10 +142,7 @@ class Registers:
         """Returns what `at` left in `operand`, if the statement hands that out unchanged."""
         items = operand.items if isinstance(operand, ptx.Group) else (operand,)
         position = next(index for index, each in enumerate(self._statements) if each is at)
-        later = [
-            each for each in self._statements[position + 1 :] if isinstance(each, ptx.Operation)
-        ]
-        overwritten = {written for each in later for written in destinations(each)}
+        overwritten = written_by(self._statements[position + 1 :])
         parts = []
         for item in items:
             if not isinstance(item, ptx.Placeholder) or item in overwritten:
@@ -161,29 +160,19 @@ class Registers:
 
         return build
 
-    def execute(self, statement: ptx.Statement) -> None:
-        """Accounts for a statement: its destinations become known or unknown."""
-        if isinstance(statement, ptx.Label):
-            self._labels.add(label := ptx.Name(statement.name))
-            self._forget(self._written_since.pop(label, ()))  # what wrote them may be skipped
-        if not isinstance(statement, ptx.Operation):
-            return
-        if statement.opcode == "bra" and self._labels.isdisjoint(statement.operands):
-            self._written_since.setdefault(next(iter(statement.operands), ptx.Name("")), set())
-        elif statement.opcode in ("bra", "brx"):
-            self._forget(self._written)  # or repeated
+    def execute(self, operation: ptx.Operation) -> None:
+        """Accounts for an instruction: its destinations become known or unknown."""
         try:
-            computed = None if statement.predicate else self._compute(statement)
-        except (Undecodable, LookupError, ValueError):
+            computed = None if operation.predicate else self._compute(operation)
+        except (Undecodable, Unsupported, LookupError, ValueError):
             computed = None
-        written = destinations(statement)
-        for registers in (self._written, *self._written_since.values()):
-            registers.update(written)
-        self._forget(written)
+        written = destinations(operation)
+        self._written.update(written)
+        self.forget(written)
         if computed and len(written) == 1:
             self._contents[written[0]] = computed
 
-    def _forget(self, registers: Iterable[ptx.Operand]) -> None:
+    def forget(self, registers: Iterable[ptx.Operand]) -> None:
         for register in registers:
             self._contents.pop(register, None)
 
@@ -192,10 +181,10 @@ class Registers:
         named = TYPES.get(modifiers[-1])
         if not named or named.is_real or named.count > 1:
             return None
-        type, bits, signed = ir.IntType(named.bits), named.bits, named.signed
+        type = ir.IntType(named.bits)
         if opcode == "mov":
             return self._contents.get(sources[0]) or _Content(
-                self.read(sources[0], type), is_predicate=bits == 1
+                self.read(sources[0], type), is_predicate=type == ir.I1
             )
         if opcode == "cvta":
             return self._convert_address(modifiers, sources[0], type)
@@ -203,53 +192,16 @@ class Registers:
             given, rank = self.read(sources[0], ir.I64), self.read(sources[1], ir.I32)
             space = ".shared::cluster" if "shared::cluster" in modifiers else ""
             return _Content(lambda at: clusters.map_to_rank(at, given(at), rank(at), space))
-        if opcode == "cvt" and len(modifiers) == 2 and modifiers[0][0] in "su":
-            source, wanted = self.read(sources[0], type), ir.IntType(TYPES[modifiers[0]].bits)
-            if signed and wanted.bits > bits:
-                return _Content(lambda builder: builder.cast("sext", source(builder), wanted))
-            return _Content(lambda builder: builder.convert(source(builder), wanted))
-        if opcode == "setp" and len(modifiers) == 2 and modifiers[0] in (*_COMPARISONS, *_ORDERED):
-            test = _COMPARISONS.get(modifiers[0], "us"[signed] + modifiers[0])
-            left, right = (self.read(source, type) for source in sources)
-            return _Content(
-                lambda builder: builder.compare(test, left(builder), right(builder)), None, True
-            )
-        if opcode == "selp":
-            first, second = (self.read(source, type) for source in sources[:2])
-            holds = self.read(sources[2], ir.I1)
-            return _Content(lambda at: at.select(holds(at), first(at), second(at)))
-        if opcode == "shr" and self.constant(sources[1]) in range(bits):
-            return _Content(
-                self._binary("ashr" if signed else "lshr", sources[0], sources[1], type)
-            )
-        if opcode in ("mul", "mad") and modifiers[:-1] in (("lo",), ("wide",)):
-            return self._product(sources, type, signed, is_wide=modifiers[0] == "wide")
-        if opcode == "not":
-            inverted = self._binary("xor", sources[0], ptx.Number(-1), type)
-            return _Content(inverted, is_predicate=bits == 1)
-        if opcode in _OPERATORS.values() and len(modifiers) == 1:
-            origin = self._contents.get(sources[0]) if opcode in ("add", "sub") else None
-            combined = self._binary(opcode, sources[0], sources[1], type)
-            return _Content(combined, origin.origin if origin else None, bits == 1)
-        return None
-
-    def _product(
-        self, sources: tuple[ptx.Operand, ...], type: ir.IntType, signed: bool, *, is_wide: bool
-    ) -> _Content:
-        """Returns the product of the first two sources, plus any third."""
-        whole = ir.IntType(type.bits << is_wide)
-        factors = [self.read(each, type) for each in sources[:2]]
-        addend = self.read(sources[2], whole) if sources[2:] else None
-
-        def build(builder: ir.Builder) -> ir.Value:
-            left, right = (
-                builder.cast("sext" if signed else "zext", f(builder), whole) for f in factors
-            )
-            product = builder.binary("mul", left, right)
-            return builder.binary("add", addend(builder), product) if addend else product
-
-        base = self._contents.get(sources[2]) if addend else None
-        return _Content(build, base.origin if base else None)
+        if not _FOLLOWED.fullmatch(operation.mnemonic.rpartition(".")[0]) or (
+            opcode == "shr" and self.constant(sources[1]) not in range(type.bits)
+        ):
+            return None
+        addend = {"add": 0, "sub": 0, "mad": 2}.get(opcode)
+        base = None if addend is None else self._contents.get(sources[addend])
+        is_predicate = opcode == "setp" or type == ir.I1
+        return _Content(
+            _computed(operation, self.read), base.origin if base else None, is_predicate
+        )
 
     def _convert_address(
         self, modifiers: tuple[str, ...], source: ptx.Operand, type: ir.IntType
@@ -268,12 +220,6 @@ class Registers:
 
         return _Content(build, content.origin)
 
-    def _binary(
-        self, opcode: str, left: ptx.Operand, right: ptx.Operand, type: ir.IntType
-    ) -> Operand:
-        first, second = self.read(left, type), self.read(right, type)
-        return lambda builder: builder.binary(opcode, first(builder), second(builder))
-
     def _content(self, operand: ptx.Operand) -> _Content:
         if operand in self._contents:
             return self._contents[operand]
@@ -291,8 +237,7 @@ class Registers:
         bits = 32 if _FIXED_REGISTER.fullmatch(name) else None
         for other in () if bits else function.instructions:
             if ".reg" in other.text and (assembly := other.assembly):
-                with contextlib.suppress(ptx.PTXSyntaxError):
-                    bits = bits or declared_bits(ptx.parse(assembly.template), name)
+                bits = bits or declared_bits(ptx.parse_or_ignore(assembly.template), name)
         if bits not in _CONSTRAINTS or "$" in name:
             raise Undecodable
         type = ir.IntType(32 if bits == 1 else bits)
@@ -310,13 +255,28 @@ def declared_bits(statements: Iterable[ptx.Statement], name: str) -> int | None:
     return None
 
 
-def _packed(parts: list[Operand], type: ir.IntType) -> Operand:
-    def build(builder: ir.Builder) -> ir.Value:
-        whole = builder.convert(parts[0](builder), type)
-        for position, part in enumerate(parts[1:], 1):
-            wide = builder.convert(part(builder), type)
-            shifted = builder.binary("shl", wide, position * type.bits // len(parts))
-            whole = builder.binary("or", whole, shifted)
-        return whole
+def _computed(
+    operation: ptx.Operation, read: Callable[[ptx.Operand, ir.IntType], Operand]
+) -> Operand:
+    """Returns the result of an integer instruction, or raises Undecodable or Unsupported."""
+    read = functools.cache(read)
 
+    def build(builder: ir.Builder, is_rehearsal: bool = False) -> ir.Value:
+        def source(operand: ptx.Operand, type: PtxType) -> Word:
+            known = read(operand, bits := ir.IntType(type.bits))
+            return code.word(ir.Value(bits, "poison") if is_rehearsal else known(builder))
+
+        code, results = Emitter(builder), []
+        INTEGER.translate(
+            Computation(code, operation, source, lambda _, word, __: results.append(word))
+        )
+        return results[-1].value
+
+    # A rehearsal checks the instruction, and reads its sources before any is overwritten.
+    scratch = ir.Module("define void @scratch() {\n  ret void\n}").definitions[0]
+    build(ir.Builder.at_start(scratch.blocks[0]), is_rehearsal=True)
     return build
+
+
+def _packed(parts: list[Operand], type: ir.IntType) -> Operand:
+    return lambda at: join([Emitter(at).word(part(at)) for part in parts]).reinterpret(type).value

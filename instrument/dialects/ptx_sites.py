@@ -11,6 +11,7 @@ from instrument.dialects.ptx_fallback import Fallback, GuardedAccess, Transactio
 from instrument.dialects.ptx_flow import Flow, conjunction
 from instrument.dialects.ptx_registers import Registers
 from instrument.ptx import instructions, intrinsics, syntax
+from instrument.ptx.emitter import SHARED
 from instrument.ptx.syntax import Memory, Operation
 from instrument.sites import (
     Collective,
@@ -69,7 +70,6 @@ _COLLECTIVES: dict[str, Collective] = {
 }
 _SHUFFLE_MODES: dict[str, ShuffleMode] = {"up": "up", "down": "down", "bfly": "xor", "idx": "index"}
 _WITHOUT_SITES = ("compute", "hint", "jump")
-_SHARED = ir.PointerType(3)
 
 
 def intrinsic(call: ir.Instruction, callee: str) -> Sites:
@@ -97,14 +97,11 @@ def assembly(call: ir.Instruction, code: ir.InlineAssembly) -> Sites:
         return
     registers, fallback = Registers(call, code), Fallback(call, code)
     flow = Flow(statements, registers)
-    for statement in statements:
-        if isinstance(statement, Operation):
-            try:
-                yield from _Decoder(call, statement, registers).sites(flow, fallback)
-            except (IndexError, Undecodable):
-                raise Undecodable(statement.mnemonic) from None
-        flow.advance(statement)
-        registers.execute(statement)
+    for operation in flow.operations():
+        try:
+            yield from _Decoder(call, operation, registers).sites(flow, fallback)
+        except (IndexError, Undecodable):
+            raise Undecodable(operation.mnemonic) from None
 
 
 class _Decoder:
@@ -206,8 +203,8 @@ class _Decoder:
 
         def build(builder: ir.Builder) -> ir.Value:
             value = given(builder)
-            if is_generic or (isinstance(value.type, ir.PointerType) and value.type != _SHARED):
-                value = builder.convert(builder.convert(value, ir.PTR), _SHARED)
+            if is_generic or (isinstance(value.type, ir.PointerType) and value.type != SHARED):
+                value = builder.convert(builder.convert(value, ir.PTR), SHARED)
             return builder.convert(value, ir.I32)
 
         return build
@@ -330,7 +327,7 @@ class _Decoder:
         if any(each.startswith("shared") for each in self._spaces):
             return TransactionCount(registers.read(barrier, ir.I32), write.build_size, mask)
         generic = registers.address(barrier, "generic")[0]
-        return TransactionCount(lambda at: at.convert(generic(at), _SHARED), write.build_size, mask)
+        return TransactionCount(lambda at: at.convert(generic(at), SHARED), write.build_size, mask)
 
 
 def _alignment(size: int) -> int:

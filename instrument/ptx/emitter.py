@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import struct
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
 from instrument import ir
+
+SHARED, IN_CLUSTER = ir.PointerType(3), ir.PointerType(7)
+"""These point into a block's own shared memory, and into that of any block of its cluster."""
 
 
 class Unsupported(Exception):
@@ -136,8 +138,8 @@ def type_suffix(type: ir.Type) -> str:
     return str(type)
 
 
-class Emitter(ABC):
-    """An emitter makes words at one place in a function. Each target has a subclass."""
+class Emitter:
+    """An emitter makes words at one place in a function. A target overrides the last three."""
 
     def __init__(self, builder: ir.Builder) -> None:
         self.builder = builder
@@ -163,14 +165,14 @@ class Emitter(ABC):
             finally:
                 self.builder = outer
 
-    @abstractmethod
     def special_register(self, written: str) -> Word:
-        """Reads a register such as `%laneid`, or raises Unsupported."""
+        """Reads a register such as `%laneid`."""
+        raise Unsupported(f"the PTX register {written}")
 
-    @abstractmethod
     def shared_offset(self, pointer: Word) -> Word:
         """Returns the address in shared memory that a PTX register holds for a pointer."""
+        return pointer.as_integer()
 
-    @abstractmethod
     def shared_pointer(self, offset: Word) -> Word:
         """Returns the pointer that an address in shared memory stands for."""
+        return offset.reinterpret(SHARED)

@@ -5,10 +5,11 @@ Both finding sites and translating to IR read it, for inline PTX and for NVVM's 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from instrument.ptx.syntax import Group, Memory, Operand, Operation
+from instrument.ptx.syntax import Group, Memory, Operand, Operation, Statement
 
 STATE_SPACES = ("global", "shared", "local", "const", "param")
 _VECTOR_LENGTHS = {"v2": 2, "v4": 4, "v8": 8}
@@ -151,6 +152,10 @@ def destinations(operation: Operation) -> tuple[Operand, ...]:
     if not (first and writes) or isinstance(first[0], Memory):
         return ()
     return first[0].items if isinstance(first[0], Group) else first
+
+
+def written_by(statements: Iterable[Statement]) -> set[Operand]:
+    return {each for s in statements if isinstance(s, Operation) for each in destinations(s)}
 
 
 def types(operation: Operation) -> list[PtxType]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from instrument.ptx.emitter import Emitter, Word, join
+from instrument.ptx.emitter import Word, join
 from instrument.ptx.instructions import PRED, TYPES, U32
-from instrument.ptx.translation import PtxInstruction, Semantics
+from instrument.ptx.translation import Computation, Semantics
 
-INTEGER = Semantics[Emitter]()
-_Instruction = PtxInstruction[Emitter]
+INTEGER = Semantics[Computation]()
 
 # For each value of the selector's two low bits, the four bytes that a `prmt` mode picks.
 _PERMUTATIONS = {
@@ -49,12 +48,14 @@ def _low_mask(like: Word, width: Word) -> Word:
     return ~shift("shl", like.like(-1), width)
 
 
-def _add_with_carry(op: _Instruction, left: Word, right: Word) -> Word:
+def _add_with_carry(op: Computation, left: Word, right: Word) -> Word:
     subtracts = op.opcode.startswith("sub")
     bits = left.bits
     if op.has("sat"):
         return left.intrinsic("ssub.sat" if subtracts else "sadd.sat", right)
     opcode = "sub" if subtracts else "add"
+    if not op.opcode.endswith("c") and not op.has("cc"):
+        return left.apply(opcode, right)
     total = left.resize(2 * bits).apply(opcode, right.resize(2 * bits))
     if op.opcode.endswith("c"):
         total = total.apply(opcode, op.carry.resize(2 * bits))
@@ -64,13 +65,13 @@ def _add_with_carry(op: _Instruction, left: Word, right: Word) -> Word:
 
 
 @INTEGER.define("add", "sub", "addc", "subc")
-def _add(op: _Instruction) -> None:
+def _add(op: Computation) -> None:
     pairs = zip(*(word.pieces(op.type.count) for word in op.sources(2)), strict=True)
     op.write(join([_add_with_carry(op, left, right) for left, right in pairs]))
 
 
 @INTEGER.define("mul", "mad", "madc", "mul24", "mad24")
-def _multiply(op: _Instruction) -> None:
+def _multiply(op: Computation) -> None:
     bits, signed = op.type.bits, op.type.signed
     used = 24 if op.opcode.endswith("24") else bits
     left, right = (op.read(i).resize(used).resize(2 * bits, signed) for i in (1, 2))
@@ -84,7 +85,7 @@ def _multiply(op: _Instruction) -> None:
 
 
 @INTEGER.define("div", "rem")
-def _divide(op: _Instruction) -> None:
+def _divide(op: Computation) -> None:
     op.write(divide(("s" if op.type.signed else "u") + op.opcode, *op.sources(2)))
 
 
@@ -93,7 +94,7 @@ def _extreme(which: str, signed: bool, left: Word, right: Word) -> Word:
 
 
 @INTEGER.define("min", "max")
-def _minimum_or_maximum(op: _Instruction) -> None:
+def _minimum_or_maximum(op: Computation) -> None:
     pairs = zip(*(word.pieces(op.type.count) for word in op.sources(2)), strict=True)
     chosen = [_extreme(op.opcode, op.type.signed, left, right) for left, right in pairs]
     op.write(join([word.intrinsic("smax", 0) for word in chosen] if op.has("relu") else chosen))
@@ -104,19 +105,19 @@ def _distance(signed: bool, left: Word, right: Word) -> Word:
 
 
 @INTEGER.define("sad")
-def _sum_of_distances(op: _Instruction) -> None:
+def _sum_of_distances(op: Computation) -> None:
     left, right, addend = op.sources(3)
     op.write(_distance(op.type.signed, left, right) + addend)
 
 
 @INTEGER.define("abs", "neg")
-def _sign(op: _Instruction) -> None:
+def _sign(op: Computation) -> None:
     (word,) = op.sources(1)
     op.write(-word if op.opcode == "neg" else word.intrinsic("smax", -word))
 
 
 @INTEGER.define("dp4a", "dp2a")
-def _dot_product(op: _Instruction) -> None:
+def _dot_product(op: Computation) -> None:
     left, right, total = op.sources(3)
     factors = right.pieces(4)
     if op.opcode == "dp2a":
@@ -127,7 +128,7 @@ def _dot_product(op: _Instruction) -> None:
 
 
 @INTEGER.define(*(name + lanes for name in _SIMD_OPERATIONS for lanes in "24"))
-def _simd(op: _Instruction) -> None:
+def _simd(op: Computation) -> None:
     name, count = op.opcode[:-1], int(op.opcode[-1])
     left, right, total = op.sources(3)
     results = []
@@ -150,26 +151,37 @@ def _simd(op: _Instruction) -> None:
 
 
 @INTEGER.define("mov")
-def _move(op: _Instruction) -> None:
+def _move(op: Computation) -> None:
     if op.has("v2", "v4"):
         raise op.unsupported
     op.write(op.read(1))
 
 
+def convert(op: Computation) -> None:
+    """Converts between two integer types."""
+    to, word = op.types[0], op.read(1)
+    if op.has("sat"):
+        word = clamp(word.resize(128, op.type.signed), to.bits, to.signed)
+    op.write(word.resize(to.bits, op.type.signed), to.signed)
+
+
+INTEGER.define("cvt")(convert)
+
+
 @INTEGER.define("and", "or", "xor")
-def _logic(op: _Instruction) -> None:
+def _logic(op: Computation) -> None:
     left, right = op.sources(2)
     op.write(left.apply(op.opcode, right))
 
 
 @INTEGER.define("not", "cnot")
-def _not(op: _Instruction) -> None:
+def _not(op: Computation) -> None:
     (word,) = op.sources(1)
     op.write(~word if op.opcode == "not" else word.compare("eq", 0))
 
 
 @INTEGER.define("lop3")
-def _lookup_logic(op: _Instruction) -> None:
+def _lookup_logic(op: Computation) -> None:
     *inputs, table = op.sources(4)
     result = table.like(0)
     for row in range(8):
@@ -181,25 +193,25 @@ def _lookup_logic(op: _Instruction) -> None:
 
 
 @INTEGER.define("shl", "shr")
-def _shift(op: _Instruction) -> None:
+def _shift(op: Computation) -> None:
     opcode = "shl" if op.opcode == "shl" else "ashr" if op.type.signed else "lshr"
     op.write(shift(opcode, op.read(1), op.read(2, U32)))
 
 
-def _limited(op: _Instruction, amount: Word) -> Word:
+def _limited(op: Computation, amount: Word) -> Word:
     wraps = op.one_of("clamp", "wrap") == "wrap"
     return amount & 31 if wraps else amount.intrinsic("umin", 32)
 
 
 @INTEGER.define("shf")
-def _funnel_shift(op: _Instruction) -> None:
+def _funnel_shift(op: Computation) -> None:
     low, high, amount = op.sources(3)
     both, amount = join([low, high]), _limited(op, amount).resize(64)
     op.write((both << amount >> 32 if op.one_of("l", "r") == "l" else both >> amount).resize(32))
 
 
 @INTEGER.define("popc")
-def _count_ones(op: _Instruction) -> None:
+def _count_ones(op: Computation) -> None:
     op.write(op.read(1).intrinsic("ctpop").resize(32))
 
 
@@ -208,12 +220,12 @@ def _leading_zeros(word: Word) -> Word:
 
 
 @INTEGER.define("clz")
-def _count_leading_zeros(op: _Instruction) -> None:
+def _count_leading_zeros(op: Computation) -> None:
     op.write(_leading_zeros(op.read(1)))
 
 
 @INTEGER.define("bfind")
-def _find_highest_bit(op: _Instruction) -> None:
+def _find_highest_bit(op: Computation) -> None:
     (word,) = op.sources(1)
     if op.type.signed:
         word ^= word.apply("ashr", word.bits - 1)
@@ -223,7 +235,7 @@ def _find_highest_bit(op: _Instruction) -> None:
 
 
 @INTEGER.define("brev")
-def _reverse(op: _Instruction) -> None:
+def _reverse(op: Computation) -> None:
     op.write(op.read(1).intrinsic("bitreverse"))
 
 
@@ -236,20 +248,20 @@ def _extend_field(field: Word, width: Word, signed: bool) -> Word:
 
 
 @INTEGER.define("bfe")
-def _extract_field(op: _Instruction) -> None:
+def _extract_field(op: Computation) -> None:
     start, width = (op.read(index, U32) & 0xFF for index in (2, 3))
     field = shift("ashr" if op.type.signed else "lshr", op.read(1), start)
     op.write(_extend_field(field, width, op.type.signed))
 
 
 @INTEGER.define("szext")
-def _extend(op: _Instruction) -> None:
+def _extend(op: Computation) -> None:
     word, width = op.sources(2)
     op.write(_extend_field(word, _limited(op, width), op.type.signed))
 
 
 @INTEGER.define("bfi")
-def _insert_field(op: _Instruction) -> None:
+def _insert_field(op: Computation) -> None:
     field, base = op.read(1), op.read(2)
     start, width = (op.read(index, U32) & 0xFF for index in (3, 4))
     mask = shift("shl", _low_mask(base, width), start)
@@ -257,13 +269,13 @@ def _insert_field(op: _Instruction) -> None:
 
 
 @INTEGER.define("bmsk")
-def _bit_mask(op: _Instruction) -> None:
+def _bit_mask(op: Computation) -> None:
     start, width = (_limited(op, word) for word in op.sources(2))
     op.write(shift("shl", _low_mask(start, width), start))
 
 
 @INTEGER.define("prmt")
-def _permute(op: _Instruction) -> None:
+def _permute(op: Computation) -> None:
     low, high, selectors = op.sources(3)
     if mode := op.has(*_PERMUTATIONS):
         table = join([op.code.integer(row, 16) for row in _PERMUTATIONS[mode]])
@@ -276,11 +288,11 @@ def _permute(op: _Instruction) -> None:
 
 
 @INTEGER.define("selp")
-def _select(op: _Instruction) -> None:
+def _select(op: Computation) -> None:
     op.write(op.read(3, PRED).choose(op.read(1), op.read(2)))
 
 
-def write_comparison(op: _Instruction, outcomes: list[Word]) -> None:
+def write_comparison(op: Computation, outcomes: list[Word]) -> None:
     """Finishes `set` or `setp`, given the outcome for each element."""
     if op.opcode == "setp" and len(outcomes) == 1:
         outcomes = [outcomes[0], ~outcomes[0]]
@@ -295,7 +307,7 @@ def write_comparison(op: _Instruction, outcomes: list[Word]) -> None:
 
 
 @INTEGER.define("set", "setp")
-def _compare(op: _Instruction) -> None:
+def _compare(op: Computation) -> None:
     unsigned = {"lo": "ult", "ls": "ule", "hi": "ugt", "hs": "uge", "eq": "eq", "ne": "ne"}
     test = op.one_of(*unsigned, "lt", "le", "gt", "ge")
     predicate = unsigned.get(test) or ("s" if op.type.signed else "u") + test

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import operator
 import re
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from instrument import ir
 from instrument.support.errors import InstrumentError
@@ -22,7 +25,6 @@ _TOKEN = re.compile(
       | (?P<mark><<|>>|.)""",
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
-_ARITHMETIC = {"|": 1, "^": 2, "&": 3, "<<": 4, ">>": 4, "+": 5, "-": 5, "*": 6, "/": 6}
 
 
 class PTXSyntaxError(InstrumentError):
@@ -172,28 +174,40 @@ def _number(text: str) -> int | float:
         raise PTXSyntaxError(f"{text[:40]!r} is not a number") from None
 
 
-def fold(operator: str, left: int, right: int) -> int:
-    """Computes one step of PTX's constant arithmetic."""
-    if operator == "/" and right == 0:
+def parse_or_ignore(template: str) -> tuple[Statement, ...]:
+    """Parses a template, and takes one that is not PTX to be empty."""
+    try:
+        return parse(template)
+    except PTXSyntaxError:
+        return ()
+
+
+def _divide(left: int, right: int) -> int:
+    if right == 0:
         raise PTXSyntaxError("division by zero")
-    match operator:
-        case "+":
-            return left + right
-        case "-":
-            return left - right
-        case "*":
-            return left * right
-        case "/":
-            return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
-        case "<<":
-            return left << (right & 63)
-        case ">>":
-            return left >> (right & 63)
-        case "&":
-            return left & right
-        case "^":
-            return left ^ right
-    return left | right
+    return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
+
+
+class Operator(NamedTuple):
+    """An operator of PTX's constant expressions."""
+
+    precedence: int
+    fold: Callable[[int, int], int]
+    opcode: str
+    """LLVM's instruction for it."""
+
+
+OPERATORS = {
+    "|": Operator(1, operator.or_, "or"),
+    "^": Operator(2, operator.xor, "xor"),
+    "&": Operator(3, operator.and_, "and"),
+    "<<": Operator(4, lambda left, right: left << (right & 63), "shl"),
+    ">>": Operator(4, lambda left, right: left >> (right & 63), "ashr"),
+    "+": Operator(5, operator.add, "add"),
+    "-": Operator(5, operator.sub, "sub"),
+    "*": Operator(6, operator.mul, "mul"),
+    "/": Operator(6, _divide, "sdiv"),
+}
 
 
 class _Parser:
@@ -275,7 +289,7 @@ class _Parser:
         modifiers += self.modifiers()
         operands = []
         while self.peek() not in (";", "}", ""):
-            operand = self.expression(0, _ARITHMETIC["^"])
+            operand = self.expression(0, OPERATORS["^"].precedence)
             if self.accept("|"):
                 operand = Group("|", (operand, self.primary(0)))
             operands.append(operand)
@@ -287,17 +301,16 @@ class _Parser:
 
     def expression(self, depth: int, weakest: int = 1) -> Operand:
         left = self.primary(depth)
-        while (strength := _ARITHMETIC.get(self.peek(), 0)) >= weakest:
-            operator = self.take()[1]
+        while (found := OPERATORS.get(self.peek())) and found.precedence >= weakest:
             depth += 1
-            left = self.combine(operator, left, self.expression(depth, strength + 1))
+            left = self.combine(self.take()[1], left, self.expression(depth, found.precedence + 1))
         return left
 
     @staticmethod
     def combine(operator: str, left: Operand, right: Operand) -> Operand:
         match left, right:
             case Number(int(first)), Number(int(second)):
-                return Number(fold(operator, first, second))
+                return Number(OPERATORS[operator].fold(first, second))
         return Arithmetic(operator, left, right)
 
     def items(self, closer: str, depth: int) -> tuple[Operand, ...]:

@@ -7,37 +7,43 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Generic, TypeVar
 
 from instrument import ir
 from instrument.ptx import instructions
 from instrument.ptx import syntax as ptx
-from instrument.ptx.emitter import Emitter, Unsupported, Word, join
+from instrument.ptx.emitter import IN_CLUSTER, SHARED, Emitter, Unsupported, Word, join
 from instrument.ptx.instructions import PRED, TYPES, U64, PtxType
 
-_ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "sdiv", "<<": "shl", ">>": "ashr"}
-_ARITHMETIC |= {"&": "and", "|": "or", "^": "xor"}
 _CARRY = "carry flag"
-_SHARED, _IN_CLUSTER = ir.PointerType(3), ir.PointerType(7)
 
 _Code = TypeVar("_Code", bound=Emitter, covariant=True)
-_Define = Callable[["PtxInstruction[_Code]"], None]
+_Op = TypeVar("_Op", bound="Computation")
 
 
-class Semantics(Generic[_Code]):
+class Semantics(Generic[_Op]):
     """A target's semantics hold, for each opcode, the function that emits its IR."""
 
-    def __init__(self, base: Semantics[Emitter] | None = None) -> None:
-        self._functions: dict[tuple[str, bool], _Define[_Code]] = {}
+    def __init__(self, base: Semantics[Computation] | None = None) -> None:
+        self._functions: dict[tuple[str, bool], Callable[[_Op], None]] = {}
         if base:
             self._functions.update(base._functions)
 
-    def define(self, *opcodes: str, real: bool = False) -> Callable[[_Define[_Code]], None]:
+    def define(self, *opcodes: str, real: bool = False) -> Callable[[Callable[[_Op], None]], None]:
         """Registers what opcodes do; with `real`, only where their type is a floating-point one."""
         return lambda function: self._functions.update({(each, real): function for each in opcodes})
 
-    def find(self, opcode: str, is_real: bool) -> _Define[_Code] | None:
-        return self._functions.get((opcode, is_real)) or self._functions.get((opcode, False))
+    def translate(self, op: _Op) -> None:
+        """Emits an instruction's IR, or raises Unsupported."""
+        key = op.opcode, bool(op.types) and op.type.is_real
+        try:
+            (self._functions.get(key) or self._functions[op.opcode, False])(op)
+        except (LookupError, ValueError, ArithmeticError, struct.error):
+            # No assembler has checked this PTX, so its operands may not suit the instruction.
+            raise op.unsupported from None
+        if op.unread:
+            raise op.unsupported
 
 
 class RegisterFile:
@@ -66,12 +72,12 @@ class Translator(Generic[_Code]):
     def __init__(
         self,
         code: _Code,
-        semantics: Semantics[_Code],
+        semantics: Semantics[PtxInstruction[_Code]],
         call: ir.Instruction,
         assembly: ir.InlineAssembly,
         registers: RegisterFile,
     ) -> None:
-        self.code, self.semantics = code, semantics
+        self.code, self._semantics = code, semantics
         self.is_volatile = assembly.has_side_effects
         self._call = call
         self._statements = ptx.parse(assembly.template)
@@ -137,11 +143,9 @@ class Translator(Generic[_Code]):
         condition = self.read(operation.predicate, PRED) if operation.predicate else None
         if operation.opcode == "bra":
             self._branch(operation, condition or self.code.integer(1, 1))
-        elif condition:
-            with self.code.when(condition):
-                PtxInstruction(self, operation).translate()
         else:
-            PtxInstruction(self, operation).translate()
+            with self.code.when(condition) if condition else nullcontext():
+                self._semantics.translate(PtxInstruction(self, operation))
 
     def _branch(self, operation: ptx.Operation, condition: Word) -> None:
         match operation.operands:
@@ -155,7 +159,7 @@ class Translator(Generic[_Code]):
         values = []
         for index, type in enumerate(self._result_types):
             word = self._result(index)
-            is_offset = type == _SHARED
+            is_offset = type == SHARED
             values.append((self.code.shared_pointer(word) if is_offset else word).reinterpret(type))
         if self._result_types == (self._call.type,):
             return values[0].value
@@ -170,7 +174,7 @@ class Translator(Generic[_Code]):
 
     def _argument(self, index: int) -> Word:
         word = self.code.word(self._call.arguments[index])
-        is_offset = word.type in (_SHARED, _IN_CLUSTER)
+        is_offset = word.type in (SHARED, IN_CLUSTER)
         return self.code.shared_offset(word) if is_offset else word.as_integer()
 
     def _binding(self, placeholder: ptx.Placeholder) -> ptx.Binding:
@@ -221,7 +225,8 @@ class Translator(Generic[_Code]):
                 piece = PtxType("b", type.bits // len(items))
                 return join([self.read(item, piece) for item in items])
             case ptx.Arithmetic(operator, left, right):
-                return self.read(left, type).apply(_ARITHMETIC[operator], self.read(right, type))
+                opcode = ptx.OPERATORS[operator].opcode
+                return self.read(left, type).apply(opcode, self.read(right, type))
         raise Unsupported("a PTX address where a value belongs")
 
     def write(self, operand: ptx.Operand, word: Word, signed: bool = False) -> None:
@@ -245,42 +250,34 @@ class Translator(Generic[_Code]):
                 raise Unsupported("a PTX instruction that writes to an input of its asm statement")
 
 
-class PtxInstruction(Generic[_Code]):
-    """One instruction being translated. A modifier that nothing asks about is unsupported."""
+class Computation:
+    """A computation is an instruction being translated, which reads and writes only registers.
 
-    def __init__(self, translator: Translator[_Code], operation: ptx.Operation) -> None:
-        self.translator, self.code, self.operation = translator, translator.code, operation
-        self.opcode = operation.opcode
-        self.operands = operation.operands
+    A modifier that nothing asks about is unsupported.
+    """
+
+    def __init__(
+        self,
+        code: Emitter,
+        operation: ptx.Operation,
+        read: Callable[[ptx.Operand, PtxType], Word],
+        write: Callable[[ptx.Operand, Word, bool], None],
+    ) -> None:
+        self.code, self.operation, self._read, self._write = code, operation, read, write
+        self.opcode, self.operands = operation.opcode, operation.operands
         self.types = instructions.types(operation)
-        self._modifiers = operation.modifiers
-        self._unread = {name for name in operation.modifiers if name not in TYPES}
+        self.unread = {name for name in operation.modifiers if name not in TYPES}
         self.unsupported = Unsupported(f"the PTX instruction {operation.mnemonic}")
-
-    def translate(self) -> None:
-        is_real = bool(self.types) and self.type.is_real
-        semantics = self.translator.semantics.find(self.opcode, is_real)
-        if not semantics:
-            raise self.unsupported
-        try:
-            semantics(self)
-        except (LookupError, ValueError, ArithmeticError, struct.error):
-            # No assembler has checked this PTX, so its operands may not suit the instruction.
-            raise self.unsupported from None
-        if self._unread:
-            raise self.unsupported
 
     @property
     def type(self) -> PtxType:
         """Returns the last type named, which is that of the sources."""
-        if not self.types:
-            raise self.unsupported
         return self.types[-1]
 
     def has(self, *names: str) -> str | None:
         """Returns the first of its modifiers that is among `names`."""
-        self._unread.difference_update(names)
-        return next((name for name in self._modifiers if name in names), None)
+        self.unread.difference_update(names)
+        return next((name for name in self.operation.modifiers if name in names), None)
 
     def one_of(self, *names: str) -> str:
         if found := self.has(*names):
@@ -289,15 +286,10 @@ class PtxInstruction(Generic[_Code]):
 
     def ignore(self, *prefixes: str) -> None:
         """Accepts modifiers that make no difference here, such as hints to caches."""
-        self._unread = {name for name in self._unread if not name.startswith(prefixes)}
-
-    def operand(self, index: int) -> ptx.Operand:
-        if index >= len(self.operands):
-            raise self.unsupported
-        return self.operands[index]
+        self.unread = {name for name in self.unread if not name.startswith(prefixes)}
 
     def read(self, index: int, type: PtxType | None = None) -> Word:
-        return self.translator.read(self.operand(index), type or self.type)
+        return self._read(self.operands[index], type or self.type)
 
     def sources(self, count: int) -> list[Word]:
         if len(self.operands) != count + 1:
@@ -306,27 +298,37 @@ class PtxInstruction(Generic[_Code]):
 
     def write(self, word: Word, signed: bool = False, *, predicate: Word | None = None) -> None:
         """Sets the destination, and with `predicate` the optional second half of `d|p`."""
-        destination = self.operand(0)
+        destination = self.operands[0]
         if predicate and isinstance(destination, ptx.Group) and destination.bracket == "|":
             destination, second = destination.items
-            self.translator.write(second, predicate)
-        self.translator.write(destination, word, signed)
-
-    def address(self, index: int, *, shared: bool) -> Word:
-        """Returns the generic pointer that `[...]` stands for."""
-        memory = self.operand(index)
-        if not isinstance(memory, ptx.Memory) or len(memory.items) != 1:
-            raise self.unsupported
-        pointer = self.translator.pointer_argument(memory.items[0])
-        if not pointer or (shared and pointer.type != _SHARED):
-            number = self.translator.read(memory.items[0], U64)
-            pointer = self.code.shared_pointer(number) if shared else number
-        return pointer.reinterpret(ir.PTR)
+            self._write(second, predicate, False)
+        self._write(destination, word, signed)
 
     @property
     def carry(self) -> Word:
-        return self.translator.read(ptx.Name(_CARRY), PRED)
+        return self._read(ptx.Name(_CARRY), PRED)
 
     @carry.setter
     def carry(self, word: Word) -> None:
-        self.translator.write(ptx.Name(_CARRY), word)
+        self._write(ptx.Name(_CARRY), word, False)
+
+
+class PtxInstruction(Computation, Generic[_Code]):
+    """Any instruction being translated, with access to memory and to its target."""
+
+    code: _Code
+
+    def __init__(self, translator: Translator[_Code], operation: ptx.Operation) -> None:
+        super().__init__(translator.code, operation, translator.read, translator.write)
+        self.translator = translator
+
+    def address(self, index: int, *, shared: bool) -> Word:
+        """Returns the generic pointer that `[...]` stands for."""
+        memory = self.operands[index]
+        if not isinstance(memory, ptx.Memory) or len(memory.items) != 1:
+            raise self.unsupported
+        pointer = self.translator.pointer_argument(memory.items[0])
+        if not pointer or (shared and pointer.type != SHARED):
+            number = self.translator.read(memory.items[0], U64)
+            pointer = self.code.shared_pointer(number) if shared else number
+        return pointer.reinterpret(ir.PTR)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from instrument import ir
 from instrument.platforms.cpu import abi
-from instrument.ptx.emitter import Emitter, Unsupported, Word
+from instrument.ptx.emitter import Emitter, Word
 from instrument.ptx.integer import INTEGER
 from instrument.ptx.translation import PtxInstruction, Semantics
 
@@ -119,7 +119,7 @@ class CpuEmitter(Emitter):
             masks = {"eq": own, "lt": below, "le": below | own, "ge": ~below, "gt": ~(below | own)}
             if mask := masks.get(name.removeprefix("lanemask_")):
                 return mask
-        raise Unsupported(f"the PTX register {written}")
+        return super().special_register(written)
 
     # A pointer to shared memory is a real address. Only as an integer is it an offset in the
     # block's window, as on the GPU.
@@ -136,5 +136,5 @@ class CpuEmitter(Emitter):
 
 
 CpuInstruction = PtxInstruction[CpuEmitter]
-SEMANTICS = Semantics[CpuEmitter](INTEGER)
+SEMANTICS = Semantics[CpuInstruction](INTEGER)
 """The `ptx_*` modules add the instructions that need the runtime or the host's memory model."""

@@ -51,7 +51,7 @@ def lower_function(function: ir.Function, *, keep_geometry: bool) -> None:
     """Lowers a function's body. With `keep_geometry`, `threadIdx` and its kin stay intrinsics."""
     instructions = list(function.instructions)
     statements = (each.assembly for each in instructions)
-    registers = RegisterFile(_parse(each) for each in statements if each)
+    registers = RegisterFile(ptx.parse_or_ignore(each.template) for each in statements if each)
     # Backwards, so that splitting a block has little to move.
     for instruction in reversed(instructions):
         if not instruction.is_call:
@@ -67,13 +67,6 @@ def lower_function(function: ir.Function, *, keep_geometry: bool) -> None:
             instruction.erase()
         elif callee == abi.RUNTIME_PREFIX + "vprintf":
             active_lanes(CpuEmitter.before(instruction))  # so that a warp prints in lane order
-
-
-def _parse(assembly: ir.InlineAssembly) -> tuple[ptx.Statement, ...]:
-    try:
-        return ptx.parse(assembly.template)
-    except ptx.PTXSyntaxError:
-        return ()
 
 
 def _lower_ptx(call: ir.Instruction, registers: RegisterFile) -> None:

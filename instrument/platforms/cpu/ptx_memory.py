@@ -105,9 +105,7 @@ def _fence(op: CpuInstruction) -> None:
     op.code.builder.emit(f"fence{scope} seq_cst")
 
 
-@SEMANTICS.define(
-    "prefetch", "prefetchu", "applypriority", "discard", "griddepcontrol", "setmaxnreg"
-)
+@SEMANTICS.define(*_HINTS)
 def _hint(op: CpuInstruction) -> None:
     """Does nothing: these only affect speed, given that a stream's kernels never overlap here."""
     op.ignore("")

@@ -7,13 +7,14 @@ The `approx` instructions are computed accurately, which their error bounds allo
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from instrument import ir
 from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import SEMANTICS, CpuEmitter, CpuInstruction
 from instrument.ptx.emitter import Word, join, type_suffix
 from instrument.ptx.instructions import PtxType
-from instrument.ptx.integer import clamp, write_comparison
+from instrument.ptx.integer import convert, write_comparison
 
 HALF = ir.FloatType("half")
 _NATIVE = {"f32": ir.FLOAT, "f64": ir.DOUBLE}
@@ -132,50 +133,33 @@ def _rounded(op: CpuInstruction, operation: str, *sources: Word) -> Word:
     return first.apply(f"f{operation} contract" if may_fuse else f"f{operation}", sources[1])
 
 
-@SEMANTICS.define("add", "mul", "div", real=True)
-def _binary(op: CpuInstruction) -> None:
-    _for_each_element(op, 2, lambda a, b: _rounded(op, op.opcode, a, b))
+# Each opcode's number of sources, and what it makes of one element of each.
+_ARITHMETIC: dict[str, tuple[int, Callable[..., Word]]] = {
+    "add": (2, lambda op, a, b: _rounded(op, "add", a, b)),
+    "sub": (2, lambda op, a, b: _rounded(op, "add", a, -b)),
+    "mul": (2, lambda op, a, b: _rounded(op, "mul", a, b)),
+    "div": (2, lambda op, a, b: _rounded(op, "div", a, b)),
+    "fma": (3, lambda op, a, b, c: _rounded(op, "fma", a, b, c)),
+    "mad": (3, lambda op, a, b, c: _rounded(op, "fma", a, b, c)),
+    "rcp": (1, lambda op, a: _rounded(op, "div", a.like(1), a)),
+    "sqrt": (1, lambda op, a: _rounded(op, "sqrt", a)),
+    "rsqrt": (1, lambda op, a: a.like(1) / _rounded(op, "sqrt", a)),
+    "abs": (1, lambda _, a: a.intrinsic("fabs")),
+    "neg": (1, lambda _, a: -a),
+    "copysign": (2, lambda _, sign, size: size.intrinsic("copysign", sign)),
+}
 
 
-@SEMANTICS.define("sub", real=True)
-def _subtract(op: CpuInstruction) -> None:
-    _for_each_element(op, 2, lambda a, b: _rounded(op, "add", a, -b))
-
-
-@SEMANTICS.define("fma", "mad", real=True)
-def _multiply_add(op: CpuInstruction) -> None:
-    _for_each_element(op, 3, lambda a, b, c: _rounded(op, "fma", a, b, c))
-
-
-@SEMANTICS.define("rcp", real=True)
-def _reciprocal(op: CpuInstruction) -> None:
-    _for_each_element(op, 1, lambda a: _rounded(op, "div", a.like(1), a))
-
-
-@SEMANTICS.define("sqrt", real=True)
-def _square_root(op: CpuInstruction) -> None:
-    _for_each_element(op, 1, lambda a: _rounded(op, "sqrt", a))
-
-
-@SEMANTICS.define("rsqrt", real=True)
-def _reciprocal_square_root(op: CpuInstruction) -> None:
-    _for_each_element(op, 1, lambda a: a.like(1) / _rounded(op, "sqrt", a))
+@SEMANTICS.define(*_ARITHMETIC, real=True)
+def _arithmetic(op: CpuInstruction) -> None:
+    source_count, compute = _ARITHMETIC[op.opcode]
+    _for_each_element(op, source_count, partial(compute, op))
 
 
 @SEMANTICS.define(*_FUNCTIONS, real=True)
 def _transcendental(op: CpuInstruction) -> None:
     op.has("approx")
     _for_each_element(op, 1, lambda a: a.intrinsic(_FUNCTIONS[op.opcode]))
-
-
-@SEMANTICS.define("abs", "neg", real=True)
-def _sign(op: CpuInstruction) -> None:
-    _for_each_element(op, 1, lambda a: -a if op.opcode == "neg" else a.intrinsic("fabs"))
-
-
-@SEMANTICS.define("copysign", real=True)
-def _copy_sign(op: CpuInstruction) -> None:
-    _for_each_element(op, 2, lambda sign, size: size.intrinsic("copysign", sign))
 
 
 @SEMANTICS.define("min", "max", real=True)
@@ -222,12 +206,8 @@ def to_integer(real: Word, type: ir.Type, signed: bool) -> Word:
     return real.code.word(real.code.builder.call(name, [real.value], type))
 
 
-def _convert_integer(op: CpuInstruction, to: PtxType) -> Word:
+def _convert_to_real(op: CpuInstruction, to: PtxType) -> Word:
     word, signed = op.read(1), op.type.signed
-    if not to.is_real:
-        if op.has("sat"):
-            word = clamp(word.resize(128, signed), to.bits, to.signed)
-        return word.resize(to.bits, signed)
     op.has("ftz")
     rounding = op.has(*abi.ROUNDINGS) or "rn"
     if rounding == "rn" and to.element in _NATIVE:
@@ -257,10 +237,11 @@ def _convert(op: CpuInstruction) -> None:
     if len(op.types) != 2:
         raise op.unsupported
     to = op.types[0]
-    if not op.type.is_real:
-        op.write(_convert_integer(op, to), to.signed)
-        return
-    # With two sources, the first goes to the upper half.
-    sources = op.sources(to.count // op.type.count)[::-1]
-    pieces = [piece for source in sources for piece in source.pieces(op.type.count)]
-    op.write(join([_convert_real(op, piece, to) for piece in pieces]), to.signed)
+    if op.type.is_real:  # with two sources, the first goes to the upper half
+        sources = op.sources(to.count // op.type.count)[::-1]
+        pieces = [piece for source in sources for piece in source.pieces(op.type.count)]
+        op.write(join([_convert_real(op, piece, to) for piece in pieces]), to.signed)
+    elif to.is_real:
+        op.write(_convert_to_real(op, to))
+    else:
+        convert(op)

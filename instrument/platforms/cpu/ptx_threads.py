@@ -15,7 +15,7 @@ from instrument.ptx.instructions import PRED, U32
 
 
 def active_lanes(code: CpuEmitter) -> Word:
-    """Waits for the lanes that are on their way here, and return their mask."""
+    """Waits for the lanes that are on their way here, and returns their mask."""
     return code.runtime("converge", result=ir.I32)
 
 
@@ -128,15 +128,12 @@ def _move_matrices(op: CpuInstruction) -> None:
     op.has("sync", "aligned")
     op.one_of("m8n8")
     code, loads, transposes = op.code, op.opcode == "ldmatrix", op.has("trans")
-    data = op.operand(1 - loads)
+    data = op.operands[1 - loads]
     registers = data.items if isinstance(data, ptx.Group) else (data,)
     if op.type.bits != 16 or len(registers) != int(op.one_of("x1", "x2", "x4")[1:]):
         raise op.unsupported
-    own_row, lane, everyone = (
-        code.shared_offset(address(op, loads)),
-        code.lane(),
-        code.integer(-1),
-    )
+    own_row, lane = code.shared_offset(address(op, loads)), code.lane()
+    everyone = code.integer(-1)
     for matrix, register in enumerate(registers):
         pointers = []
         for half in range(2):
