@@ -101,7 +101,7 @@ class Site:
     vector_length: int = 1
     """The elements of the value, each of which is atomic only by itself."""
     update: Update | None = None
-    """What an atomic does, as LLVM names it."""
+    """What an atomic does, as LLVM names it. It is None for a builtin of OpenCL, SYCL or AMD."""
     issuer: Issuer = "thread"
     """It is `warp` if all lanes must run this very instruction, as PTX's `.aligned` demands."""
     barrier: Barrier | None = None
@@ -109,7 +109,7 @@ class Site:
     role: Role | None = None
     """What it does to its barrier. `sync` both arrives and waits."""
     collective: Collective | None = None
-    """What a warp operation does."""
+    """What one of CUDA's warp operations does."""
     has_mask: bool = False
     """Whether a warp operation names its lanes, even if `value` cannot give them."""
     shuffle: Shuffle | None = None

@@ -48,11 +48,11 @@ def pointer(instruction: ir.Instruction, index: int) -> Operand:
 
 
 def access(
-    kind: Kind, instruction: ir.Instruction, index: int, size: int | None, operation: str
+    kind: Kind, user: ir.Instruction, index: int, size: int | None, name: str, alignment: int = 1
 ) -> tuple[Site, ir.Value]:
     """Returns a site whose address is an operand, and that operand."""
-    site = Site(kind, instruction, operation, size=size, address=pointer(instruction, index))
-    return site, instruction.operands[index]
+    site = Site(kind, user, name, size=size, alignment=alignment, address=pointer(user, index))
+    return site, user.operands[index]
 
 
 def barrier(call: ir.Instruction, operation: str, scope: Scope = "block") -> Site:
@@ -132,10 +132,9 @@ def memory_intrinsic(call: ir.Instruction, callee: str) -> Iterator[tuple[Site, 
     parts: list[tuple[Kind, int]] = [("read", 1), ("write", 0)]
     found: list[tuple[Site, ir.Value]] = []
     for kind, index in parts[operation == "memset" :]:
-        site, address = access(kind, call, index, size, operation)
+        site, address = access(kind, call, index, size, operation, _alignment(call, index))
         found.append((site, address))
         site.transfer = "fill" if operation == "memset" else "copy"
-        site.alignment = _alignment(call, index)
         if size is None:
             site.length = lambda builder: builder.convert(call.arguments[2], ir.I64)
         if operation == "memset":

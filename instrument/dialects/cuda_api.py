@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from instrument import ir
+from instrument.analysis.worklist import closure
 from instrument.sites import Kind, Site
 
 # Calls of the same shape share a wrapper, `__instrument_NAME` in runtime/host.
@@ -148,7 +149,7 @@ _WRAPPERS: dict[Kind | None, _Wrappers] = {
     },
 }
 _CALLS = {
-    call: (wrapper, kind)
+    call: (f"__instrument_{wrapper}", kind)
     for kind, wrappers in _WRAPPERS.items()
     for wrapper, calls in wrappers.items()
     for call in calls
@@ -167,18 +168,17 @@ def forwarding_flags(name: str) -> int:
     return uses_per_thread_stream(name) | is_wrapped_by_runtime(name) << 1
 
 
-def _entry(name: str) -> tuple[str, Kind | None] | None:
-    return _CALLS.get(name[:-5] if uses_per_thread_stream(name) else name)
+def _entry(name: str) -> tuple[str | None, Kind | None]:
+    return _CALLS.get(name[:-5] if uses_per_thread_stream(name) else name, (None, None))
 
 
 def wrapper_of(name: str) -> str | None:
-    entry = _entry(name)
-    return f"__instrument_{entry[0]}" if entry else None
+    return _entry(name)[0]
 
 
 def is_wrapped_by_runtime(name: str) -> bool:
     """Returns whether our runtime defines this name. Driver calls are wrapped one by one."""
-    return name.startswith(("cuda", "__cuda")) and bool(_entry(name))
+    return name.startswith(("cuda", "__cuda")) and bool(wrapper_of(name))
 
 
 def loads_kernels(name: str) -> bool:
@@ -220,24 +220,23 @@ def runtime_calls(
                 yield call, [Site(kind, call, name, "host", "host") for kind in present]
 
 
-def _effects(module: ir.Module, library: dict[ir.Function, set[str]]) -> dict[str, set[str]]:
+def _effects(
+    module: ir.Module, library: dict[ir.Function, set[str]]
+) -> dict[str, set[Kind | None]]:
     """Returns the events of each function that reaches CUDA without passing through user code."""
-    effects: dict[str, set[str]] = {}
-    for function in module.functions:
-        # NVTX is all in its headers, and calls its tool through a pointer.
-        if (function.is_declaration and is_cuda_call(function.name)) or "nvtxMem" in function.name:
-            entry = _entry(function.name)
-            effects[function.name] = {entry[1]} if entry and entry[1] else set()
-    effects[_CONFIGURE_LAUNCH] = {"launch"}
+    # NVTX is all in its headers, and calls its tool through a pointer.
+    kinds = {
+        function.name: _entry(function.name)[1]
+        for function in module.functions
+        if (function.is_declaration and is_cuda_call(function.name)) or "nvtxMem" in function.name
+    }
+    kinds[_CONFIGURE_LAUNCH] = "launch"
     callers: dict[str, list[str]] = {}
     for function, mentioned in library.items():
         for name in mentioned:
             callers.setdefault(name, []).append(function.name)
-    pending = list(effects)
-    while pending:
-        callee = pending.pop()
-        for caller in callers.get(callee, ()):
-            if caller not in effects or not effects[callee] <= effects[caller]:
-                effects.setdefault(caller, set()).update(effects[callee])
-                pending.append(caller)
+    effects: dict[str, set[Kind | None]] = {}
+    for call, kind in kinds.items():
+        for name in closure([call], lambda callee: callers.get(callee, ())):
+            effects.setdefault(name, set()).add(kind)
     return effects

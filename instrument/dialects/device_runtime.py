@@ -51,30 +51,22 @@ def stage_launches(module: ir.Module) -> None:
     clang launches through calls that refuse the tail stream. Those that nvcc uses need the grid
     before they give a buffer.
     """
-    for function in module.definitions:
-        if not any(name.startswith(_LAUNCH) for name in function.mentioned_symbols()):
-            continue
-        for launch in list(function.instructions):
-            if not (launch.callee or "").startswith(_LAUNCH):
-                continue
-            getter = function.definition(launch.arguments[1])
-            if getter and (getter.callee or "").startswith(_GET_BUFFER):
-                _stage(getter, launch)
+    for launch in module.calls_to(f.name for f in module.functions if f.name.startswith(_LAUNCH)):
+        getter = launch.function.definition(launch.arguments[1])
+        if getter and (getter.callee or "").startswith(_GET_BUFFER):
+            _stage(getter, launch)
 
 
 def _stage(getter: ir.Instruction, launch: ir.Instruction) -> None:
     function, size = getter.function, getter.arguments[1]
     if size.as_int is None:
         return
-    slot = function.blocks[0].insert(
-        f"{function.new_reference()} = alloca [{size.as_int + 1} x i8], align 64",
-        function.blocks[0].first,
-    )
+    slot = ir.Builder.before(getter).alloca(ir.ArrayType(size.as_int + 1, ir.I8), 64)
     wrapper = function.module.function(launch.callee)
     is_per_thread = wrapper and any(_PER_THREAD in name for name in wrapper.mentioned_symbols())
     name = _LAUNCH_STAGED + _PER_THREAD if is_per_thread else _LAUNCH_STAGED
     launch.replace_with(ir.Builder.before(launch).call(name, [*launch.arguments, size], ir.I32))
-    getter.replace_with(ir.Builder.before(getter).call(_STAGE, [slot.value], ir.PTR))
+    getter.replace_with(ir.Builder.before(getter).call(_STAGE, [slot], ir.PTR))
 
 
 def define_launches(module: ir.Module) -> None:

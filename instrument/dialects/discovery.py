@@ -36,7 +36,7 @@ def discover(
 
 
 class _FunctionSites:
-    """A collector of one function's sites."""
+    """A collector adds one function's sites to a discovery."""
 
     def __init__(
         self,

@@ -80,8 +80,7 @@ def _atomic(call: ir.Instruction, name: str) -> core.Sites:
     is_flag, has_expected = verb.startswith("flag_"), verb.startswith("compare_exchange")
     type = ir.I32 if is_flag else call.arguments[operands].type if operands else call.type
     size = call.function.module.layout.store_size(type)
-    site, address = core.access(kind, call, 0, size, name)
-    site.alignment = size
+    site, address = core.access(kind, call, 0, size, name, alignment=size)
     if operands:
         site.value = core.operand(call, operands)
     elif verb in ("inc", "dec") or is_flag:
@@ -95,9 +94,7 @@ def _atomic(call: ir.Instruction, name: str) -> core.Sites:
         site.ordering = _ordering(given[0]) if given else default
         site.scope = _scope(given[-1]) if len(given) > 1 + has_expected else "device"
     if has_expected:  # it is read, and rewritten in place if the exchange fails
-        expected, place = core.access("read", call, 1, size, name)
-        expected.alignment = size
-        yield expected, place
+        yield core.access("read", call, 1, size, name, alignment=size)
     yield site, address
 
 
@@ -129,6 +126,4 @@ def second_result(call: ir.Instruction, name: str) -> tuple[Site, ir.Value]:
     if name in _SECOND_RESULT_INTEGER:
         type = ir.VectorType(type.count, ir.I32) if isinstance(type, ir.VectorType) else ir.I32
     size = call.function.module.layout.size(type)
-    site, address = core.access("write", call, len(call.arguments) - 1, size, name)
-    site.alignment = size
-    return site, address
+    return core.access("write", call, len(call.arguments) - 1, size, name, alignment=size)

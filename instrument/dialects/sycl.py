@@ -58,10 +58,8 @@ class SyclDialect(SpirDialect):
         function, name = self.module.function(callee), mangling.split(callee)[0]
         if not function or not function.is_declaration or name.startswith(spirv.PREFIX):
             yield from super().call(call, callee)
-        elif name in _CONVERSIONS:
-            site, address = core.access("read", call, 0, _CONVERSIONS[name], name)
-            site.alignment = _CONVERSIONS[name]
-            yield site, address
+        elif size := _CONVERSIONS.get(name):
+            yield core.access("read", call, 0, size, name, alignment=size)
         elif name not in _HARMLESS:
             # Even with no pointer in sight: explicit SIMD passes addresses as integers.
             raise core.Undecodable(plain_name(demangle(callee)))

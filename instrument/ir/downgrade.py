@@ -17,11 +17,8 @@ _EMPTY_LIST = re.compile(r"![a-z][\w.]* = !\{\}")
 def drop_lifetimes(module: Module) -> None:
     """Erases the lifetime markers, which lost an operand in LLVM 22 and only save stack."""
     markers = {each.name: each for each in module.functions if each.name.startswith(_LIFETIME)}
-    for function in module.definitions:
-        if not function.mentioned_symbols().isdisjoint(markers):
-            for instruction in function.instructions:
-                if instruction.callee in markers:
-                    instruction.erase()
+    for call in module.calls_to(markers):
+        call.erase()
     for marker in markers.values():
         module.erase(marker)
 

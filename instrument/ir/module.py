@@ -9,6 +9,7 @@ from functools import cached_property
 
 from instrument.ir.debug import Metadata
 from instrument.ir.function import Function
+from instrument.ir.instruction import Instruction
 from instrument.ir.layout import Layout
 from instrument.ir.reader import NAME, IRSyntaxError, Reader, substitute, symbols_in
 from instrument.ir.types import PTR, FunctionType
@@ -147,6 +148,12 @@ class Module:
     def variable(self, name: str | None) -> Variable | None:
         symbol = self._symbols.get(name or "")
         return symbol if isinstance(symbol, Variable) else None
+
+    def calls_to(self, names: Iterable[str]) -> list[Instruction]:
+        """Returns the direct calls of these functions, decoding only the bodies that name one."""
+        present = set(filter(self.function, names))
+        callers = (f for f in self.definitions if present and present & f.mentioned_symbols())
+        return [call for each in callers for call in each.instructions if call.callee in present]
 
     def declare(self, name: str, type: FunctionType, attributes: Iterable[str] = ()) -> Function:
         """Returns the function of this name, declared first if there is none."""

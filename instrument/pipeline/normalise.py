@@ -107,10 +107,8 @@ def _hide_large_constants(module: ir.Module) -> None:
 
 def _show_constants(module: ir.Module) -> None:
     if hidden := module.function(_HIDDEN):
-        for function in module.definitions:
-            for call in function.instructions:
-                if call.callee == _HIDDEN:
-                    call.replace_with(call.arguments[0])
+        for call in module.calls_to([_HIDDEN]):
+            call.replace_with(call.arguments[0])
         module.erase(hidden)
 
 
@@ -132,10 +130,8 @@ def _pin(slot: ir.Instruction) -> None:
 
 def _unpin(module: ir.Module) -> None:
     if pin := module.function(PIN):
-        for function in module.definitions:
-            for instruction in function.instructions:
-                if instruction.callee == PIN:
-                    instruction.erase()
+        for call in module.calls_to([PIN]):
+            call.erase()
         module.erase(pin)
 
 

@@ -15,6 +15,7 @@ from instrument.analysis import roots
 from instrument.analysis.calls import CallGraph, is_cold
 from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import CpuEmitter
+from instrument.platforms.cpu.polling import is_on_stack
 from instrument.platforms.cpu.ptx_threads import active_lanes
 from instrument.ptx.emitter import Word
 
@@ -40,8 +41,7 @@ def _may_be_shared(function: ir.Function, root: ir.Value) -> bool:
     if not source:
         return not function.is_kernel
     if source.opcode == "load":  # in unoptimised code, any pointer passes through the stack
-        slot = function.definition(ir.decompose(function, source.operands[0]).base)
-        return bool(slot and slot.opcode == "alloca") or not function.is_kernel
+        return is_on_stack(source) or not function.is_kernel
     return source.is_call
 
 

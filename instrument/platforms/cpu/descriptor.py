@@ -28,6 +28,17 @@ class KernelRecord:
     handle: ir.Value | None
 
 
+def make_handles(module: ir.Module) -> dict[ir.Function, ir.Value]:
+    """Gives each child kernel a handle, so that naming it for a launch looks like no call."""
+    handles = {}
+    for kernel in module.child_kernels:
+        name = module.unused_name("cpu.handle")
+        handles[kernel] = module.add_variable(f"@{name} = private global i8 0").value
+    if handles:
+        module.replace_symbols({kernel.name: handle.text for kernel, handle in handles.items()})
+    return handles
+
+
 def make_variables_local(module: ir.Module) -> list[ir.Variable]:
     """Hides variables from the host's of the same names, and returns those that it may ask for."""
     named = []
@@ -40,8 +51,7 @@ def make_variables_local(module: ir.Module) -> list[ir.Variable]:
                 "define it in the same source file or in a header",
             )
         is_constant_memory = variable.address_space == abi.CONSTANT_SPACE
-        is_named = is_constant_memory or variable.linkage not in ("private", "extern_weak")
-        if not is_named and variable.linkage == "private":
+        if variable.linkage == "private" and not is_constant_memory:
             continue
         parts = [
             f"{variable.value.text} = internal addrspace({variable.address_space}) "
@@ -54,7 +64,7 @@ def make_variables_local(module: ir.Module) -> list[ir.Variable]:
         if variable.debug_info:
             parts.append(f"!dbg {variable.debug_info}")
         local = module.add_variable(", ".join(parts))
-        if is_named:
+        if is_constant_memory or variable.linkage != "extern_weak":
             named.append(local)
     return named
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 
 from instrument import ir
-from instrument.platforms.cpu import abi, children
+from instrument.dialects import device_runtime
+from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import SEMANTICS, CpuEmitter
 from instrument.platforms.cpu.ptx_real import to_integer
 from instrument.platforms.cpu.ptx_threads import active_lanes
@@ -22,19 +23,35 @@ _LIBRARY = {
     "__assertfail": "assert_fail",
     "__nv_aligned_device_malloc_impl": "aligned_malloc",
 }
+# Dynamic parallelism, which `runtime/cpu/children.cpp` provides.
+_DEVICE_RUNTIME = {
+    f"{device_runtime.PREFIX}{name}{suffix}": f"device{name}"
+    for name in (
+        *("GetParameterBuffer", "GetParameterBufferV2", "LaunchDevice", "LaunchDeviceV2"),
+        *("GetLastError", "PeekAtLastError", "GetErrorName", "GetErrorString"),
+        *("StreamCreateWithFlags", "StreamDestroy", "StreamWaitEvent"),
+        *("EventCreateWithFlags", "EventRecord", "EventRecordWithFlags", "EventDestroy"),
+        *("MemcpyAsync", "Memcpy2DAsync", "MemsetAsync", "Memset2DAsync"),
+        *("GetDevice", "GetDeviceCount", "DeviceGetAttribute", "DeviceGetLimit"),
+        *("RuntimeGetVersion", "FuncGetAttributes", "OccupancyMaxActiveBlocksPerMultiprocessor"),
+        "OccupancyMaxActiveBlocksPerMultiprocessorWithFlags",
+    )
+    for suffix in ("", "_ptsz")
+}
 
 
 def lower_library_calls(module: ir.Module) -> None:
     """Sends calls of undefined functions to the runtime, and never to the host's of that name."""
-    children.pass_structs_by_address(module)
-    provided = {name: abi.RUNTIME_PREFIX + ours for name, ours in _LIBRARY.items()}
-    provided |= children.RUNTIME_CALLS
-    replacements = {}
+    for call in module.calls_to(_DEVICE_RUNTIME):  # x86-64 would look for structs in registers
+        for word in {word for each in call.argument_attributes for word in each}:
+            if word.startswith("byval("):
+                call.text = call.text.replace(f" {word}", "")
+    provided, replacements = _LIBRARY | _DEVICE_RUNTIME, {}
     for function in module.functions:
         if not function.is_declaration or function.name.startswith("llvm."):
             continue
         if function.name in provided:
-            name = provided[function.name]
+            name = abi.RUNTIME_PREFIX + provided[function.name]
             stand_in = module.declare(name, function.type, ["nounwind", "nomerge"])
         else:
             name = module.unused_name("cpu.missing")

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 
 from instrument import ir
 from instrument.analysis.calls import CallGraph, is_cold
+from instrument.analysis.worklist import closure
 from instrument.platforms.cpu import abi
 from instrument.platforms.cpu.emitter import CpuEmitter
 
@@ -76,7 +77,7 @@ def _headers_around(flow: ir.ControlFlow, blocks: set[ir.Block | None]) -> list[
     return [h for h, loop in loops.items() if not loop or not blocks.isdisjoint(loop.blocks)]
 
 
-def _is_on_stack(access: ir.Instruction) -> bool:
+def is_on_stack(access: ir.Instruction) -> bool:
     function = access.function
     slot = function.definition(ir.decompose(function, access.operands[-1]).base)
     return bool(slot and slot.opcode == "alloca")
@@ -84,7 +85,7 @@ def _is_on_stack(access: ir.Instruction) -> bool:
 
 def _does_own_work(function: ir.Function) -> bool:
     return len(function.blocks) > 1 or any(
-        i.opcode in ("load", "store") and not (is_poll(i) or _is_on_stack(i) or _is_fixed(i))
+        i.opcode in ("load", "store") and not (is_poll(i) or is_on_stack(i) or _is_fixed(i))
         for i in function.instructions
     )
 
@@ -109,17 +110,16 @@ def _steering_inputs(loop: ir.Loop, wrappers: set[ir.Function]) -> list[ir.Instr
             ):
                 return None
         is_write = instruction.opcode in _WRITES
-        if instruction.opcode == "store" and _is_on_stack(instruction):
+        if instruction.opcode == "store" and is_on_stack(instruction):
             continue  # it steers only if it is read back
         if instruction.is_terminator or instruction.is_call or is_write:
             pending.append(instruction)
-    reached = set(pending)
-    while pending:
-        for operand in pending.pop().operands:
-            source = function.definition(operand)
-            if source and source.block in loop.blocks and source not in reached:
-                reached.add(source)
-                pending.append(source)
+
+    def inputs(instruction: ir.Instruction) -> Iterator[ir.Instruction]:
+        sources = map(function.definition, instruction.operands)
+        return (each for each in sources if each and each.block in loop.blocks)
+
+    reached = closure(pending, inputs)
     return [
         i
         for i in _instructions_of(loop)

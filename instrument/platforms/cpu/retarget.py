@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,14 +11,13 @@ from instrument.analysis.calls import CallGraph
 from instrument.ir import used_lists
 from instrument.platforms.cpu import (
     abi,
-    children,
     convergence,
     debug_view,
+    descriptor,
     entry,
     lowering,
     polling,
 )
-from instrument.platforms.cpu.descriptor import KernelRecord, add_descriptor, make_variables_local
 from instrument.platforms.cpu.shared_memory import SharedMemory, unlock_atomics
 from instrument.platforms.cpu.stack import Stacks
 from instrument.platforms.cuda.frontend import directives
@@ -50,8 +50,8 @@ def make_native(
     directives.refuse_block_sizes(module, "on the CPU device")
     used_lists.erase(module)
     lowering.lower_library_calls(module)
-    handles = children.make_handles(module)
-    variables = make_variables_local(module)
+    handles = descriptor.make_handles(module)
+    variables = descriptor.make_variables_local(module)
     calls = CallGraph(module)
     stacks, shared = Stacks(calls), SharedMemory(module, calls)
     for function in module.definitions:
@@ -79,7 +79,7 @@ def make_native(
         elif not function.is_declaration:
             unlock_atomics(function)
             _make_function_native(function, optimise)
-    add_descriptor(
+    descriptor.add_descriptor(
         module,
         symbol,
         kernels,
@@ -98,7 +98,7 @@ def _prepare_kernel(
     handle: ir.Value | None,
     *,
     runs_rows: bool,
-) -> KernelRecord:
+) -> descriptor.KernelRecord:
     if (shared_bytes := shared.static_bytes[kernel]) > abi.MAX_STATIC_SHARED_BYTES:
         raise InstrumentError(
             f"{demangle(kernel.name)} has {shared_bytes} bytes of static shared memory, and a GPU "
@@ -115,7 +115,7 @@ def _prepare_kernel(
     flags = abi.KernelFlags(sum(flag for flag in holds if holds[flag]))
     slots = entry.parameter_slots(kernel)
     entry.lower_geometry(kernel, as_parameters=runs_rows)
-    return KernelRecord(
+    return descriptor.KernelRecord(
         kernel.name,
         entry.add_entry(kernel, slots, runs_rows=runs_rows),
         slots,
@@ -152,8 +152,8 @@ def _adapt_debug_information(module: ir.Module, is_users: Callable[[str], bool])
         metadata[unit] = metadata.text(unit).replace("DebugDirectivesOnly", "LineTablesOnly")
 
     files: dict[str, bool] = {}
-    credited: dict[str, str] = {}
 
+    @functools.cache
     def users_location(location: str) -> str:
         """Returns the line of the user's call for a library's code: line tables lack inlining."""
         frames = metadata.stack(location)
@@ -167,9 +167,7 @@ def _adapt_debug_information(module: ir.Module, is_users: Callable[[str], bool])
 
     for function in module.definitions:
         for instruction in function.instructions:
-            if location := (attached := instruction.metadata).get("dbg"):
-                if location not in credited:
-                    credited[location] = users_location(location)
-                if credited[location] != location:
-                    instruction.metadata = attached | {"dbg": credited[location]}
+            location = (attached := instruction.metadata).get("dbg")
+            if location and users_location(location) != location:
+                instruction.metadata = attached | {"dbg": users_location(location)}
     return [file for file, is_own in files.items() if is_own]

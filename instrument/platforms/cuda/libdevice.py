@@ -65,13 +65,9 @@ def _answer_precision_queries(module: ir.Module, job: Job) -> None:
     LLVM would answer 0, and so make `sqrtf` approximate where nvcc's is exact.
     """
     queries = {each.name for each in module.variables if each.data in _PRECISION_QUERIES}
-    for function in module.definitions if queries else ():
-        if function.mentioned_symbols() & queries:
-            for call in function.instructions:
-                if call.callee in _REFLECT and (
-                    ir.decompose(function, call.arguments[0]).base.name in queries
-                ):
-                    call.replace_with(ir.Value.integer(ir.I32, not job.flags.fast_math))
+    for call in module.calls_to(_REFLECT) if queries else ():
+        if ir.decompose(call.function, call.arguments[0]).base.name in queries:
+            call.replace_with(ir.Value.integer(ir.I32, not job.flags.fast_math))
 
 
 def set_flush_to_zero(module: ir.Module, flush: bool) -> None:

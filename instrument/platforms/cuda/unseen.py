@@ -27,7 +27,7 @@ def note_unseen_kernels(module: ir.Module, job: Job) -> None:
     loads = set(filter(cuda_api.loads_kernels, declared))
     # The runtime counts a launch that is made by name. Any other can only be presumed.
     launches = [name for name in declared if cuda_api.wrapper_of(name) and "Launch" in name]
-    for call in _calls_of(module, libraries | loads):
+    for call in module.calls_to(libraries | loads):
         name = call.callee or ""
         if name in libraries:
             _say(ir.Builder.before(call), "__instrument_enter_library", name)
@@ -42,17 +42,9 @@ def note_unseen_kernels(module: ir.Module, job: Job) -> None:
 
 def conclude_before_exits(module: ir.Module) -> None:
     """These skip the handler that stores a process's results, as a forked child often does."""
-    for call in _calls_of(module, {"_exit", "_Exit", "quick_exit"}):
+    for call in module.calls_to({"_exit", "_Exit", "quick_exit"}):
         status = ir.Builder.before(call).call("__instrument_before_exit", call.arguments, ir.I32)
         call.set_argument(0, status)
-
-
-def _calls_of(module: ir.Module, names: set[str]) -> list[ir.Instruction]:
-    present = set(filter(module.function, names))
-    callers = [
-        each for each in module.definitions if present and present & each.mentioned_symbols()
-    ]
-    return [call for each in callers for call in each.instructions if call.callee in present]
 
 
 def _say(builder: ir.Builder, function: str, *texts: str) -> None:

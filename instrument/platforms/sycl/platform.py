@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from instrument import ir
-from instrument.dialects import spirv_copies
+from instrument.dialects import group_copies
 from instrument.dialects.dialect import Dialect
 from instrument.dialects.sycl import SyclDialect, mark_captures
 from instrument.ir import downgrade, used_lists
@@ -39,7 +39,7 @@ class SyclPlatform(SpirPlatform):
         downgrade.drop_lifetimes(module)
         if has_tools:
             _release_functions(module)
-            spirv_copies.define(module)
+            group_copies.define(module, group_copies.SPIRV)
             mark_captures(module)
             debugging.prepare(module, job)
         super().before_tools(module, job, has_tools=has_tools)
