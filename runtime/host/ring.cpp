@@ -46,7 +46,7 @@ void take_messages(Ring& ring, bool skip_gaps) {
   uint64_t position = ring.taken, limit = position + kRingWords;
   while (position < limit) {
     MessageHeader header{ring.words[position % kRingWords]};
-    if (skip_gaps ? !is_plausible(header) : header.tool_index() < -1) {
+    if (header.tool_index() < -1 || (skip_gaps && !is_plausible(header))) {
       if (!skip_gaps) break;
       ++position;
       continue;
