@@ -30,6 +30,8 @@ class Recipe:
     hook_names: list[str] = field(default_factory=list)
     results: Path | None = None
     """The program puts its results here, unless INSTRUMENT_RESULTS says otherwise."""
+    numbers_senders: bool = True
+    """Each message says which tool sent it. The first release's runtime takes only sender 0."""
     python_lock: threading.Lock = field(default_factory=threading.Lock)
     """This is held while a plugin runs, so that plugins need not be thread-safe."""
 
@@ -56,7 +58,9 @@ class Recipe:
             return []
         platform = job.platform
         sources = {
-            f"the tool {plugin.name}": codegen.source(plugin, "device", index)
+            f"the tool {plugin.name}": codegen.source(
+                plugin, "device", index if self.numbers_senders else 0
+            )
             for index, plugin in enumerate(self.plugins)  # as the site table lists them
         }
         sources["the device runtime"] = (

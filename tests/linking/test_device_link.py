@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import line_of, program, refusal, seeded
 
+from instrument import Tool, hook, sites
 from instrument.pipeline.request import Request
 from instrument.platforms.cuda import relocatable
 from instrument.platforms.cuda.build import build, compile_object, device_link
@@ -117,6 +118,26 @@ def test_a_newer_format_is_refused(monkeypatch):
     monkeypatch.undo()
     with pytest.raises(InstrumentError, match="format 2"):
         list(relocatable.decode(record, "x.o"))
+
+
+@pytest.mark.parametrize("is_old, top_byte", [(True, 0xA5), (False, 0xA6)])
+def test_messages_are_written_for_the_runtime_that_the_objects_carry(tmp_path, is_old, top_byte):
+    """The first release's takes a word for a header only if its top byte is 0xA5."""
+
+    class Sender(Tool):
+        on_entry = hook(sites.entries(), cuda="instrument::send(7, site, 42);")
+
+    plugins = [*load_all(["count"]), Sender()]
+    tools = list(map(describe, plugins))
+    for each in tools if is_old else ():
+        del each["is_checker"]
+    code = 'target triple = "nvptx64-nvidia-cuda"\ndefine ptx_kernel void @k() {\n  ret void\n}\n'
+    part = relocatable.Part("a_cu_1", "a.cu", "gpu", tools, {}, {"sm_90": code})
+    (old := tmp_path / "a.o").write_bytes(relocatable.encode([part]))
+    request = Request([], Flags(linker=(str(old),)), plugins, keep=tmp_path)
+    device_link(request, tmp_path / "out.o")
+    header = top_byte << 56 | 1 << 48 | 7 << 32  # one word, of type 7
+    assert str(header - 2**64) in (tmp_path / "out.linked.sm_90.5-final.ll").read_text()
 
 
 def test_a_record_that_does_not_name_checkers_links_unless_it_has_one():

@@ -48,6 +48,11 @@ class Part:
     code: dict[str, str]
     """This is unoptimised IR for each architecture, or empty where a device link wrote it."""
 
+    @property
+    def is_from_first_release(self) -> bool:
+        """That release did not say which tools are checkers."""
+        return any("is_checker" not in each for each in self.tools)
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -169,9 +174,8 @@ def check_alike(inputs: Inputs, device: str, tools: list[dict[str, Any]]) -> Non
         return f"for the {device.upper()} with {names or 'no tool'}"
 
     for part in inputs.parts:
-        # A record that does not say is from before the checkers' two sides changed together.
         stored = [{"is_checker": False} | each for each in part.tools]
-        if any(each["is_checker"] for each in tools) and stored != part.tools:
+        if any(each["is_checker"] for each in tools) and part.is_from_first_release:
             raise InstrumentError(
                 f"{part.source} holds an earlier release's host code of a checker",
                 "compile it again",

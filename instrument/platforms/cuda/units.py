@@ -65,6 +65,8 @@ def compile_source(job: Job, recipe: Recipe, *, is_hooks_file: bool = False) -> 
 
 def link_device_code(job: Job, recipe: Recipe, inputs: relocatable.Inputs) -> FusedObject:
     """Instruments the device code of many relocatable objects as one module."""
+    if all(part.is_from_first_release for part in inputs.parts):
+        recipe = dataclasses.replace(recipe, numbers_senders=False)  # they carry its runtime
 
     def make(table: Table) -> tuple[list[bytes], str]:
         merged = functools.partial(relocatable.merge, inputs.parts)
