@@ -139,7 +139,10 @@ def type_suffix(type: ir.Type) -> str:
 
 
 class Emitter:
-    """An emitter makes words at one place in a function. A target overrides the last three."""
+    """An emitter makes words at one place in a function.
+
+    A target overrides how special registers are read, and how shared memory is addressed.
+    """
 
     def __init__(self, builder: ir.Builder) -> None:
         self.builder = builder

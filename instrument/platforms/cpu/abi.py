@@ -21,7 +21,7 @@ SHARED_WINDOW_BYTES = 16 << 20
 STACK_SLACK_BYTES = 64 << 10
 """A stack check leaves this much for register spills and for the runtime's own calls."""
 
-GLOBAL_SPACE, SHARED_SPACE, CONSTANT_SPACE = 1, 3, 4
+SHARED_SPACE, CONSTANT_SPACE = 3, 4
 SHARED_POINTER = ir.PointerType(SHARED_SPACE)
 THREAD_RELATIVE = ir.PointerType(257)
 THREAD_OFFSET = "cpu.thread"
