@@ -180,6 +180,6 @@ def _store(
 
 
 def _insert(text: str, before: ir.Instruction) -> None:
-    """With no line of its own, an instruction belongs to the one before it."""
+    """Inserts an instruction. With no line of its own, it belongs to the one before it."""
     assert before.block
     before.block.insert(text, before)

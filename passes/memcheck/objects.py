@@ -54,8 +54,10 @@ class Objects:
     def candidates(self, function: ir.Function) -> list[ir.Value]:
         """Returns the stack slots and shared variables that an unknown pointer may be into."""
         # Naming a shared variable makes each kernel that gets here allocate it, so only those
-        # are named that all of them have already.
-        kernels = self._calls.kernels_reaching(function, launches=False)
+        # are named that all of them have already. Where some kernels name the function, those
+        # that merely have an indirect call do not count, or they would hide the others' variables.
+        naming = [kernel for kernel, names in self._reached.items() if function.name in names]
+        kernels = naming or self._calls.kernels_reaching(function, launches=False)
         shared = [
             variable.value
             for variable in self._escaped_shared

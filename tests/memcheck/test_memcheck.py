@@ -211,3 +211,19 @@ def test_a_forked_child_does_not_report_its_parents_leaks(cuda):
         PROGRAMS.parents[1] / "programs" / "endings.cu", tools=["memcheck"], arguments=["fork"]
     )
     assert [(each.kind, each.count) for each in run.findings] == [("leak", 1)]
+
+
+def test_another_kernels_indirect_call_hides_no_shared_variable(cuda):
+    """With the address of a variadic function taken, no call can pass on its caller's variables."""
+    source = """struct Box { int* p; };
+    __device__ __noinline__ void poke(Box* box, int i) { box->p[i] = 1; }
+    __device__ __noinline__ void idle(Box*, int) {}
+    __device__ __noinline__ int first(int n, ...) { return n; }
+    __device__ void (*volatile chosen)(Box*, int);
+    __device__ int (*volatile varied)(int, ...) = first;
+    __global__ void overrun(int i) { __shared__ int s[8]; Box b{s}; chosen = poke; chosen(&b, i); }
+    __global__ void other() { chosen = idle; chosen(nullptr, varied(1)); }
+    int main() { overrun<<<1, 1>>>(8); other<<<1, 1>>>(); cudaDeviceSynchronize(); }
+    """
+    found = cuda.run(source, tools=["memcheck"]).assert_finding("out-of-bounds", line=2)
+    assert "32-byte shared variable 's'" in found.message

@@ -50,7 +50,7 @@ class Part:
 
     @property
     def is_from_first_release(self) -> bool:
-        """That release did not say which tools are checkers."""
+        """Says so if it does not tell which tools are checkers, as later releases do."""
         return any("is_checker" not in each for each in self.tools)
 
 
