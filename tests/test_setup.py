@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import tomllib
 from pathlib import Path
 
@@ -165,8 +166,10 @@ def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch, call, nu
     assert "INSTRUMENT_CACHE" in caught.value.mend
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_stops_a_build_and_its_compilers(tmp_path, number):
+@pytest.mark.parametrize(
+    "number, thread", [(signal.SIGTERM, 0), (signal.SIGINT, 0), (signal.SIGTERM, 1)]
+)
+def test_a_signal_stops_a_build_and_its_compilers(tmp_path, number, thread):
     """The compiler never ends, and has a child that holds a pipe open for as long as it lives."""
     os.mkfifo(pipe := tmp_path / "pipe")
     compiler = script(
@@ -187,7 +190,9 @@ def test_a_signal_stops_a_build_and_its_compilers(tmp_path, number):
         pipe.open() as alive,
     ):
         assert alive.readline() == "started\n"
-        build.send_signal(number)
+        if thread:  # the system may choose any; let the main one fall asleep first
+            time.sleep(1)
+        os.kill(int(os.listdir(f"/proc/{build.pid}/task")[thread]), number)
         assert build.communicate(timeout=60)[1] == "instrument: interrupted\n"
         assert select.select([alive], [], [], 60)[0]
         assert set(alive.read().split()) <= {"started"}

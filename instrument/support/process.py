@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,8 @@ Child = subprocess.Popen[bytes]
 _Result = TypeVar("_Result")
 _GRACE_SECONDS = 3
 _UNWINDING_SECONDS = 1
+_WAKING_SECONDS = 0.1
+_WAKE_UP = signal.SIGURG  # it is ignored by default, so nothing else minds it
 _PR_SET_CHILD_SUBREAPER = 36
 
 _children: weakref.WeakSet[Child] = weakref.WeakSet()
@@ -64,6 +67,19 @@ def stop_on_signals(*numbers: signal.Signals) -> None:
     for number in numbers:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: _stop())
+    arrivals, announcing = os.pipe()
+    os.set_blocking(announcing, False)
+    signal.set_wakeup_fd(announcing, warn_on_full_buffer=False)
+    signal.signal(_WAKE_UP, lambda *_: None)
+    threading.Thread(target=_wake_main_thread, args=[arrivals, numbers], daemon=True).start()
+
+
+def _wake_main_thread(arrivals: int, numbers: Sequence[int]) -> None:
+    """Only the main thread runs handlers, and it sleeps on if another thread took the signal."""
+    while arrived := os.read(arrivals, 1):
+        if arrived[0] in numbers:
+            time.sleep(_WAKING_SECONDS)  # by now it has run the handler, or is asleep
+            signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_UP)
 
 
 def _stop() -> None:
