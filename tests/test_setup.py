@@ -170,12 +170,12 @@ def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch, call, nu
     "number, thread", [(signal.SIGTERM, 0), (signal.SIGINT, 0), (signal.SIGTERM, 1)]
 )
 def test_a_signal_stops_a_build_and_its_compilers(tmp_path, number, thread):
-    """The compiler never ends, and has a child that holds a pipe open for as long as it lives."""
+    """The compiler never ends, and keeps starting children, which hold a pipe open."""
     os.mkfifo(pipe := tmp_path / "pipe")
     compiler = script(
         tmp_path / "clang",
         f'[ "$1" = --version ] && exec {find_clang().path} --version\n'
-        f'(echo started; exec sleep 600) > "{pipe}" & wait',
+        f'exec > "{pipe}"; for each in $(seq 100); do (echo started; exec sleep 90) & done; wait',
     )
     (scratch := tmp_path / "scratch").mkdir()
     with (
@@ -194,7 +194,9 @@ def test_a_signal_stops_a_build_and_its_compilers(tmp_path, number, thread):
             time.sleep(1)
         os.kill(int(os.listdir(f"/proc/{build.pid}/task")[thread]), number)
         assert build.communicate(timeout=60)[1] == "instrument: interrupted\n"
-        assert select.select([alive], [], [], 60)[0]
+        closing = select.poll()
+        closing.register(alive, select.POLLHUP)
+        assert closing.poll(60_000)
         assert set(alive.read().split()) <= {"started"}
     assert build.returncode == 130
     assert not (tmp_path / "out").exists()

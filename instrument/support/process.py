@@ -90,14 +90,26 @@ def _stop() -> None:
         _is_stopping.set()
         with _children_lock:
             running = [each.pid for each in _children if each.returncode is None]
-        for pid in [*running, *_descendants(*running)]:
+        for pid in _freeze(running):
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGTERM)  # on which compilers remove their temporary files
+                os.kill(pid, signal.SIGCONT)
         # Threads that wait for those now unwind, but one that is busy in Python cannot be stopped.
         watchdog = threading.Timer(_UNWINDING_SECONDS, _exit_now)
         watchdog.daemon = True
         watchdog.start()
     raise KeyboardInterrupt
+
+
+def _freeze(roots: Sequence[int]) -> set[int]:
+    """Stops these processes and all below them, so that none starts another behind our back."""
+    frozen: set[int] = set()
+    while fresh := {*roots, *_descendants(*roots)} - frozen:
+        for pid in fresh:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGSTOP)
+        frozen |= fresh
+    return frozen
 
 
 def _exit_now() -> None:
