@@ -8,6 +8,7 @@ from instrument import ir
 from instrument.pipeline.instrumenter import UNIT, unit_of
 from instrument.platforms.cuda import frontend
 from instrument.platforms.cuda.platform import DEVICE_CODE
+from instrument.results import site_table
 from instrument.toolchain import native
 
 PRIVATE_SYMBOLS = (DEVICE_CODE, UNIT)
@@ -25,7 +26,7 @@ def unit_object(
 ) -> bytes:
     """Defines `Unit`, of runtime/host/runtime.h, and registers it before any constructor runs."""
     assembly = f"""
-        .section .instrument,"a",@progbits
+        .section {site_table.SECTION},"a",@progbits
         .Ltable: .incbin "table"
         .byte 0
         .section .rodata

@@ -14,6 +14,7 @@ from instrument.pipeline.unit import Unit
 from instrument.platforms import host_runtime
 from instrument.plugin import codegen
 from instrument.plugin.tool import Pass
+from instrument.results import site_table
 from instrument.support import cache, process
 from instrument.support.errors import InstrumentError
 from instrument.toolchain import RUNTIME, native
@@ -48,7 +49,7 @@ def data_object(unit: Unit, recipe: Recipe, more: Mapping[str, bytes]) -> bytes:
         lines += [f".globl {symbol}, {symbol}_size", f".hidden {symbol}, {symbol}_size"]
         lines += [".section .rodata", ".balign 8", f"{symbol}_size: .quad {len(data)}"]
         if name == "table":
-            lines.append('.section .instrument,"a",@progbits')
+            lines.append(f'.section {site_table.SECTION},"a",@progbits')
         lines += [f"{symbol}:", f'.incbin "{name}"' if data else "", ".byte 0"]
     return native.assemble("\n".join(lines), files)
 

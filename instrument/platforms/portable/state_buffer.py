@@ -36,7 +36,7 @@ def pass_as_argument(module: ir.Module) -> None:
                 call.replace_with(state)
             elif call.callee in needing:
                 call.add_argument(state)
-    _forget_accessor(module)
+    forget_accessor(module)
 
 
 def _add_parameter(function: ir.Function) -> ir.Value:
@@ -53,6 +53,6 @@ def _add_parameter(function: ir.Function) -> ir.Value:
     return parameter.value
 
 
-def _forget_accessor(module: ir.Module) -> None:
+def forget_accessor(module: ir.Module) -> None:
     if accessor := module.function(ACCESSOR):
         module.erase(accessor)

@@ -68,8 +68,7 @@ class SyclPlatform(SpirPlatform):
                 state = builder.convert(address, ir.PointerType(1))
                 for call in calls:
                     call.replace_with(state)
-        if accessor := module.function(state_buffer.ACCESSOR):
-            module.erase(accessor)
+        state_buffer.forget_accessor(module)
 
     def check_defined(self, module: ir.Module, job: Job, elsewhere: Container[str]) -> None:
         """Leaves this to DPC++, which knows what its runtime adds."""
