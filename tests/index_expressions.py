@@ -128,6 +128,8 @@ def expression(random, variables, depth):
         return choice(comparison(random.choice([*TESTS]), left, other), left, other)
     if symbol in "<>":
         return binary(symbol * 2, left, literal(random.choice([1, 2, 5, 16, 28])))
+    if symbol == "&" and random.random() < 0.5:
+        return binary(symbol, left, binary("-", other, literal(1)))
     if symbol in "/%&" or random.random() < 0.3:
         other = literal(random.choice(SMALL if random.random() < 0.8 else LARGE))
     return binary(symbol, left, other)

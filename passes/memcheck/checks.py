@@ -192,11 +192,11 @@ class FunctionChecks:
 
     def _call(self, check: _Check, overflows: Overflows) -> ir.Value:
         site, builder = check.site, check.site.before()
-        # Showing the address of a stack slot or parameter would keep it out of registers.
-        is_private = site.space in ("local", "param") and check.is_declared
-        address = _NULL if is_private else check.address
-        by_offset = is_private or (site.space != "local" and self._is_root_aligned(check))
-        position = check.bounds.offset if by_offset else builder.convert(address, ir.I64)
+        # A finding names a variable by its offset. Showing the address too would cost registers,
+        # and would keep a stack slot or parameter out of them.
+        address = _NULL if check.is_declared else check.address
+        by_offset = (check.is_declared or site.space != "local") and self._is_root_aligned(check)
+        position = check.bounds.offset if by_offset else builder.convert(check.address, ir.I64)
 
         proof = DECLARED_PROVED if check.is_expected_to_hold else PROVED
         proved = self._placeholder(proof) if check.is_provable else _FALSE

@@ -127,10 +127,28 @@ class Ranges:
             return inputs[0] if bits_of(source.operands[0]) <= bits else self.graph.anything(bits)
         if source.opcode == "zext":
             return self.graph.strict("unsigned", bits_of(source.operands[0]), inputs[0])
-        is_masked = source.opcode == "and" and any((v.as_int or 0) > 0 for v in source.operands)
+        is_masked = source.opcode == "and" and any(
+            mask.is_bounded and not self._looks_negative(operand)
+            for operand, mask in zip(source.operands, inputs, strict=True)
+        )
         if is_masked or (source.opcode == "urem" and inputs[1].is_bounded):
             return self.graph.node(source.opcode, bits, *inputs, low=True, high=True)
         return self.graph.strict(source.opcode, bits, *inputs)
+
+    def _looks_negative(self, value: ir.Value) -> bool:
+        """Guesses whether a mask keeps high bits, as `~(n - 1)` does, and so limits nothing."""
+        is_inverted = False
+        while source := self._kernel.definition(value):
+            operands = source.operands
+            if source.opcode == "sub" and operands[0].as_int == 0:
+                value, is_inverted = operands[1], not is_inverted
+            elif source.opcode == "xor" and operands[1].as_int == -1:
+                value, is_inverted = operands[0], not is_inverted
+            elif source.opcode in ("shl", *CASTS):
+                value = operands[0]
+            else:
+                break
+        return ((value.as_int or 0) < 0) != is_inverted
 
     def _division_behind(self, rest: ir.Instruction) -> ir.Instruction | None:
         """Returns the division in `a - a / b * b`, as the optimiser writes a remainder."""

@@ -94,7 +94,8 @@ def test_allocations_frees_and_copies(cuda, tmp_path):
 
 
 def test_proofs_hide_no_fault(cuda):
-    run = cuda.run(PROGRAMS / "shapes.cu", tools=["memcheck:show_variants=true"])
+    program = cuda.build(PROGRAMS / "shapes.cu", tools=["memcheck:show_variants=true"])
+    run = program.run(timeout=600)  # on a GPU, each launch waits its turn among the other tests'
     assert run.exit_code == 0 and run.report.complete, run.report.reasons
     expected = {name: int(count) for name, count in map(str.split, run.stdout.splitlines())}
     found = {
@@ -119,6 +120,7 @@ def test_proofs_hide_no_fault(cuda):
         "RestByHand",
         "WrappedInSteps",
         "SharedMask",
+        "MaskedByArgument",
     }
 
 

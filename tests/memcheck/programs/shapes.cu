@@ -52,6 +52,9 @@ SHAPE(Interior) {
 SHAPE(Clamped) { p[t.thread + 5 < n ? t.thread + 5 : n - 1] = 1; }
 SHAPE(Wrapped) { p[(t.thread * 7 + t.block) % n] = 1; }
 SHAPE(Masked) { p[((t.thread + n) & 12) ^ (t.block | 1)] = 1; }
+SHAPE(MaskedByArgument) { p[(p[0] / 2 - 1 - t.thread) & ((1 << (n & 7)) - 1)] = 0; }
+SHAPE(MaskOfHighBits) { p[(p[0] / 2 + 70 - t.thread) & ~(n - 1)] = 0; }
+SHAPE(MaskOfEitherSign) { p[(p[0] / 2 + 70 - t.thread) & (n - 8)] = 0; }
 SHAPE(Divided) { p[t.thread / 3 * n + t.thread % 3] = 1; }
 SHAPE(Negative) { p[t.thread - n / 8 + 2] = 1; }
 SHAPE(Narrowed) { p[static_cast<signed char>(t.thread * n) + 100] = 1; }
@@ -177,6 +180,9 @@ int main() {
   SWEEP(Clamped);
   SWEEP(Wrapped);
   SWEEP(Masked);
+  SWEEP(MaskedByArgument);
+  SWEEP(MaskOfHighBits);
+  SWEEP(MaskOfEitherSign);
   SWEEP(Divided);
   SWEEP(Negative);
   SWEEP(Narrowed);
