@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 
 def marked_faults(source):
@@ -15,37 +17,64 @@ def marked_faults(source):
     }
 
 
-def faults_in(run, expected):
+def lines_of(finding):
     """A finding about two accesses, or two barriers, belongs to either line."""
+    return {finding.line, *(o.line for o in finding.related if o.role.startswith("other "))}
+
+
+def faults_in(run, expected):
     return {
         (line, each.kind)
         for each in run.report.errors
-        for lines in [{each.line, *(o.line for o in each.related if o.role.startswith("other "))}]
-        for line in lines & {line for line, _ in expected} or [each.line]
+        for line in lines_of(each) & {line for line, _ in expected} or [each.line]
     }
+
+
+def in_batches(expected):
+    """The correct cases, and then faulty ones that their lines tell apart.
+
+    A GPU's driver starts only a few processes a second, however many cores there are.
+    """
+    batches, seen = defaultdict(list), Counter()
+    for case, faults in expected.items():
+        lines = tuple(line for line, _ in faults)
+        seen[lines] += 1
+        batches[seen[lines] if faults else 0].append(case)
+    return [tuple(each) for each in batches.values()]
+
+
+def share_of(run, faults):
+    own = [each for each in run.findings if any(line in lines_of(each) for line, _ in faults)]
+    return replace(run, report=replace(run.report, findings=own)) if faults else run
 
 
 def check_cases(program, source, *, has_twins, seeds=()):
     """Each seed is one more schedule of the CPU device."""
-    faults = marked_faults(source)
-    cases = re.findall(r"CASE\((\w+)\)", source.read_text())
+    faults, text = marked_faults(source), source.read_text()
+    cases = re.findall(r"CASE\((\w+)\)", text)
     assert set(faults) <= set(cases)
     expected = {case: {faults[case]} if case in faults else set() for case in cases}
     if has_twins:
         expected = {f"ok_{case}": set() for case in cases} | {c: expected[c] for c in faults}
+    batches = in_batches(expected) if "run_each(" in text else [(case,) for case in expected]
 
     def run(trial):
-        case, seed = trial
-        return program.run(case, environment={"INSTRUMENT_CPU_SEED": str(seed)} if seed else None)
+        batch, seed = trial
+        environment = {"INSTRUMENT_CPU_SEED": str(seed)} if seed else None
+        return program.run(*batch, environment=environment)
 
-    trials = [(case, seed) for seed in (None, *seeds) for case in expected]
-    with ThreadPoolExecutor(min(6, os.cpu_count())) as pool:
+    trials = [(batch, seed) for seed in (None, *seeds) for batch in batches]
+    with ThreadPoolExecutor(min(3, os.cpu_count())) as pool:
         runs = dict(zip(trials, pool.map(run, trials), strict=True))
-    wrong = [
-        f"{case}, seed {seed}, {expected[case]}: {run!r}"
-        for (case, seed), run in runs.items()
-        if faults_in(run, expected[case]) != expected[case]
-        or (case != "crash" and (run.exit_code or not run.report.complete))
-    ]
+    wrong = []
+    for (batch, seed), run in runs.items():
+        wanted = {fault for case in batch for fault in expected[case]}
+        differences = faults_in(run, wanted) ^ wanted
+        if differences or (batch != ("crash",) and (run.exit_code or not run.report.complete)):
+            wrong.append(f"{batch}, seed {seed}, {differences}: {run!r}")
     assert not wrong, "\n".join(wrong)
-    return {case: runs[case, None] for case in expected}
+    return {
+        case: share_of(runs[batch, None], expected[case]) if batch[1:] else runs[batch, None]
+        for batch in batches
+        for case in batch
+    }

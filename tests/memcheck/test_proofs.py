@@ -81,7 +81,7 @@ def test_random_indices(cuda, tmp_path, seed):
     source += f"decltype(&kernel0) kernels[] = {{{', '.join(each.name for each in kernels)}}};"
     source += MAIN.replace("LARGEST", str(LARGEST))
     program = cuda.build(source, tools=["memcheck:show_variants=true"], flags=["-O3", "-w"])
-    run = program.run(str(tmp_path / "launches"))
+    run = program.run(tmp_path / "launches", timeout=600)  # a GPU may be shared with other tests
     assert run.exit_code == 0 and run.report.complete
 
     skipped, hidden, seen = Counter(), Counter(), Counter()

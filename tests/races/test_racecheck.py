@@ -91,10 +91,11 @@ def test_kernels_that_wait_for_each_other_are_checked(cuda):
 def test_beside_the_other_checkers(cuda):
     tools = ("memcheck:leaks=false", "racecheck", "initcheck", "synccheck")
     program, faults = build(cuda, "races.cu", tools=tools), marked_faults(PROGRAMS / "races.cu")
-    for case, (line, kind) in faults.items():
-        program.run(case).assert_finding(kind, line=line)
-    for case in ("ok_synced_warp", "ok_last_block_sums", "ok_locked", "ok_two_launches"):
-        program.run(case).assert_clean()
+    run = program.run(*faults)
+    for line, kind in faults.values():
+        run.assert_finding(kind, line=line)
+    correct = "ok_synced_warp", "ok_last_block_sums", "ok_locked", "ok_two_launches"
+    program.run(*correct).assert_clean()
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ __global__ void __cluster_dims__(2, 1, 1) swap(int* wrong, int k) {
   if (cluster.num_blocks() != 2 || neighbour[k] || slots[3] != (k ? 0 : 100 + rank)) *wrong = 1;
 }
 
-int main(int argc, char** argv) {
+int run_case(int argc, char** argv) {
   int k = choose_twin(argc, argv), *wrong = zeroed(1), status = 1;
   CASE(assembly) swap<Way::assembly><<<2, 1>>>(wrong, k);
   CASE(mapped) swap<Way::mapped><<<2, 1>>>(wrong, k);
@@ -47,3 +47,5 @@ int main(int argc, char** argv) {
   cudaFree(wrong);
   return status;
 }
+
+int main(int argc, char** argv) { return run_each(run_case, argc, argv); }

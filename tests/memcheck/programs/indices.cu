@@ -168,7 +168,7 @@ __global__ void idioms(int* a, const int* given, int back, unsigned n, int huge,
   a[i <= n ? i : wrapped] = wrapped;
 }
 
-int main(int argc, char** argv) {
+int run_case(int argc, char** argv) {
   int k = choose_twin(argc, argv), row = k * kRoot;
   int *a = zeroed(N), *given = zeroed(8);
   // A step back; pairs of keys on either side of 2^31 and of -2^30; and two halves of 2^32.
@@ -214,3 +214,5 @@ int main(int argc, char** argv) {
   cudaFree(a), cudaFree(given);
   return status;
 }
+
+int main(int argc, char** argv) { return run_each(run_case, argc, argv); }

@@ -51,7 +51,7 @@ __global__ void backwards(int* end, int n) {
 }
 __global__ void either(int* a, int* b) { (threadIdx.x % 2 ? a : b)[threadIdx.x] = 1; }
 
-int main(int argc, char** argv) {
+int run_case(int argc, char** argv) {
   int *a = zeroed(128), *b = zeroed(128), *out = zeroed(128);
   CASE(one_past) one_past<<<1, 256>>>(a, 128);
   CASE(into_neighbour) into_neighbour<<<1, 1>>>(a, b - a, out);
@@ -71,4 +71,7 @@ int main(int argc, char** argv) {
   CASE(ok_either) either<<<1, 128>>>(a, b);
   cudaDeviceSynchronize();
   cudaFree(a), cudaFree(b), cudaFree(out);
+  return 0;
 }
+
+int main(int argc, char** argv) { return run_each(run_case, argc, argv); }

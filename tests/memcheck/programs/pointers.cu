@@ -329,7 +329,7 @@ __global__ void heap_churn(int* failures, int) {
   }
 }
 
-int main(int argc, char** argv) {
+int run_case(int argc, char** argv) {
   int k = choose_twin(argc, argv);
   int *a = zeroed(N), *b = zeroed(N), *out = zeroed(N), **rows = zeroed<int*>(4), on_host = 0;
   int* pointers[] = {a, b, a + N, b - 1};
@@ -409,3 +409,5 @@ int main(int argc, char** argv) {
   for (void* each : {(void*)a, (void*)b, (void*)out, (void*)rows, (void*)ten}) cudaFree(each);
   return status;
 }
+
+int main(int argc, char** argv) { return run_each(run_case, argc, argv); }

@@ -196,7 +196,7 @@ __global__ void early_exit(int* out) {
   out[threadIdx.x] = row[threadIdx.x + 32];
 }
 
-int main(int argc, char** argv) {
+int run_case(int argc, char** argv) {
   int bug = choose_twin(argc, argv);
   int *a = zeroed(4096), *b = zeroed(4096), **holder = zeroed<int*>(1);
   int* maybe_a = bug ? a : b;
@@ -234,3 +234,5 @@ int main(int argc, char** argv) {
   CASE(early_exit) early_exit<<<1, 64>>>(a);
   return cudaDeviceSynchronize();
 }
+
+int main(int argc, char** argv) { return run_each(run_case, argc, argv); }

@@ -74,7 +74,7 @@ void launch(void (*kernel)(Parameters...), dim3 grid, dim3 cluster, int threads,
   cudaLaunchKernelEx(&configuration, kernel, arguments...);
 }
 
-int main(int argc, char** argv) {
+int run_case(int argc, char** argv) {
   int bug = choose_twin(argc, argv);
   int *data = zeroed(4096), *flags = zeroed(64), *out = zeroed(600 * 2 * 64);
   CASE(other_cluster) launch(message, 4, 2, 1, 1 + bug, false, data, flags);
@@ -86,3 +86,5 @@ int main(int argc, char** argv) {
   CASE(histogram) launch(histogram, 4, 2, 64, bug, out);
   return cudaDeviceSynchronize() || cudaGetLastError();
 }
+
+int main(int argc, char** argv) { return run_each(run_case, argc, argv); }

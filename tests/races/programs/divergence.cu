@@ -80,7 +80,7 @@ __global__ void groups(int* out) {
   __syncwarp();
 }
 
-int main(int argc, char** argv) {
+int run_case(int argc, char** argv) {
   int bug = choose_twin(argc, argv);
   int* out = zeroed(1024);
   CASE(skipped_by_lanes) skipped<<<1, 64>>>(bug ? 16 : 64, out);
@@ -99,3 +99,5 @@ int main(int argc, char** argv) {
   CASE(groups) groups<<<1, 44>>>(out);
   return cudaDeviceSynchronize();
 }
+
+int main(int argc, char** argv) { return run_each(run_case, argc, argv); }

@@ -195,7 +195,7 @@ __global__ void block_wide_lock(int bug, int* data, int* lock) {
   if (threadIdx.x == 0) give(lock);
 }
 
-int main(int argc, char** argv) {
+int run_case(int argc, char** argv) {
   int bug = choose_twin(argc, argv);
   int *data = zeroed(4096), *flags = zeroed(64), *out = zeroed(64);
   auto slip = [&](Slip which) { return bug ? which : kNone; };
@@ -229,3 +229,5 @@ int main(int argc, char** argv) {
   CASE(block_wide_lock) block_wide_lock<<<6, 64>>>(bug, data, flags);
   return cudaDeviceSynchronize();
 }
+
+int main(int argc, char** argv) { return run_each(run_case, argc, argv); }

@@ -49,7 +49,7 @@ __global__ void locked(int* lock, int* total) {
 }
 __global__ void rotate(const int* in, int* out) { out[threadIdx.x] = in[(threadIdx.x + 1) % 64]; }
 
-int main(int argc, char** argv) {
+int run_case(int argc, char** argv) {
   int *a = zeroed(128), *b = zeroed(128), *out = zeroed(128);
   CASE(missing_barrier) missing_barrier<<<1, 128>>>(out);
   CASE(lockstep_assumed) lockstep_assumed<<<1, 32>>>(out);
@@ -66,4 +66,7 @@ int main(int argc, char** argv) {
   }
   cudaDeviceSynchronize();
   cudaFree(a), cudaFree(b), cudaFree(out);
+  return 0;
 }
+
+int main(int argc, char** argv) { return run_each(run_case, argc, argv); }

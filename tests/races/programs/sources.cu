@@ -109,7 +109,7 @@ __global__ void cluster(int bug, int* out) {
   out[threadIdx.x] = 1;
 }
 
-int main(int argc, char** argv) {
+int run_case(int argc, char** argv) {
   int bug = choose_twin(argc, argv), first = 8 << bug;
   int* out = zeroed(256);
   CASE(sum) sum<<<1, 32>>>(first, out);
@@ -130,3 +130,5 @@ int main(int argc, char** argv) {
   CASE(cluster) cluster<<<1, 64>>>(bug, out);
   return cudaDeviceSynchronize();
 }
+
+int main(int argc, char** argv) { return run_each(run_case, argc, argv); }

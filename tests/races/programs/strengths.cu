@@ -255,7 +255,7 @@ __global__ void after_atomic(int bug, int* data, int* out) {
   out[threadIdx.x] = __ldg(data);  // BUG after_atomic data-race
 }
 
-int main(int argc, char** argv) {
+int run_case(int argc, char** argv) {
   int bug = choose_twin(argc, argv);
   int *data = zeroed(256), *flags = zeroed(64), *out = zeroed(64);
   auto* words = reinterpret_cast<unsigned long long*>(data);
@@ -289,3 +289,5 @@ int main(int argc, char** argv) {
   CASE(after_atomic) after_atomic<<<1, 64>>>(bug, data, out);
   return cudaDeviceSynchronize();
 }
+
+int main(int argc, char** argv) { return run_each(run_case, argc, argv); }
