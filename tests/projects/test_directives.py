@@ -13,8 +13,8 @@ from instrument.platforms.cuda.lowering import arch_number
 from instrument.platforms.cuda.sdk import find_cuda
 
 PROGRAMS = Path(__file__).parent / "programs"
-DIRECTIVES, CLUSTERS, MAPS = (
-    PROGRAMS / f"{n}.cu" for n in ("directives", "clusters", "tensor_maps")
+DIRECTIVES, CLUSTERS, MAPS, NAMES = (
+    PROGRAMS / f"{n}.cu" for n in ("directives", "clusters", "tensor_maps", "names")
 )
 CLUSTERS_OUTPUT = """\
 size cudaSuccess 2 2
@@ -78,6 +78,25 @@ def test_directives_and_parameters_are_those_of_nvcc(tmp_path, flag):
             found = interface(*ours[variant])
             assert (found[0][: len(layout)], found[1]) == (layout, directives), variant
             assert found[2] >= pragmas, variant
+
+
+def test_kernels_have_the_symbols_that_nvcc_gives(tmp_path):
+    nvcc("-arch=sm_90", "-std=c++20", "-ptx", NAMES, "-o", tmp_path / "nvcc.ptx")
+    theirs = kernels_in((tmp_path / "nvcc.ptx").read_text())
+    assert len(theirs) == 4
+    assert our_kernels(tmp_path, NAMES, "--tool=none", "-std=c++20").keys() == theirs.keys()
+
+
+@pytest.mark.devices("cpu")
+def test_reports_name_constrained_templates_as_written(cuda):
+    run = cuda.run(NAMES, tools=["memcheck"], flags=["-std=c++20"])
+    (finding,) = run.findings
+    assert finding.kernel == "void enabled<int, 0>(int*)"
+    assert "allocate<int, 0>" in finding.related[0].callers[0].function
+    assert {each.kernel for each in run.report.coverage} == {
+        f"void {name}(int*)"
+        for name in ("enabled<int, 0>", "constrained<int>", "required<int>", "deduced<9>")
+    }
 
 
 def test_what_cannot_be_honoured_is_refused(tmp_path):

@@ -43,6 +43,9 @@ _AS_LENIENT_AS_NVCC = (
     ),
     "-fno-strict-return",  # a function that lacks a `return` still returns
 )
+# Later clangs mangle templates with `enable_if` or constraints in a way that nvcc does not, and
+# that libstdc++ cannot read.
+_NAMES_AS_NVCC = "-fclang-abi-compat=17"
 _MAX_ROUNDS_OF_REPAIRS = 8
 
 
@@ -145,7 +148,8 @@ def host_library_ir(source: str, what: str) -> Translation:
 
 def _user_flags(job: Job) -> list[str]:
     given = macros.defer(job.flags.compiler) if is_cuda(job) else job.flags.compiler
-    flags = [*_AS_LENIENT_AS_NVCC, *given, f"-fdebug-compilation-dir={os.getcwd()}"]
+    flags = [*_AS_LENIENT_AS_NVCC, _NAMES_AS_NVCC, *given]
+    flags.append(f"-fdebug-compilation-dir={os.getcwd()}")
     if is_cuda(job) and "-U__NVCC__" not in flags:
         flags.append("-D__INSTRUMENT_AS_NVCC__")
     return flags + [f"-isystem{folder}" for folder in openmp.header_folders()]
