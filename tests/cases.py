@@ -6,6 +6,8 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from instrument.platforms.cuda.gpu import present_gpu
+
 
 def marked_faults(source):
     """For each case, the line and kind in its comment."""
@@ -56,7 +58,9 @@ def check_cases(program, source, *, has_twins, seeds=()):
     expected = {case: {faults[case]} if case in faults else set() for case in cases}
     if has_twins:
         expected = {f"ok_{case}": set() for case in cases} | {c: expected[c] for c in faults}
-    batches = in_batches(expected) if "run_each(" in text else [(case,) for case in expected]
+    # In a batch, a stray finding on another case's line goes unseen, so batches are kept for GPUs.
+    is_batched = "run_each(" in text and present_gpu()
+    batches = in_batches(expected) if is_batched else [(case,) for case in expected]
 
     def run(trial):
         batch, seed = trial
