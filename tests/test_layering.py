@@ -12,7 +12,7 @@ import instrument
 LAYERS = [
     *("support", "ir", "binary", "toolchain", "ptx", "sites", "analysis", "dialects"),
     *("results", "plugin", "reports", "run", "pipeline", "platforms"),
-    *("jit", "repl", "cc", "testing", "pytest_plugin", "cli", "__main__"),
+    *("jit", "interposer", "repl", "cc", "testing", "pytest_plugin", "cli", "__main__"),
 ]
 
 

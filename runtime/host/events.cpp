@@ -6,6 +6,7 @@ namespace runtime {
 namespace {
 
 thread_local const CallSite* current_call = nullptr;
+const CallSite* unbuilt_call = nullptr;  // stands for any call of code that we did not build
 thread_local Forward next_function;
 thread_local Session* session_now = nullptr;
 
@@ -17,6 +18,7 @@ std::atomic<const std::vector<Observer*>*>& observer_list() {
 }
 
 void run_hooks(const CallSite* call, const Event& event, bool is_after) {
+  if (!call) call = unbuilt_call;
   if (!call) return;
   for (const CallSite::Entry& entry : *call)
     if (entry.hook && entry.kind == unsigned(event.kind) && entry.is_after == is_after)
@@ -29,6 +31,8 @@ extern "C" const CallSite* __instrument_enter(const CallSite* call) {
   note_cuda_call(false);
   return std::exchange(current_call, call);
 }
+
+extern "C" void __instrument_register_unbuilt(const CallSite* call) { unbuilt_call = call; }
 
 // Tells the next wrapper which function it stands for. The flags are those of `forwarding_flags`,
 // in instrument/dialects/cuda_api.py.

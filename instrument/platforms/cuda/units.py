@@ -60,7 +60,7 @@ def compile_source(job: Job, recipe: Recipe, *, is_hooks_file: bool = False) -> 
         sides = [device_side, host_side] if is_cuda else [host_side]
         return together(*(functools.partial(side, table) for side in sides)), ""
 
-    return _fuse(job, recipe, make, is_hooks_file)
+    return fuse(job, recipe, make, is_hooks_file)
 
 
 def link_device_code(job: Job, recipe: Recipe, inputs: relocatable.Inputs) -> FusedObject:
@@ -77,10 +77,10 @@ def link_device_code(job: Job, recipe: Recipe, inputs: relocatable.Inputs) -> Fu
         symbols = [relocatable.link_symbol(part.identity) for part in inputs.parts]
         return [code, taken], registration.device_link_assembly(symbols, foreign_modules)
 
-    return _fuse(job, recipe, make, inputs)
+    return fuse(job, recipe, make, inputs)
 
 
-def _fuse(
+def fuse(
     job: Job,
     recipe: Recipe,
     make_parts: Callable[[Table], tuple[list[bytes], str]],

@@ -1,0 +1,1 @@
+"""Instruments programs that another compiler built, as they run."""
