@@ -18,6 +18,7 @@ from instrument.support.files import read_bytes
 
 RELOCATABLE_FATBINS = "__nv_relfatbin"
 _ARCHIVE, _THIN_ARCHIVE = b"!<arch>\n", b"!<thin>\n"
+MAGICS = elves.MAGIC, fatbin.MAGIC, _ARCHIVE, *bundle.MAGICS
 _MEMBER_HEADER = re.compile(rb"(.{16}).{32}([0-9]{1,10}) *`\n", re.DOTALL)
 _MEMBER_HEADER_BYTES = 60
 
@@ -45,14 +46,19 @@ def open_parts(path: Path) -> list[Part]:
     content = read_bytes(path)
     if content.startswith(_THIN_ARCHIVE):
         raise InstrumentError(f"{path} is a thin archive, with no code", "name one of its objects")
+    if not content.startswith(MAGICS):
+        raise InstrumentError(
+            f"{path} is not an ELF file, a static library, a fatbin or an offload bundle"
+        )
+    return parts_in(content)
+
+
+def parts_in(content: bytes) -> list[Part]:
+    """Returns the parts of a file's content, which starts with one of `MAGICS`."""
     if content.startswith(_ARCHIVE):
         return [*_parts_of(_members(content))]
     if content.startswith(bundle.MAGICS):
         return [*_parts_of(bundle.entries(content))]
-    if not content.startswith((elves.MAGIC, fatbin.MAGIC)):
-        raise InstrumentError(
-            f"{path} is not an ELF file, a static library, a fatbin or an offload bundle"
-        )
     return [*_with_bundled(_part("", content))]
 
 

@@ -90,10 +90,11 @@ _HAS_PAYLOAD = 4  # an attribute's format; the others hold their value in 16 bit
 _PARAMETER, _LARGE_PARAMETER = 0x17, 0x45  # in `.nv.info.KERNEL`
 _IS_ARCH_SPECIFIC = 9  # in `.nv.compat`
 _OLD_ARCH_SPECIFIC = 0x800  # in `e_flags`, before version 8 of the ABI
+_VIRTUAL_ARCH = slice(26, 28)  # in `.note.nv.cuinfo`, after the note's header and version
 
 
 def of_cubin(elf: Elf) -> Interface:
-    interface = Interface(_cubin_arch(elf), is_relocatable=elf.is_relocatable)
+    interface = Interface(cubin_arch(elf), is_relocatable=elf.is_relocatable)
     sections = {each.name: each for each in elf.sections}
     for symbol in elf.symbols:
         other = elf.content[symbol.position + (5 if elf.bits == 64 else 13)]
@@ -115,12 +116,20 @@ def of_cubin(elf: Elf) -> Interface:
     return interface
 
 
-def _cubin_arch(elf: Elf) -> str:
+def cubin_arch(elf: Elf) -> str:
     flags = elf.header["e_flags"]
     if elf.header["e_ident"]["EI_ABIVERSION"] < 8:
         return f"sm_{flags & 0xFF}{'a' if flags & _OLD_ARCH_SPECIFIC else ''}"
     traits = dict(_attributes(b"".join(map(elf.data, elf.named(".nv.compat")))))
     return f"sm_{flags >> 8 & 0xFF}{'a' if any(traits.get(_IS_ARCH_SPECIFIC, b'')) else ''}"
+
+
+def virtual_arch(elf: Elf) -> int:
+    """Returns the number of the architecture whose PTX a cubin was assembled from."""
+    if elf.header["e_ident"]["EI_ABIVERSION"] < 8:
+        return int(elf.header["e_flags"] >> 16 & 0xFF)
+    note = b"".join(map(elf.data, elf.named(".note.nv.cuinfo", ".note.nv.cuver")))
+    return int.from_bytes(note[_VIRTUAL_ARCH], "little")
 
 
 def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
