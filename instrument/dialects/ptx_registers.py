@@ -169,7 +169,7 @@ class Registers:
         written = destinations(operation)
         self._written.update(written)
         self.forget(written)
-        if computed and len(written) == 1:
+        if computed and written == operation.operands[:1]:
             self._contents[written[0]] = computed
 
     def forget(self, registers: Iterable[ptx.Operand]) -> None:

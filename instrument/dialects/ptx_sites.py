@@ -12,6 +12,7 @@ from instrument.dialects.ptx_flow import Flow, conjunction
 from instrument.dialects.ptx_registers import Registers
 from instrument.ptx import instructions, intrinsics, syntax
 from instrument.ptx.emitter import SHARED
+from instrument.ptx.forms import Access
 from instrument.ptx.syntax import Memory, Operation
 from instrument.sites import (
     Collective,
@@ -69,7 +70,7 @@ _COLLECTIVES: dict[str, Collective] = {
     "elect": "elect",
 }
 _SHUFFLE_MODES: dict[str, ShuffleMode] = {"up": "up", "down": "down", "bfly": "xor", "idx": "index"}
-_WITHOUT_SITES = ("compute", "hint", "jump")
+_WITHOUT_SITES = ("compute", "hint", "control", "jump")
 
 
 def intrinsic(call: ir.Instruction, callee: str) -> Sites:
@@ -213,9 +214,7 @@ class _Decoder:
         function = self._call.function
         return space == "shared::cluster" and not (origin and clusters.is_own(function, origin))
 
-    def _access(
-        self, access: instructions.Access, conditions: list[Operand]
-    ) -> tuple[Site, ir.Value | None]:
+    def _access(self, access: Access, conditions: list[Operand]) -> tuple[Site, ir.Value | None]:
         operation, registers = self._operation, self._registers
         site = self._describe(access)
         space = self._spaces[access.space] if self._spaces else ""
@@ -239,7 +238,7 @@ class _Decoder:
         site.predicate = conjunction(conditions) if conditions else None
         return site, origin
 
-    def _describe(self, access: instructions.Access) -> Site:
+    def _describe(self, access: Access) -> Site:
         """Makes the site of an access, with the facts that the mnemonic alone gives."""
         operation, modifiers, category = self._operation, self._modifiers, self._entry.category
         if access.kind == "atomic":
@@ -260,7 +259,7 @@ class _Decoder:
         site.bypasses_l1 = "cg" in modifiers or "cv" in modifiers
         return site
 
-    def _move_value(self, site: Site, access: instructions.Access) -> None:
+    def _move_value(self, site: Site, access: Access) -> None:
         call, registers = self._call, self._registers
         type = instructions.types(self._operation)[-1]
         length = instructions.vector_length(self._operation)

@@ -1,15 +1,12 @@
-"""The table of PTX's instructions: what each does besides computing, and with which operands.
-
-Both finding sites and translating to IR read it, for inline PTX and for NVVM's intrinsics alike.
-"""
+"""PTX's types and special registers, and what an instruction does, going by `forms`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
 
-from instrument.ptx.syntax import Group, Memory, Operand, Operation, Statement
+from instrument.ptx.forms import Entry, find
+from instrument.ptx.syntax import Group, Memory, Name, Operand, Operation, Statement
 
 STATE_SPACES = ("global", "shared", "local", "const", "param")
 _VECTOR_LENGTHS = {"v2": 2, "v4": 4, "v8": 8}
@@ -63,95 +60,93 @@ PRED, U32, U64 = TYPES["pred"], TYPES["u32"], TYPES["u64"]
 
 
 @dataclass(frozen=True)
-class Access:
-    """One memory operand of an instruction. `address` to `size` are positions of operands."""
+class SpecialRegister:
+    """A register that PTX declares, such as `%tid.x`."""
 
-    kind: Literal["read", "write", "atomic"]
-    address: int
-    value: int | None = None
-    result: int | None = None
-    size: int | None = None
-    """The operand that counts the bytes. Without one, the type and vector modifiers do."""
-    space: int = 0
-    """The index of this operand's state space, among those that the mnemonic names."""
-    alignment: int | None = None
-    """The alignment defaults to the size; or for a copy, to the size of its destination."""
+    bits: int
+    varies: bool = False
+    """Whether one thread may read two values from it."""
 
 
-Category = Literal[
-    "compute", "hint", "jump", "exit", "barrier", "mbarrier", "warp", "fence",
-    "access", "matrix", "async_copy", "bulk", "opaque",
-]  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A row of the table."""
-
-    category: Category
-    accesses: tuple[Access, ...] = ()
-    has_destination: bool = True
-    """Whether it writes its first operand, if that is not an address."""
-
-
-_LOAD = Entry("access", (Access("read", 1, result=0),))
-_STORE = Entry("access", (Access("write", 0, value=1),))
-_REDUCTION = Entry("access", (Access("atomic", 0, value=1),))
-_SMALL_COPY = Entry("async_copy", (Access("read", 1, size=2, space=1), Access("write", 0, size=2)))
-_BULK_READ = Access("read", 1, size=2, space=1, alignment=16)
-_HINT = Entry("hint", has_destination=False)
-_COMPUTE = Entry("compute")
-
-# The longest prefix of a mnemonic that stands here decides. Any other instruction only computes.
-_TABLE: dict[str, Entry] = {
-    **dict.fromkeys(("ld", "ldu", "multimem.ld_reduce"), _LOAD),
-    **dict.fromkeys(("st", "multimem.st"), _STORE),
-    **dict.fromkeys(("red", "multimem.red"), _REDUCTION),
-    "atom": Entry("access", (Access("atomic", 1, value=2, result=0),)),
-    "clusterlaunchcontrol.try_cancel": Entry("access", (Access("write", 0),)),
-    "ldmatrix": Entry("matrix", (Access("read", 1, alignment=16),)),
-    "stmatrix": Entry("matrix", (Access("write", 0, alignment=16),)),
-    **dict.fromkeys(("cp.async.ca", "cp.async.cg"), _SMALL_COPY),
-    "cp.async.bulk": Entry("bulk", (_BULK_READ, Access("write", 0, size=2, alignment=16))),
-    "cp.reduce.async.bulk": Entry("bulk", (_BULK_READ, Access("atomic", 0, size=2, alignment=16))),
-    "st.bulk": Entry("bulk", (Access("write", 0, size=1, alignment=8),)),
-    **dict.fromkeys(("bar", "barrier"), Entry("barrier", has_destination=False)),
-    **dict.fromkeys(("mbarrier", "cp.async.mbarrier"), Entry("mbarrier")),
-    **dict.fromkeys(("shfl", "vote", "match", "redux", "elect"), Entry("warp")),
-    "bar.warp": Entry("warp", has_destination=False),
-    **dict.fromkeys(("membar", "fence"), Entry("fence")),
-    **dict.fromkeys(("bra", "brx", "ret"), Entry("jump", has_destination=False)),
-    "exit": Entry("exit"),
-    **dict.fromkeys(("prefetch", "prefetchu", "applypriority", "discard", "nanosleep"), _HINT),
-    **dict.fromkeys(("cp.async.wait_group", "cp.async.bulk.prefetch"), _HINT),
-    **dict.fromkeys(("cp.async.bulk.commit_group", "cp.async.bulk.wait_group"), _HINT),
-    **dict.fromkeys(("createpolicy", "txq", "suq"), Entry("hint")),
-    # These touch memory through descriptors or other code.
-    **dict.fromkeys(("wgmma.mma_async", "tcgen05", "call"), Entry("opaque")),
-    **dict.fromkeys(("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor"), Entry("opaque")),
+_AXES = ("tid", "ntid", "ctaid", "nctaid", "clusterid", "nclusterid")
+_AXES += ("cluster_ctaid", "cluster_nctaid")
+_SPECIAL_REGISTERS = {
+    SpecialRegister(1): ["is_explicit_cluster"],
+    SpecialRegister(32): [
+        *(f"{name}.{axis}" for name in _AXES for axis in "xyzw"),
+        *("laneid", "nwarpid", "nsmid", "cluster_ctarank", "cluster_nctarank"),
+        *(f"lanemask_{order}" for order in ("eq", "le", "lt", "ge", "gt")),
+        *(f"{kind}_smem_size" for kind in ("total", "aggr", "dynamic")),
+        *(f"reserved_smem_offset_{part}" for part in ("begin", "end", "cap", "0", "1")),
+        *(f"envreg{number}" for number in range(32)),
+    ],
+    SpecialRegister(64): ["gridid", "current_graph_exec"],
+    SpecialRegister(32, varies=True): [
+        *("warpid", "smid", "clock", "clock_hi", "globaltimer_lo", "globaltimer_hi"),
+        *(f"pm{number}" for number in range(8)),
+    ],
+    SpecialRegister(64, varies=True): ["clock64", "globaltimer", *(f"pm{n}_64" for n in range(8))],
 }
+SPECIAL_REGISTERS = {f"%{n}": kind for kind, names in _SPECIAL_REGISTERS.items() for n in names}
+
+_VARYING = {Name(name) for name, register in SPECIAL_REGISTERS.items() if register.varies}
+_UNKNOWN = Entry("opaque")
+_COLLECTIVE = ("barrier", "mbarrier", "warp", "matrix", "exit", "opaque")
 
 
 def lookup(operation: Operation) -> Entry:
-    """Returns an instruction's row. One that has an address but no row is opaque."""
-    words = [operation.opcode, *operation.modifiers]
-    for count in range(len(words), 0, -1):
-        if entry := _TABLE.get(".".join(words[:count])):
-            return entry
-    return Entry("opaque") if addresses(operation) else _COMPUTE
+    """Returns an instruction's row. One without a row, or with an unexpected address, is opaque."""
+    entry, _ = find(operation.opcode, operation.modifiers) or (_UNKNOWN, ())
+    return _UNKNOWN if entry.category == "compute" and addresses(operation) else entry
+
+
+def is_pure(operation: Operation) -> bool:
+    """Returns whether its results depend on its operands alone, and it does nothing else."""
+    return not (
+        affects_memory(operation)
+        or is_convergent(operation)
+        or uses_carry(operation)
+        or _VARYING.intersection(leaves(operation.operands))
+    )
+
+
+def affects_memory(operation: Operation) -> bool:
+    """Returns whether loads and stores must stay on their side of it."""
+    return lookup(operation).category != "compute"
+
+
+def is_convergent(operation: Operation) -> bool:
+    """Returns whether it matters which threads run it together."""
+    is_collective = lookup(operation).category in _COLLECTIVE or operation.opcode == "activemask"
+    return is_collective or "sync" in operation.modifiers
+
+
+def uses_carry(operation: Operation) -> bool:
+    """Returns whether it reads or writes the carry flag, which no operand names."""
+    return operation.opcode in ("addc", "subc", "madc") or "cc" in operation.modifiers
+
+
+def accumulates(operation: Operation) -> bool:
+    """Returns whether it reads its destinations too, and goes on writing them until a wait."""
+    return operation.opcode == "wgmma" and "mma_async" in operation.modifiers
 
 
 def addresses(operation: Operation) -> list[Memory]:
     return [each for each in operation.operands if isinstance(each, Memory)]
 
 
+def leaves(operands: Iterable[Operand]) -> Iterator[Operand]:
+    """Yields the operands, with the items of each group in its place."""
+    for operand in operands:
+        yield from leaves(operand.items) if isinstance(operand, Group) else (operand,)
+
+
 def destinations(operation: Operation) -> tuple[Operand, ...]:
-    """Returns the registers that an instruction writes."""
-    first = operation.operands[:1]
-    writes = lookup(operation).has_destination or "red" in operation.modifiers
-    if not (first and writes) or isinstance(first[0], Memory):
-        return ()
-    return first[0].items if isinstance(first[0], Group) else first
+    """Returns the registers that an instruction writes. The sink `_` is not one."""
+    written = operation.operands[: lookup(operation).results]
+    if operation.opcode == "call":  # whose results, if it has any, are in parentheses
+        written = tuple(each for each in written if isinstance(each, Group))
+    return tuple(e for e in leaves(written) if not isinstance(e, Memory) and e != Name("_"))
 
 
 def written_by(statements: Iterable[Statement]) -> set[Operand]:
