@@ -17,10 +17,10 @@ from instrument.platforms.cuda.platform import cuda_platform
 from instrument.plugin import codegen
 from instrument.plugin.hooks import Hook
 from instrument.plugin.tool import Pass, Tool, members
+from instrument.results.site_table import UNBUILT
 from instrument.sites import RUNTIME_KINDS, Kind, Site
 from instrument.toolchain.flags import Flags
 
-SOURCE = "<no rebuild>"
 # A site needs an instruction. This one has no line, so no filter by place selects it.
 _ANY_CODE = "define void @unbuilt() {\n  ret void\n}\n"
 _AFTER_THE_UNIT = 102  # a constructor's priority
@@ -29,9 +29,9 @@ _AFTER_THE_UNIT = 102  # a constructor's priority
 def host_unit(recipe: Recipe) -> units.FusedObject:
     """Returns an object that gives its process the recipe's tools, device and results file.
 
-    It has one host site for each kind of event, which takes the calls of all unbuilt code.
+    It has one host site for each kind of event, whose hooks take all unbuilt calls.
     """
-    job = Job(Path(SOURCE), cuda_platform(recipe.device), Flags(), (lowering.DEFAULT_ARCH,))
+    job = Job(Path(UNBUILT), cuda_platform(recipe.device), Flags(), (lowering.DEFAULT_ARCH,))
 
     def make(table: Table) -> tuple[list[bytes], str]:
         entries = []
@@ -48,7 +48,7 @@ def host_unit(recipe: Recipe) -> units.FusedObject:
                 entries.append(f"{head}, {int(hook.when == 'after')}, 0; .quad {symbol}")
         return [], _call_site(entries)
 
-    return units.fuse(job, recipe, make, SOURCE)
+    return units.fuse(job, recipe, make, UNBUILT)
 
 
 def _site(kind: Kind) -> Site:

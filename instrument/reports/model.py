@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from instrument.results.model import Coverage, Finding, Measurement, Picture, Process, Table
 from instrument.support.names import short_kernel_name
+from instrument.support.wording import first_few
 
+_MAX_KERNELS_NAMED = 3
 SCHEMA = 1
 FINDINGS_EXIT_STATUS = 66
 INCOMPLETE_EXIT_STATUS = 67
@@ -87,6 +89,15 @@ class ReportData:
     suppressed: int = 0
     """The number of findings that suppressions left out."""
     has_checker: bool = False
+    kernels_without_lines: Collection[str] = ()
+
+    @property
+    def advice_on_lines(self) -> str:
+        """Says how to get source lines, if a finding or a figure lacks them."""
+        shown: list[Finding | Measurement] = [*self.findings, *self.sites]
+        lacking = (each.kernel for each in shown if each.kernel in self.kernels_without_lines)
+        names = first_few([*map(short_kernel_name, dict.fromkeys(lacking))], _MAX_KERNELS_NAMED)
+        return names and f"no source lines in {names}; nvcc's option -lineinfo gives them"
 
     @property
     def complete(self) -> bool:
@@ -111,6 +122,9 @@ class ReportData:
         has_several = len(self.processes) > 1
         for finding in () if has_several else findings:
             del finding["processes"]
+        for finding in findings:
+            if not finding["callers"]:
+                del finding["callers"]
         coverage = [asdict(row) for row in self.coverage]
         for row in coverage:
             if not row["is_library"]:

@@ -8,7 +8,7 @@ from html import escape
 from instrument.reports import text
 from instrument.reports.model import ReportData
 from instrument.reports.sources import Sources
-from instrument.results.model import Finding, figure_names, worst_first
+from instrument.results.model import Finding, figure_names, place_of, worst_first
 from instrument.support.names import short_kernel_name
 
 _MOST_ROWS = 25
@@ -27,7 +27,7 @@ def render(report: ReportData) -> str:
     names = figure_names(report.sites)
     rows = [
         [
-            *(short_kernel_name(row.kernel), f"{row.file}:{row.line}", row.access, row.space),
+            *(short_kernel_name(row.kernel), place_of(row), row.access, row.space),
             *(text.cell_text(each) for each in (row.size, *map(row.figures.get, names))),
         ]
         for row in sorted(report.sites, key=lambda row: -row.count)
@@ -42,7 +42,7 @@ def render(report: ReportData) -> str:
 
 
 def _finding(finding: Finding, sources: Sources) -> str:
-    lines = sources[finding.file].lines[finding.line - 1 : finding.line] if finding.file else []
+    lines = sources[finding.file].lines[finding.line - 1 : finding.line] if finding.line else []
     first, *rest = str(finding).split("\n")
     details = "\n".join([*(f"{finding.line:>5} | {each.strip()}" for each in lines), *rest])
     style = f"border-left:4px solid {_COLOURS[finding.severity]};padding-left:.6em;margin:.6em 0"

@@ -30,6 +30,7 @@ from instrument.support.names import short_kernel_name
 _SCRIPTS = ("elements.js", "tables.js", "pictures.js", "source.js", "main.js")
 _LARGEST_EXACT_NUMBER = 1 << 53  # in JavaScript
 _FINDINGS_AT_LINE = 5
+_FINDINGS_WITHOUT_LINES = 100
 Json = dict[str, Any]
 
 
@@ -51,6 +52,7 @@ def render(report: ReportData, sources: Sources) -> str:
         listing=listing,
         severities=[(name, severities[name]) for name in SEVERITIES if severities[name]],
         findings_at_line=_FINDINGS_AT_LINE,
+        without_lines=_without_lines(report),
         name_processes=text.name_processes,
         checked=text.coverage_summary(report),
         plain_text=text.render(report),
@@ -64,6 +66,12 @@ def render(report: ReportData, sources: Sources) -> str:
 
 def _asset(name: str) -> str:
     return (resources.files("instrument.reports") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _without_lines(report: ReportData) -> list[Finding]:
+    """Returns the findings that no listing shows, and whose other places the table leaves out."""
+    found = (each for each in report.findings if not each.line and (each.related or each.callers))
+    return worst_first(found)[:_FINDINGS_WITHOUT_LINES]
 
 
 def _title(report: ReportData) -> str:
@@ -107,7 +115,8 @@ class _Data:
         return cell
 
     def _place(self, file: str, line: int) -> Json | None:
-        label = {"text": f"{os.path.basename(file)}:{line}", "title": f"{file}:{line}"}
+        title = f"{file}:{line}" if line else file
+        label = {"text": os.path.basename(title), "title": title}
         return label | {"anchor": self._listing.anchor(file, line)} if file else None
 
     def _findings(self) -> Json:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -22,6 +23,7 @@ _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 )
 _ROOT = "SRCROOT"
+_IN_BINARY = re.compile(r"(.+)\+(0x[0-9a-f]{1,16})")
 Json = dict[str, Any]
 
 
@@ -39,6 +41,8 @@ def render(report: ReportData, sources: Sources) -> Json:
             entry["baselineState"] = "new" if is_new else "unchanged"
         entries.append(entry)
     notices = [{"level": "error", "message": _message(f"incomplete: {r}")} for r in report.reasons]
+    if report.advice_on_lines:
+        notices.append({"level": "note", "message": _message(report.advice_on_lines)})
     notices += ({"level": "note", "message": _message(f"modelled: {m}")} for m in report.modelled)
     driver = {
         "name": "gpu-instrument",
@@ -88,7 +92,8 @@ class _Results:
     def describe(self, finding: Finding) -> Json:
         related = [each for each in finding.related if each.file]
         # Scanning services refuse a result with no place, so the nearest one stands in.
-        nearest = finding if finding.file or not related else related[0]
+        launches = [each for each in related if each.role == "launched"]
+        nearest = finding if finding.file or not related else (launches or related)[0]
         file, line = nearest.file or self._main_source, nearest.line
         location = self._location(file, line, _column(finding.stack, file, line))
         if finding.kernel:
@@ -99,8 +104,8 @@ class _Results:
         for number, each in enumerate(related, 1):  # some viewers show only those that are linked
             message["text"] += f"\n[{_link_text(each.role)}]({number})"
         stacks: list[Json] = []
-        if len(finding.stack) > 1:
-            stacks.append({"frames": [*map(self._frame, finding.stack)]})
+        if len(finding.stack) > 1 or finding.callers:
+            stacks.append({"frames": [*map(self._frame, finding.stack + finding.callers)]})
         for each in related:
             if each.callers:
                 frames = [*map(self._frame, each.stack + each.callers)]
@@ -108,7 +113,7 @@ class _Results:
         optional = {
             "locations": location and [location],
             "relatedLocations": [
-                {"id": number, "message": _message(each.role)}
+                {"id": number, "message": _message(each.label)}
                 | self._location(each.file, each.line, _column(each.stack, each.file, each.line))
                 for number, each in enumerate(related, 1)
             ],
@@ -125,12 +130,15 @@ class _Results:
 
     def _frame(self, frame: Frame) -> Json:
         place = self._location(frame.file, frame.line, frame.column)
-        return {"location": place | {"message": _message(frame.function)}}
+        return {"location": place | {"message": _message(frame.function or frame.file)}}
 
     def _location(self, file: str, line: int, column: int) -> Json:
         if not file:
             return {}
-        physical: Json = {"artifactLocation": self._artifact(file)}
+        in_binary = None if line else _IN_BINARY.fullmatch(file)
+        physical: Json = {"artifactLocation": self._artifact(in_binary[1] if in_binary else file)}
+        if in_binary:
+            physical["address"] = {"absoluteAddress": int(in_binary[2], 16)}
         if line > 0:
             physical["region"] = {"startLine": line}
             # Compilers count bytes, and SARIF characters.

@@ -15,6 +15,7 @@ from instrument.results.model import (
     SiteInfo,
     Table,
     figure_names,
+    place_of,
 )
 from instrument.support.console import printable
 from instrument.support.names import short_kernel_name
@@ -40,11 +41,13 @@ def render(report: ReportData, already_printed: Collection[Finding] = ()) -> str
             if finding.processes:
                 lines.append(f"    in {name_processes(report, finding.processes)}")
         elif finding.processes:
-            place = f" at {finding.file}:{finding.line}" if finding.file else ""
+            place = f" at {place_of(finding)}" if finding.file else ""
             who = name_processes(report, finding.processes)
             lines.append(f"instrument: the {finding.kind} {finding.severity}{place} is in {who}")
     lines += _failed_processes(report)
     lines += _unchecked(report)
+    if advice := report.advice_on_lines:
+        lines.append(f"instrument: {advice}")
     lines += (f"instrument: modelled: {explanation}" for explanation in report.modelled)
     lines += (f"instrument: incomplete: {reason}" for reason in report.reasons)
     lines.append(f"instrument: {summary(report)}")
@@ -136,7 +139,7 @@ def coverage_summary(report: ReportData) -> str:
 
 def cell_text(cell: str | int | float | SiteInfo | None) -> str:
     if isinstance(cell, SiteInfo):
-        return f"{cell.file}:{cell.line}" if cell.file else ""
+        return place_of(cell)
     if isinstance(cell, float):
         return f"{cell:,.2f}" if abs(cell) >= 0.1 or not cell else f"{cell:.2g}"
     return f"{cell:,}" if isinstance(cell, int) else cell or ""
@@ -163,7 +166,7 @@ def _measurements(rows: Sequence[Measurement]) -> Iterator[str]:
         for row in (row for row in own if row in busiest):
             size = "varies" if row.size is None else str(row.size)
             figures = (cell_text(row.figures.get(name)) for name in names)
-            cells.append([f"{row.file}:{row.line}", row.access, row.space, size, *figures])
+            cells.append([place_of(row) or "?", row.access, row.space, size, *figures])
         yield short_kernel_name(kernel)
         yield from table(cells, range(3), "  ")
         if len(own) > len(busiest):

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from instrument.ir import Frame
 from instrument.results import folder
 from instrument.results.model import SEVERITIES, Coverage, Finding, Process, Related, SiteInfo
-from instrument.results.site_table import frame_of, sites_of, tools_of
+from instrument.results.site_table import UNBUILT, frame_of, sites_of, tools_of
 from instrument.support.damage import DAMAGE, must_be
 from instrument.support.errors import InstrumentError
 
@@ -52,6 +53,8 @@ class Journal:
     is_idle: bool = False
     """Whether it ended without having used a device."""
     reasons: list[str] = field(default_factory=list)
+    kernels_without_lines: set[str] = field(default_factory=set)
+    """The kernels of CUDA modules that have no line information."""
 
 
 def _coverage(entry: dict[str, Any]) -> Coverage:
@@ -119,6 +122,8 @@ class Reader:
         if self._has_header and line in self._known_modules:
             return self._take_module(self._known_modules[line])
         entry = json.loads(line.decode("utf-8-sig", errors="replace"))
+        if "places" in entry:
+            self._take_places(entry["places"])
         if not self._has_header:
             self._take_header(entry)
         elif "module" in entry:
@@ -195,13 +200,30 @@ class Reader:
         journal.sites.update(module.by_number)
         journal.device = str(table["device"])
         journal.counts_launches &= "coverage" in table and journal.device not in ("amd", "sycl")
+        if journal.device in ("gpu", "cpu") and not any(s.line for s in module.device_sites):
+            journal.kernels_without_lines.update(site.kernel for site in module.device_sites)
         journal.tools.update(tools_of(table))
         journal.reasons += map(str, table["incomplete"])
         source, directory = (must_be(str, table.get(key, "")) for key in ("source", "directory"))
         if os.path.isabs(directory) and not os.path.isabs(source):
             journal.directories.add(directory)
+        if source == UNBUILT:
+            source = journal.process.command.partition(" ")[0]
         if not journal.process.source and not table.get("is_hooks_file"):
             journal.process = replace(journal.process, source=self._rebased(source, table))
+
+    def _frames(self, frames: list[list[object]]) -> tuple[Frame, ...]:
+        table = self._modules[0].table if self._modules else {}
+        return tuple(frame_of(self._rebased(file, table), *rest) for file, *rest in frames)
+
+    def _take_places(self, places: list[list[Any]]) -> None:
+        """Takes the sites of calls from code that we did not build, which are in no table."""
+        for number, kind, frames in places:
+            stack = self._frames(frames)
+            own = stack[0] if stack else Frame("", 0, 0, "")
+            self._journal.sites[must_be(int, number)] = SiteInfo(
+                must_be(str, kind), "host", 0, kind, own.function, own.file, own.line, stack
+            )
 
     def _take_counters(self, module: _Module, values: list[int], indexed: list[list[int]]) -> None:
         counters, sites = self._journal.counters, module.device_sites
@@ -228,10 +250,7 @@ class Reader:
         site = sites.get(entry["site"])
         related = [(str(role), sites[n]) for role, n in entry["related"] if n in sites]
         table = self._modules[0].table if self._modules else {}
-        callers = {
-            role: tuple(frame_of(self._rebased(file, table), *rest) for file, *rest in frames)
-            for role, frames in entry.get("callers", {}).items()
-        }
+        callers = {role: self._frames(each) for role, each in entry.get("callers", {}).items()}
         return Finding(
             str(entry["tool"]),
             str(entry["kind"]),
@@ -245,4 +264,5 @@ class Reader:
             tuple(
                 Related(role, s.file, s.line, s.stack, callers.get(role, ())) for role, s in related
             ),
+            callers=self._frames(entry.get("own_callers", [])),
         )

@@ -18,6 +18,15 @@ Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 
+def place_of(where: Frame | SiteInfo | Related | Finding | Measurement) -> str:
+    """Returns `FILE:LINE`. With no line, the file is empty, or a host binary and an offset."""
+    return f"{where.file}:{where.line}" if where.line else where.file
+
+
+def _spelled(frame: Frame) -> str:
+    return " at ".join(filter(None, (frame.function, place_of(frame))))
+
+
 @dataclass(frozen=True)
 class SiteInfo:
     """A site, as the site table describes it. Copies of one source construct compare equal."""
@@ -78,6 +87,12 @@ class Related:
     callers: tuple[Frame, ...] = ()
     """The host's calls that led there, innermost first."""
 
+    @property
+    def label(self) -> str:
+        """Returns its role, with the function if there is no line to go by."""
+        function = "" if self.line or not self.stack else self.stack[0].function
+        return f"{self.role} in {function}" if function else self.role
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -95,6 +110,8 @@ class Finding:
     related: tuple[Related, ...] = ()
     processes: tuple[int, ...] = ()
     """The positions in the report's processes, if it has several, of those that reported it."""
+    callers: tuple[Frame, ...] = ()
+    """The host's calls that led to it, if it is at a call in code that we did not build."""
 
     @property
     def label(self) -> str:
@@ -102,15 +119,17 @@ class Finding:
 
     def lines(self) -> Iterator[str]:
         """Yields its text, as the terminal shows it."""
-        place = f"{self.file}:{self.line}: " if self.file else ""
+        place = f"{place_of(self)}: " if self.file else ""
         repeats = f" ({self.count:,} times)" if self.count > 1 else ""
         yield f"{place}{self.severity}: {self.message}{repeats} [{self.label}]"
         for frame in self.stack if len(self.stack) > 1 else ():
-            yield f"    in {frame.function} at {frame.file}:{frame.line}"
-        for other in self.related:
-            yield f"    {other.role} at {other.file}:{other.line}"
-            for frame in other.callers:
-                yield f"        called from {frame.function} at {frame.file}:{frame.line}"
+            yield f"    in {_spelled(frame)}"
+        if self.kernel and not self.line and len(self.stack) <= 1:
+            yield f"    in {self.kernel}"
+        yield from (f"        called from {_spelled(frame)}" for frame in self.callers)
+        for other in (each for each in self.related if each.file):
+            yield f"    {other.label} at {place_of(other)}"
+            yield from (f"        called from {_spelled(frame)}" for frame in other.callers)
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self.lines()))

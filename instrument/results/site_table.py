@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 SECTION = ".instrument"
+UNBUILT = "<no rebuild>"
+"""This is the source of the unit that stands for the host code which we did not build."""
 # Site tables did not always say which tools are checkers.
 _FIRST_CHECKERS = ("memcheck", "initcheck", "racecheck", "synccheck")
 

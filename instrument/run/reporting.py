@@ -74,6 +74,7 @@ def make_report(recording: Recording, given: Iterable[Pass] = ()) -> Report:
         counts_launches=all(each.counts_launches for each in journals),
         suppressed=len({key for journal in journals for key in journal.suppressed}),
         has_checker=bool(checkers) or any(each.is_checker for each in plugins.values()),
+        kernels_without_lines={name for each in journals for name in each.kernels_without_lines},
     )
 
 

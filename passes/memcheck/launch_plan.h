@@ -56,7 +56,7 @@ class LaunchPlan {
     fprintf(stderr, "memcheck: %s variant of %s\n", name, launch.kernel);
     if (!unproved_) return;
     instrument::Location where = instrument::locate(unproved_->site);
-    fprintf(stderr, "    not proved: %s:%d\n", where.file.c_str(), where.line);
+    fprintf(stderr, "    not proved: %s\n", where.place().c_str());
   }
 
   const instrument::Module* const module;

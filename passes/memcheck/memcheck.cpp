@@ -333,7 +333,7 @@ class Memcheck final : public instrument::Observer {
   static void note_gap(const Fault& fault, unsigned site) {
     instrument::Location where = instrument::locate(site);
     instrument::mark_incomplete(
-        where.file + ":" + std::to_string(where.line) +
+        where.place() +
         (fault.problem == Problem::heap_full
              ? ": malloc gave null because memcheck's heap is full; raise cudaLimitMallocHeapSize"
              : ": memcheck could not find the object of an access, which went ahead unchecked"));

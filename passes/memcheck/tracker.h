@@ -155,7 +155,8 @@ class Tracker {
       instrument::Finding leak = finding("leak", each.allocated_at,
                                          describe(each) + " was never freed", each.allocated_at);
       leak.severity = instrument::Severity::warning;
-      if (options::leaks) instrument::report(leak);
+      if (options::leaks && !instrument::is_made_by_library(each.allocated_at))
+        instrument::report(leak);
     }
   }
 

@@ -4,6 +4,7 @@
 #include <instrument/host.h>
 
 #include <mutex>
+#include <set>
 
 namespace trace {
 
@@ -28,7 +29,7 @@ class Events {
   // Returns how many launches came before it.
   unsigned add(const instrument::Event& event) {
     std::lock_guard lock(mutex_);
-    describe(event.site);
+    undescribed_.insert(event.site);
     append(line_of(event).add("site", event.site).add("event", count_++));
     return event.kind == instrument::Kind::launch ? launches_++ : launches_;
   }
@@ -44,7 +45,10 @@ class Events {
 
   std::string take() {
     std::lock_guard lock(mutex_);
-    return std::exchange(pending_, "");
+    std::string events = std::exchange(pending_, "");
+    // All at once, since finding the lines of code that we did not build starts a program.
+    for (unsigned site : std::exchange(undescribed_, {})) describe(site);
+    return std::exchange(pending_, "") + events;
   }
 
  private:
@@ -96,6 +100,7 @@ class Events {
 
   std::mutex mutex_;
   std::string pending_;
+  std::set<unsigned> undescribed_;
   std::vector<bool> is_described_;
   std::atomic<unsigned> count_{0};
   unsigned launches_ = 0;

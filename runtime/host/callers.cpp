@@ -1,118 +1,168 @@
-// Keeps the host's call stacks as return addresses, and finds their lines once a finding needs one.
-#include <dlfcn.h>
-#include <execinfo.h>
-#include <instrument/callers.h>
+// Captures the host's call stacks, and numbers them.
+#include "callers.h"
+
 #include <link.h>
-#include <unistd.h>
+#include <pthread.h>
+#include <unwind.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <filesystem>
-#include <sstream>
-
-#include "runtime.h"
 
 namespace instrument {
 namespace runtime {
 namespace {
 
-constexpr unsigned kFirstNumber = 1 << 28, kMostStacks = 1 << 18;
-constexpr int kMostFrames = 40;
+constexpr unsigned kFirstNumber = 1 << 28, kMostStacks = 1 << 18, kMostShortcuts = 1 << 14;
+constexpr size_t kMostFrames = 64;
 
-using Stack = std::pair<unsigned, std::vector<void*>>;  // a site, and return addresses
+// A word of a thread's stack that holds a return address.
+struct Slot {
+  const uintptr_t* place;
+  uintptr_t value;
+};
+
+// What one unwinding found. It takes microseconds, and comparing the same words again nanoseconds:
+// a return address fixes the size of its frame, and so where the next one lies.
+struct Shortcut {
+  const void* frame;
+  unsigned site;
+  Kind kind;
+  std::vector<Slot> slots;
+  unsigned number;
+};
 
 struct Depot {
+  Depot() {
+    auto unlock = [] { immortal<Depot>().mutex.unlock(); };
+    pthread_atfork([] { immortal<Depot>().mutex.lock(); }, unlock, unlock);
+  }
+
   std::mutex mutex;
+  std::map<std::string, Binary> binaries;  // by the loader's name
+  std::map<const Binary*, std::set<uintptr_t>> offsets;
   std::map<Stack, unsigned> numbers;
-  std::vector<const Stack*> stacks;
-  std::map<void*, std::vector<Frame>> frames;  // several, where calls were inlined
+  std::unordered_map<unsigned, const Stack*> stacks;
+  std::unordered_map<uint64_t, Shortcut> shortcuts;
 };
 
 Depot& depot() { return immortal<Depot>(); }
 
-std::string output_of(const std::string& command) {
-  std::string output;
-  if (FILE* pipe = popen(command.c_str(), "re")) {
-    for (int byte; (byte = fgetc(pipe)) != EOF;) output += byte;
-    pclose(pipe);
-  }
-  return output;
+uint64_t mixed(uint64_t key, uint64_t word) {
+  key = (key ^ word) * 0x9E3779B97F4A7C15;
+  return key ^ key >> 32;
 }
 
-// Finds the lines of some addresses. Nothing is found for a binary that has no line table, or where
-// binutils is not installed.
-void look_up(const link_map& binary, const std::vector<void*>& addresses) {
-  std::string path = *binary.l_name ? binary.l_name : "/proc/" + std::to_string(getpid()) + "/exe";
-  std::ostringstream command;
-  command << "addr2line 2>/dev/null </dev/null -aCfi -e '" << std::hex;
-  for (char each : path) command << (each == '\'' ? "'\\''" : std::string(1, each));
-  command << "'";
-  for (void* address : addresses) command << ' ' << uintptr_t(address) - binary.l_addr - 1;
-  std::istringstream lines(output_of(command.str()));
-  size_t count = 0;
-  for (std::string function, place; std::getline(lines, function);) {
-    if (function.rfind("0x", 0) == 0) {
-      ++count;
-    } else if (std::getline(lines, place) && count && count <= addresses.size()) {
-      size_t colon = place.rfind(':');
-      if (int line = atoi(place.c_str() + colon + 1))
-        depot().frames[addresses[count - 1]].push_back({function, place.substr(0, colon), line});
-    }
+// Finds the shortcut that this thread's stack still matches, or else leaves `key` as its place.
+// Stacks of one depth form a trie: the first word that differs leads to the next candidate.
+const Shortcut* find_shortcut(const Shortcut& wanted, uint64_t& key) {
+  for (size_t step = 0; step <= kMostFrames; ++step) {
+    auto found = depot().shortcuts.find(key);
+    if (found == depot().shortcuts.end()) break;
+    const Shortcut& known = found->second;
+    if (known.frame != wanted.frame || known.site != wanted.site || known.kind != wanted.kind)
+      break;
+    auto has_changed = [](const Slot& slot) { return *slot.place != slot.value; };
+    auto changed = std::find_if(known.slots.begin(), known.slots.end(), has_changed);
+    if (changed == known.slots.end()) return &known;
+    key = mixed(key + (changed - known.slots.begin()), *changed->place);
   }
+  return nullptr;
 }
 
-std::vector<Frame> frames_of(const std::vector<void*>& addresses) {
-  std::map<const link_map*, std::vector<void*>> unknown;
-  for (void* address : addresses) {
-    Dl_info info;
-    void* binary = nullptr;
-    if (depot().frames.try_emplace(address).second &&
-        dladdr1(address, &info, &binary, RTLD_DL_LINKMAP) && !strstr(info.dli_fname, "/libc.so"))
-      unknown[static_cast<link_map*>(binary)].push_back(address);
+_Unwind_Reason_Code add_slot(_Unwind_Context* context, void* shortcut) {
+  Shortcut& made = *static_cast<Shortcut*>(shortcut);
+  int is_interrupted = 0;  // by a signal, which leaves no return address
+  uintptr_t value = _Unwind_GetIPInfo(context, &is_interrupted);
+  const uintptr_t* place = reinterpret_cast<uintptr_t*>(_Unwind_GetCFA(context)) - 1;
+  if (!value || is_interrupted || *place != value) return _URC_END_OF_STACK;
+  if (place > made.frame) made.slots.push_back({place, value});
+  return made.slots.size() < kMostFrames ? _URC_NO_REASON : _URC_END_OF_STACK;
+}
+
+// A return address as the loader knows it. It is asked at once, since a library may be unloaded.
+struct Loaded {
+  uintptr_t address;
+  std::optional<std::string> binary = {};
+};
+
+int find_in_binary(dl_phdr_info* file, size_t, void* list) {
+  for (int index = 0; index < file->dlpi_phnum; ++index) {
+    const ElfW(Phdr) & segment = file->dlpi_phdr[index];
+    if (segment.p_type != PT_LOAD || !(segment.p_flags & PF_X)) continue;
+    for (Loaded& each : *static_cast<std::vector<Loaded>*>(list))
+      if (!each.binary && each.address - file->dlpi_addr - segment.p_vaddr < segment.p_memsz)
+        each = {each.address - file->dlpi_addr, file->dlpi_name};
   }
-  for (const auto& [binary, own] : unknown) look_up(*binary, own);
-  std::vector<Frame> frames;
-  for (void* address : addresses)
-    for (const Frame& frame : depot().frames[address]) frames.push_back(frame);
-  return frames;
+  return 0;
+}
+
+const Binary* binary_named(const std::string& name) {
+  auto [entry, is_new] = depot().binaries.try_emplace(name);
+  if (!is_new) return &entry->second;
+  std::error_code gone;  // the name may be relative, and the program may change its directory
+  std::string path = std::filesystem::canonical(name.empty() ? "/proc/self/exe" : name, gone);
+  if (gone) path = name.empty() ? program_invocation_name : name;
+  return &(entry->second = {path, name.empty()});
+}
+
+unsigned number_of(const Shortcut& made, const std::vector<Loaded>& addresses) {
+  Stack stack{made.site, made.kind, {}};
+  for (const Loaded& each : addresses)
+    if (each.binary) stack.addresses.push_back({binary_named(*each.binary), each.address});
+  if (auto known = depot().numbers.find(stack); known != depot().numbers.end())
+    return known->second;
+  if (depot().stacks.size() == kMostStacks) return made.site;
+  for (const ReturnAddress& each : stack.addresses)
+    depot().offsets[each.binary].insert(each.offset);
+  unsigned number =
+      made.site == kNoSite ? take_site_number() : kFirstNumber + depot().stacks.size();
+  depot().stacks[number] = &depot().numbers.emplace(std::move(stack), number).first->first;
+  return number;
+}
+
+__attribute__((noinline)) unsigned capture(unsigned site, Kind kind) {
+  Shortcut made{__builtin_frame_address(0), site, kind, {}, 0};
+  uint64_t key = mixed(uintptr_t(made.frame), uint64_t(site) << 32 | unsigned(kind));
+  std::unique_lock lock(depot().mutex);
+  if (const Shortcut* known = find_shortcut(made, key)) return known->number;
+  lock.unlock();  // what follows takes the loader's lock
+  _Unwind_Backtrace(add_slot, &made);
+  std::vector<Loaded> addresses;
+  for (const Slot& slot : made.slots) addresses.push_back({slot.value - 1});
+  dl_iterate_phdr(find_in_binary, &addresses);
+  lock.lock();
+  made.number = number_of(made, addresses);
+  if (depot().shortcuts.size() == kMostShortcuts) depot().shortcuts.clear();
+  return (depot().shortcuts[key] = std::move(made)).number;
 }
 
 }  // namespace
 
-unsigned without_callers(unsigned site) {
-  if (site < kFirstNumber || site == kNoSite) return site;
+unsigned unbuilt_site(Kind kind) { return capture(kNoSite, kind); }
+
+const Stack* find_stack(unsigned site) {
   std::lock_guard lock(depot().mutex);
-  return site - kFirstNumber < depot().stacks.size() ? depot().stacks[site - kFirstNumber]->first
-                                                     : kNoSite;
+  auto found = depot().stacks.find(site);
+  return found == depot().stacks.end() ? nullptr : found->second;
 }
 
-std::vector<Frame> callers_of(unsigned site) {
-  if (site < kFirstNumber || without_callers(site) == kNoSite) return {};
-  Location own = locate(site);
-  std::unique_lock lock(depot().mutex);
-  std::vector<Frame> frames = frames_of(depot().stacks[site - kFirstNumber]->second);
-  lock.unlock();
-  auto name = [](const std::string& file) { return std::filesystem::path(file).filename(); };
-  auto at_site = std::find_if(frames.begin(), frames.end(), [&](const Frame& frame) {
-    return frame.line == own.line && name(frame.file) == name(own.file);
-  });
-  frames.erase(frames.begin(), at_site + (at_site != frames.end()));
-  for (Frame& frame : frames) frame.file = as_in_sites(frame.file);
-  return frames;
+std::vector<uintptr_t> offsets_in(const Binary& binary) {
+  std::lock_guard lock(depot().mutex);
+  const std::set<uintptr_t>& offsets = depot().offsets[&binary];
+  return {offsets.begin(), offsets.end()};
+}
+
+unsigned without_callers(unsigned site) {
+  if (site < kFirstNumber || site == kNoSite) return site;
+  const Stack* stack = find_stack(site);
+  return stack ? stack->site : kNoSite;
 }
 
 }  // namespace runtime
 
 unsigned with_callers(unsigned site) {
   using namespace runtime;
-  if (site >= kFirstNumber) return site;
-  Stack stack{site, std::vector<void*>(kMostFrames)};
-  stack.second.resize(backtrace(stack.second.data(), kMostFrames));
-  std::lock_guard lock(depot().mutex);
-  if (depot().stacks.size() == kMostStacks) return site;
-  auto [entry, is_new] = depot().numbers.emplace(stack, kFirstNumber + depot().stacks.size());
-  if (is_new) depot().stacks.push_back(&entry->first);
-  return entry->second;
+  return site >= kFirstNumber || is_unbuilt(site) ? site : capture(site, Kind::call);
 }
 
 }  // namespace instrument

@@ -165,6 +165,11 @@ void collect_all_devices() {
   }
 }
 
+size_t context_count() {
+  std::lock_guard lock(devices().mutex);
+  return devices().by_number.size();
+}
+
 void unbind(LoadedModule& module) {
   std::lock_guard lock(devices().mutex);
   for (Observer* observer : observers(module.session())) observer->unbind(module);

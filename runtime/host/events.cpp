@@ -1,4 +1,5 @@
 // Passes the program's CUDA calls to hooks and observers.
+#include "callers.h"
 #include "calls.h"
 
 namespace instrument {
@@ -18,11 +19,12 @@ std::atomic<const std::vector<Observer*>*>& observer_list() {
 }
 
 void run_hooks(const CallSite* call, const Event& event, bool is_after) {
+  bool has_own_site = !call && event.site != kNoSite;
   if (!call) call = unbuilt_call;
   if (!call) return;
   for (const CallSite::Entry& entry : *call)
     if (entry.hook && entry.kind == unsigned(event.kind) && entry.is_after == is_after)
-      entry.hook(call->unit->host_base + entry.index, event);
+      entry.hook(has_own_site ? event.site : call->unit->host_base + entry.index, event);
 }
 
 }  // namespace
@@ -32,7 +34,10 @@ extern "C" const CallSite* __instrument_enter(const CallSite* call) {
   return std::exchange(current_call, call);
 }
 
-extern "C" void __instrument_register_unbuilt(const CallSite* call) { unbuilt_call = call; }
+extern "C" void __instrument_register_unbuilt(const CallSite* call) {
+  unbuilt_call = call;
+  hide_binary_of(call);
+}
 
 // Tells the next wrapper which function it stands for. The flags are those of `forwarding_flags`,
 // in instrument/dialects/cuda_api.py.
@@ -54,7 +59,11 @@ SessionScope::SessionScope(Session* session) : outer_(std::exchange(session_now,
 SessionScope::~SessionScope() { session_now = outer_; }
 
 unsigned current_site(Kind kind) {
-  if (!current_call) return kNoSite;
+  if (!current_call) {
+    // Where there are sessions, and no unit for unbuilt code, the calls are our own Python's.
+    bool is_programs = unbuilt_call ? !session_now : Call::current && !has_sessions();
+    return is_programs ? unbuilt_site(kind) : kNoSite;
+  }
   const CallSite::Entry* best = current_call->begin();
   for (const CallSite::Entry& entry : *current_call)
     if (entry.kind == unsigned(kind)) best = &entry;
@@ -121,7 +130,10 @@ cudaError_t dispatch(Event& event, const std::function<cudaError_t()>& call) {
 
 }  // namespace runtime
 
-unsigned calling_site() { return runtime::current_site(); }
+unsigned calling_site() {
+  // The REPL asks from a signal handler, where no stack can be captured.
+  return runtime::current_call || runtime::unbuilt_call ? runtime::current_site() : kNoSite;
+}
 
 void announce(const PoolChange& change) {
   for (Observer* observer : runtime::observers()) observer->on_pool(change);

@@ -2,10 +2,11 @@
 #include <fnmatch.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <fstream>
 #include <sstream>
 
-#include "runtime.h"
+#include "callers.h"
 
 namespace instrument {
 namespace runtime {
@@ -75,6 +76,8 @@ std::vector<Frame> stack_of(unsigned site) {
       const Json& frame = (*table)["frames"].at(index.number);
       frames.push_back({frame.at(3).text, frame.at(0).text, frame.at(1).number});
     }
+  } else if (std::optional<Frame> own = unbuilt_place(site)) {
+    frames.push_back(*own);
   }
   return frames;
 }
@@ -104,20 +107,38 @@ std::string printable(std::string text) {
   return text;
 }
 
+// Returns the callers of a finding's own place, unless a related place shows them.
+std::vector<Frame> own_callers(const Finding& finding) {
+  auto is_same = [&](const auto& other) { return other.second == finding.site; };
+  bool is_shown = std::any_of(finding.related.begin(), finding.related.end(), is_same);
+  return is_shown ? std::vector<Frame>() : callers_of(finding.site);
+}
+
+// Writes a frame as `FUNCTION at PLACE`, or as much of that as is known.
+std::string spelled(const Frame& frame) {
+  bool has_both = !frame.function.empty() && !frame.file.empty();
+  return frame.function + (has_both ? " at " : "") + frame.place();
+}
+
 void print_finding(const Finding& finding, const Location& where) {
   std::ostringstream text;
-  if (!where.file.empty()) text << where.file << ':' << where.line << ": ";
+  if (!where.file.empty()) text << where.place() << ": ";
   text << kSeverities[int(finding.severity)] << ": " << finding.message << " [" << finding.tool
        << ": " << finding.kind << "]\n";
   std::vector<Frame> frames = stack_of(finding.site);
+  if (frames.empty() && !where.kernel.empty()) frames.push_back({where.kernel, "", 0});
   for (const Frame& frame : frames)
-    text << "    in " << frame.function << " at " << frame.place() << '\n';
+    if (!frame.function.empty()) text << "    in " << spelled(frame) << '\n';
+  auto add_callers = [&](const std::vector<Frame>& callers) {
+    for (const Frame& frame : callers) text << "        called from " << spelled(frame) << '\n';
+  };
+  add_callers(own_callers(finding));
   for (const auto& [role, site] : finding.related) {
     Location other = locate(site);
     if (other.file.empty()) continue;
-    text << "    " << role << " at " << other.file << ':' << other.line << '\n';
-    for (const Frame& frame : callers_of(site))
-      text << "        called from " << frame.function << " at " << frame.place() << '\n';
+    std::string function = other.line || other.kernel.empty() ? "" : " in " + other.kernel;
+    text << "    " << role << function << " at " << other.place() << '\n';
+    add_callers(callers_of(site));
   }
   print(printable(text.str()));
 }
@@ -131,17 +152,12 @@ bool is_stderr_shown() {
          std::to_string(own.st_dev) + ":" + std::to_string(own.st_ino) == wanted;
 }
 
-JsonArray as_json(const std::vector<Frame>& frames) {
-  JsonArray items;
-  for (const Frame& frame : frames)
-    items.add(JsonArray().add(frame.file).add(frame.line).add(0).add(frame.function));
-  return items;
-}
-
 void store_finding(const Finding& finding, const Location& where, size_t id) {
   JsonArray related;
   JsonObject callers, fields;
+  std::set<unsigned> sites = {finding.site};
   for (const auto& [role, site] : finding.related) {
+    sites.insert(site);
     related.add(JsonArray().add(role).add(without_callers(site)));
     callers.add(role, as_json(callers_of(site)));
   }
@@ -150,12 +166,13 @@ void store_finding(const Finding& finding, const Location& where, size_t id) {
   fields.add("kernel", where.kernel).add("file", where.file).add("line", where.line);
   fields.add("site", without_callers(finding.site)).add("count", finding.count);
   fields.add("related", related).add("callers", callers);
+  fields.add("own_callers", as_json(own_callers(finding)));
   JsonObject line;
   line.add("finding", fields).add("id", id).add("is_shown", int(is_stderr_shown()));
-  write_line(line, current_session());
+  write_line(with_places(line, sites), current_session());
 }
 
-void report_at(const Finding& finding, const Location& where) {
+void report_at(Finding finding, const Location& where) {
   // By source position, so that the unrolled or inlined copies of an access fold too.
   std::string key = finding.tool + '\0' + finding.kind + '\0' + where.kernel + '\0' + where.file +
                     ':' + std::to_string(where.line);
@@ -163,8 +180,13 @@ void report_at(const Finding& finding, const Location& where) {
   if (const Json* row = find_site(finding.site).row) key += (*row)["kind"].text;  // nor a write
   for (const Frame& frame : stack_of(finding.site)) key += '\0' + frame.place();
   for (const Frame& frame : callers_of(finding.site)) key += '\0' + frame.place();
-  for (const auto& [role, site] : finding.related)
-    key += '\0' + role + locate(site).file + ':' + std::to_string(locate(site).line);
+  for (const auto& [role, site] : finding.related) {
+    Location other = locate(site);
+    key += '\0' + role + other.file + ':' + std::to_string(other.line);
+    // In a stripped program, the place may be inside CUDA's runtime, and the same for every call.
+    if (!other.line)
+      for (const Frame& frame : callers_of(site)) key += '\0' + frame.place();
+  }
 
   std::lock_guard lock(findings().mutex);
   if (auto known = findings().folded.find(key); known != findings().folded.end()) {
@@ -184,6 +206,8 @@ void report_at(const Finding& finding, const Location& where) {
                            " were dropped");
   size_t id = findings().next_id++;
   findings().folded[key] = {id, finding.count, finding.count};
+  if (unsigned launch = launch_site_of(finding.site); launch != kNoSite)
+    finding.related.emplace_back("launched", launch);
   print_finding(finding, where);
   store_finding(finding, where, id);
 }

@@ -6,7 +6,7 @@
 #include <shared_mutex>
 #include <unordered_map>
 
-#include "runtime.h"
+#include "callers.h"
 
 extern "C" {
 void** __cudaRegisterFatBinary(void* wrapper);
@@ -92,6 +92,13 @@ SiteRow find_site(unsigned site) {
   }
   return {nullptr, nullptr};
 }
+
+unsigned take_site_number() {
+  std::unique_lock lock(registry().mutex);
+  return registry().next_site++;
+}
+
+bool has_sessions() { return registry().has_sessions; }
 
 Session* session_of(unsigned site) {
   if (!registry().has_sessions) return nullptr;
@@ -247,7 +254,10 @@ extern "C" void __instrument_end_linked(DeviceLink* link, void (*register_global
 
 Location locate(unsigned site) {
   auto [table, row] = runtime::find_site(site);
-  if (!row) return {};
+  if (!row) {
+    std::optional<runtime::Frame> own = runtime::unbuilt_place(site);
+    return own ? Location{own->file, int(own->line), own->function} : Location{};
+  }
   const Json& stack = (*row)["stack"];
   const Json& frame = stack.items.empty()
                           ? stack.at(0)

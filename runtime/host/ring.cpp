@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime.h"
+#include "callers.h"
 
 namespace instrument {
 
@@ -29,6 +29,7 @@ struct Inbox {
   std::recursive_mutex mutex;
   std::vector<Ring*> rings;
   std::string records;  // in hexadecimal
+  std::set<unsigned> records_sites;
   Session* records_session = nullptr;
   std::vector<HostCounter::Storage*> host_counters;
 };
@@ -73,8 +74,10 @@ void deliver(MessageHeader header, const uint64_t* payload) {
   std::optional<std::string_view> tool = sender_of(header);
   if (!tool) return mark_incomplete("a message from the device was damaged");
   if (tool->empty() && type == detail::kFailedAssertionType) return report_failed_assertion(site);
+  bool was_delivering = std::exchange(is_delivering, true);
   for (Observer* observer : observers(current_session()))
     if (observer->owning_tool == *tool) observer->on_message({type, site, payload});
+  is_delivering = was_delivering;
 }
 
 Ring* open_ring() {
@@ -99,24 +102,29 @@ void close_ring(Ring* ring) {
 void store_pending_records() {
   std::lock_guard lock(inbox().mutex);
   if (!inbox().records.empty())
-    write_line(JsonObject().add("records", inbox().records), inbox().records_session);
-  inbox().records.clear();
+    write_line(with_places(JsonObject().add("records", inbox().records), inbox().records_sites),
+               inbox().records_session);
+  inbox().records.clear(), inbox().records_sites.clear();
 }
 
 void store_host_counters() {
   using Storage = HostCounter::Storage;
   for (Storage* counter : inbox().host_counters) {
     std::map<Session*, JsonArray> by_session;
+    std::set<unsigned> sites;
     for (unsigned page = 0; page < Storage::kPages; ++page) {
       for (unsigned slot = 0; counter->pages[page] && slot < Storage::kPage; ++slot) {
         uint64_t value = (*counter->pages[page])[slot].exchange(0);
         if (!value) continue;
         unsigned site = page * Storage::kPage + slot;
         by_session[session_of(site)].add(JsonArray().add(site).add(value));
+        sites.insert(site);
       }
     }
-    for (auto& [session, values] : by_session)
-      write_line(JsonObject().add("host_counter", counter->name).add("values", values), session);
+    for (auto& [session, values] : by_session) {
+      JsonObject line = JsonObject().add("host_counter", counter->name).add("values", values);
+      write_line(session ? line : with_places(line, sites), session);
+    }
   }
 }
 
@@ -141,6 +149,7 @@ void store_record(uint64_t header, const uint64_t* payload) {
     runtime::store_pending_records();
     runtime::inbox().records_session = session;
   }
+  runtime::inbox().records_sites.insert(unsigned(header));
   std::string& records = runtime::inbox().records;
   for (int word = -1; word < int(detail::MessageHeader{header}.words()); ++word) {
     uint64_t bits = word < 0 ? header : payload[word];

@@ -63,7 +63,7 @@ struct Coverage {
 struct Frame {
   std::string function, file;
   int64_t line;
-  std::string place() const { return file + ":" + std::to_string(line); }
+  std::string place() const { return line ? file + ":" + std::to_string(line) : file; }
 };
 
 }  // namespace instrument::runtime
@@ -160,6 +160,9 @@ struct SiteRow {
   const Json* row;  // null if there is no such site
 };
 SiteRow find_site(unsigned site);
+// Returns a number that no module's site will have.
+unsigned take_site_number();
+bool has_sessions();
 Session* session_of(unsigned site);
 // Returns the name of the tool that sent a message: "" for code of no tool, and nothing if the word
 // is not a header.
@@ -191,16 +194,18 @@ struct UnseenBinary {
 };
 // Returns the binaries that are loaded, and have kernels and a CUDA runtime of their own.
 std::vector<UnseenBinary> unseen_binaries();
+bool is_vendors_library(const std::string& name);
 // Returns why the driver cannot be used, or "" if it can.
 std::string why_no_gpu();
 
 // callers.cpp
 unsigned without_callers(unsigned site);
-std::vector<Frame> callers_of(unsigned site);
 
 // devices.cpp
 void note_cuda_use();
 void bind_modules();
+// Returns the number of contexts in which kernels have been launched.
+size_t context_count();
 // Stores what the current device has counted; with `is_reset`, forgets its bindings too.
 void collect_device(bool is_reset);
 void collect_all_devices();

@@ -11,10 +11,10 @@ namespace instrument::runtime {
 namespace {
 
 // Those that have kernels, and launch them through a CUDA runtime of their own.
-constexpr std::string_view kLibraries[] = {"libcublas",   "libcudnn",  "libcudss",    "libcufft",
-                                           "libcufile",   "libcurand", "libcusolver", "libcusparse",
-                                           "libcutensor", "libnccl",   "libnpp",      "libnv",
-                                           "libcuda",     "libtorch",  "libc10"};
+constexpr std::string_view kLibraries[] = {
+    "libcublas",   "libcudnn",        "libcudss",    "libcufft", "libcufile", "libcurand",
+    "libcusolver", "libcusparse",     "libcutensor", "libnccl",  "libnpp",    "libnv",
+    "libcuda.",    "libcudadebugger", "libtorch",    "libc10"};
 constexpr int kLeastDriver = CUDART_VERSION / 1000 * 1000;
 constexpr char kRegister[] = "__cudaRegisterFatBinary";
 
@@ -58,6 +58,11 @@ void* driver_symbol(const char* name) {
 
 }  // namespace
 
+bool is_vendors_library(const std::string& name) {
+  auto is_start = [&](std::string_view each) { return name.rfind(each, 0) == 0; };
+  return std::any_of(std::begin(kLibraries), std::end(kLibraries), is_start);
+}
+
 std::vector<UnseenBinary> unseen_binaries() {
   std::vector<std::string> paths;
   auto add = [](dl_phdr_info* file, size_t, void* list) {
@@ -67,9 +72,8 @@ std::vector<UnseenBinary> unseen_binaries() {
   std::vector<UnseenBinary> found;
   for (const std::string& path : paths) {
     std::string name = path.empty() ? program_invocation_short_name : basename(path.c_str());
-    auto is_start = [&](std::string_view each) { return name.rfind(each, 0) == 0; };
     if (launches_by_itself(path.empty() ? "/proc/self/exe" : path))
-      found.push_back({name, std::any_of(std::begin(kLibraries), std::end(kLibraries), is_start)});
+      found.push_back({name, is_vendors_library(name)});
   }
   return found;
 }

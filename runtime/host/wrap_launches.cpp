@@ -1,6 +1,7 @@
 // Wrappers of the calls that start kernels, or wait for them.
 #include <algorithm>
 
+#include "callers.h"
 #include "graphs.h"
 
 namespace instrument::runtime {
@@ -42,6 +43,7 @@ std::vector<void*> arguments_in(void** extra, const void* function) {
 cudaError_t launch(Event& event, const std::function<cudaError_t()>& call) {
   launcher.store(current_session(), std::memory_order_relaxed);
   const Kernel* kernel = name_kernel(event);
+  note_launch_site(event);
   const void* function = event.function;  // an observer may swap it
   bind_modules();
   bool is_captured = is_capturing(event.stream);
@@ -207,7 +209,12 @@ cudaError_t __instrument_get_function(void** handle, const void* function) {
   return call.status;
 }
 
-cudaError_t __instrument_device_synchronize() { return wait_and_receive(); }
+cudaError_t __instrument_device_synchronize() {
+  DeviceWait wait;
+  cudaError_t status = wait_and_receive();
+  if (!status) wait.succeeded();
+  return status;
+}
 cudaError_t __instrument_stream_synchronize(void* stream_or_event) {
   return wait_and_receive(stream_or_event);
 }

@@ -8,4 +8,7 @@ namespace instrument {
 // than 2^29.
 unsigned with_callers(unsigned site);
 
+// Returns whether one of NVIDIA's libraries or PyTorch made the call at a host site, for itself.
+bool is_made_by_library(unsigned site);
+
 }  // namespace instrument

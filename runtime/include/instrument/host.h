@@ -34,6 +34,10 @@ struct Location {
   std::string file;
   int line = 0;
   std::string kernel;
+  // Returns `FILE:LINE`. With no line, it is a host binary and an offset, or else the kernel.
+  std::string place() const {
+    return line ? file + ":" + std::to_string(line) : file.empty() ? kernel : file;
+  }
 };
 // Returns the innermost frame of a site that is in the user's own code.
 Location locate(unsigned site);
