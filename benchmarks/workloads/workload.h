@@ -68,6 +68,9 @@ double median_ms(Launch launch) {
     CHECK(cudaDeviceSynchronize());
     std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
     if (run) times.push_back(took.count());
+#ifdef PRINT_FIRST_LAUNCH
+    if (!run) printf("first launch %.3f ms\n", took.count());
+#endif
   }
   std::sort(times.begin(), times.end());
   return times[1];

@@ -2,24 +2,28 @@
 
 The copy has an empty line for each `.loc`, `.file`, comment and line of debug data. One table maps
 machine code to lines of that copy, and another maps it to source lines, so we join the two.
-Columns are lost.
+The tables have no columns, and no rows for an instruction that ptxas merged or removed, which takes
+the line of one like it. Of adjacent copies of one inlined line, they name only the first's callers.
 """
 
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from instrument.binary import line_table
-from instrument.binary.elf import Elf, Section
+from instrument.binary.elf import MAX_NAME_BYTES, Elf, Section
 from instrument.support.damage import Damaged
 
 _TEXT = ".nv_debug_ptx_txt"
-MAX_INLINING_DEPTH = 1000
+MAX_CALLERS = 128
+"""A deeper stack keeps this many outermost frames, and its innermost."""
+_FRESH = 1000
 _DEBUG_SECTION = re.compile(r"^\.section\s+\.debug_(\w+)\s*+\{([^{}]*+)\}", re.MULTILINE)
 _DEBUG_TARGET = re.compile(r"^(\.target\b.{0,80}?),\s*debug\b", re.MULTILINE)
 _INSTRUCTION = re.compile(r"[{\s]*+(?:@!?[%\w$]++\s++)?([a-z][\w.:]*+)(?:[\s;]|$)")
@@ -57,14 +61,19 @@ def embedded_ptx(elf: Elf) -> list[str]:
     for section in sections:
         text = elf.data(section).replace(b"\0", b"\n").decode(errors="replace")
         evidence: Evidence = defaultdict(Counter)
+        name_at = functools.cache(functools.partial(_name, names))
         for ptx, source in code.pop(section.name, ()):
-            for line, stack in _join(ptx, source, names):
-                evidence[line - 1][stack] += 1
+            for line, stack, weight in _join(ptx, source, name_at):
+                evidence[line - 1][stack] += weight
         modules.append(_restore(text, evidence))
         # nvlink joins the modules' names, but leaves each offset as it was.
         own = (found[2] for found in _DEBUG_SECTION.finditer(text) if found[1] == "str")
         names = names.split(b"\0", sum(each.count(":") for each in own))[-1]
     return modules
+
+
+def _name(names: bytes, start: int) -> str:
+    return names[start : start + MAX_NAME_BYTES].partition(b"\0")[0].decode(errors="replace")
 
 
 def _sequences(elf: Elf, name: str) -> dict[tuple[int, int], line_table.Sequence]:
@@ -87,21 +96,20 @@ def _relocations(elf: Elf, section: Section) -> Iterator[tuple[int, tuple[int, i
 
 
 def _join(
-    ptx: line_table.Sequence, source: line_table.Sequence, names: bytes
-) -> Iterator[tuple[int, Stack]]:
+    ptx: line_table.Sequence, source: line_table.Sequence, name_at: Callable[[int], str]
+) -> Iterator[tuple[int, Stack, int]]:
     stacks: list[Stack] = []
     for row in source.rows:
         if row.caller > len(stacks):
             raise Damaged("its line table has an inlined call with no caller")
-        callers = stacks[row.caller - 1] if row.caller else ()
-        if len(callers) >= MAX_INLINING_DEPTH:
-            raise Damaged(f"its calls are inlined deeper than the limit of {MAX_INLINING_DEPTH}")
-        name = names[row.function : names.find(b"\0", row.function)] if callers else b""
-        file = source.files.get(row.file, "")
-        stacks.append((*callers, Frame(file, max(row.line, 0), name.decode(errors="replace"))))
+        callers = stacks[row.caller - 1][:MAX_CALLERS] if row.caller else ()
+        name = name_at(row.function) if callers else ""
+        stacks.append((*callers, Frame(source.files.get(row.file, ""), max(row.line, 0), name)))
     addresses = [row.address for row in source.rows]
     for row in ptx.rows:
-        yield row.line, stacks[max(bisect.bisect_right(addresses, row.address) - 1, 0)]
+        index = max(bisect.bisect_right(addresses, row.address) - 1, 0)
+        # ptxas adds no row while the innermost line stays, so an older row's callers may be stale.
+        yield row.line, stacks[index], _FRESH if addresses[index] == row.address else 1
 
 
 def _instructions(lines: list[str]) -> Iterator[tuple[int, str]]:
@@ -132,7 +140,9 @@ def _stacks(lines: list[str], evidence: Evidence) -> dict[int, Stack]:
         base = _BASE.search(line)
         access = (opcodes.get(number, ""), base[1]) if base else None
         if access and number in evidence:
-            known[number] = evidence[number].most_common(1)[0][0]
+            own, weight = evidence[number].most_common(1)[0]
+            if weight >= _FRESH or own[-1] != known[number][-1]:
+                known[number] = own
         if number in known:
             last = known[number]
         if access and number in known:
