@@ -168,13 +168,14 @@ def opt(arguments: Namespace) -> int:
     bitcode.check_suffix(arguments.output, bitcode.OUTPUT_SUFFIXES)
     check_output(arguments.output, inputs)
     make_folder(arguments.keep)
-    archs = building.choose_archs(arguments.arch, "gpu")
+    ptx = bitcode.read_ptx(inputs[0])
+    archs = building.choose_archs(arguments.arch or ([bitcode.arch_for(ptx)] if ptx else []), "gpu")
     job = Job(inputs[0], platforms.find("gpu"), flags, archs, arguments.keep)
     recipe = Recipe(loading.load_all(arguments.tool), "gpu")
     if arguments.hooks:
         check_sources([arguments.hooks])
         recipe = building.with_hooks(recipe, dataclasses.replace(job, source=arguments.hooks))
-    table = bitcode.optimise(job, recipe, arguments.output)
+    table = bitcode.optimise(job, recipe, arguments.output, ptx)
     job.keep("sites.json", table.encode())
     console.relay("".join(job.messages) + unused_tools(recipe.plugins, [table.content]))
     return 0

@@ -1,4 +1,4 @@
-"""The one parser of inline PTX. Finding sites and translating to IR both start from it."""
+"""The one parser of PTX statements. Finding sites, translating and lifting all start from it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _TOKEN = re.compile(
 
 
 class PTXSyntaxError(InstrumentError):
-    """Inline assembly that is not PTX as we know it."""
+    """Text that is not PTX as we know it."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Number:
     """A number is an integer or floating-point literal."""
 
     value: int | float
+    text: str = field(default="", compare=False)
+    """Its spelling, unless it was computed. Only this keeps all the bits of a NaN."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,14 @@ def bindings(assembly: ir.InlineAssembly) -> list[Binding]:
 def parse(template: str) -> tuple[Statement, ...]:
     """Parses an asm template in LLVM's spelling, where `$0` is the first placeholder."""
     return _Parser(template).statements()
+
+
+def parse_operands(text: str) -> tuple[Operand, ...]:
+    """Parses the operands of an instruction in a module, where `$` is a letter."""
+    parser = _Parser(text.replace("$", "$$") + ";")
+    operands = parser.operands()
+    parser.expect(";")
+    return operands
 
 
 def _number(text: str) -> int | float:
@@ -287,6 +297,12 @@ class _Parser:
             return Label(name)
         opcode, *modifiers = name.split(".")
         modifiers += self.modifiers()
+        operands = self.operands()
+        self.accept(";")
+        span = start, middle, self.spans[len(self.tokens)][1]
+        return Operation(opcode, tuple(modifiers), operands, predicate, span)
+
+    def operands(self) -> tuple[Operand, ...]:
         operands = []
         while self.peek() not in (";", "}", ""):
             operand = self.expression(0, OPERATORS["^"].precedence)
@@ -295,9 +311,7 @@ class _Parser:
             operands.append(operand)
             if self.peek() not in (";", "}", ""):
                 self.expect(",")
-        self.accept(";")
-        span = start, middle, self.spans[len(self.tokens)][1]
-        return Operation(opcode, tuple(modifiers), tuple(operands), predicate, span)
+        return tuple(operands)
 
     def expression(self, depth: int, weakest: int = 1) -> Operand:
         left = self.primary(depth)
@@ -330,7 +344,7 @@ class _Parser:
         if kind == "placeholder":
             return Placeholder(int(text.strip("${}").partition(":")[0][:9]))
         if kind == "number":
-            return Number(_number(text))
+            return Number(_number(text), text)
         if text == "[":
             return Memory(self.items("]", depth))
         if text == "{":

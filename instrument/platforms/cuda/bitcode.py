@@ -1,4 +1,4 @@
-"""`instrument opt` and `instrument link` serve people who bring their own IR."""
+"""`instrument opt` and `instrument link` serve people who bring their own IR or PTX."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.table import Table
 from instrument.pipeline.unit import Unit
 from instrument.platforms.cuda import host, libdevice, lowering
+from instrument.ptx import module as ptx
 from instrument.support.errors import InstrumentError
 from instrument.support.files import read_bytes, write_atomically
+from instrument.support.names import demangle, short_kernel_name
 from instrument.toolchain.flags import FLUSH_TO_ZERO
 
 IR_SUFFIXES = (".bc", ".ll")
@@ -89,9 +91,36 @@ def _processor(module: ir.Module) -> str:
     return module.triple.partition("-")[0].removesuffix("64")
 
 
-def optimise(job: Job, recipe: Recipe, output: Path) -> Table:
-    text = load(job.source)
-    module = ir.Module(text)
+def read_ptx(path: Path) -> ptx.Module | None:
+    """Returns the module in a file, if that is PTX."""
+    text = read_bytes(path).decode(errors="surrogateescape")
+    if path.suffix != ".ptx" and not ptx.is_ptx(text):
+        return None
+    try:
+        return ptx.parse_module(text)
+    except InstrumentError as error:
+        raise InstrumentError(f"{path}: {error.cause}", error.mend) from None
+
+
+def arch_for(module: ptx.Module) -> str:
+    """Returns a module's target, or our oldest architecture if the target is older still."""
+    oldest = lowering.ARCHS[0]
+    return f"sm_{oldest}" if lowering.arch_number(module.target) < oldest else module.target
+
+
+def lift(module: ptx.Module, path: Path) -> str:
+    """Lifts all of a module, or fails."""
+    from instrument.ptx import lifter  # networkx is slow to import
+
+    lifted = lifter.lift([module])
+    for name, reason in lifted.refused.items():
+        raise InstrumentError(f"{path}: {short_kernel_name(demangle(name))}: {reason}")
+    return lifted.text
+
+
+def optimise(job: Job, recipe: Recipe, output: Path, given: ptx.Module | None = None) -> Table:
+    """Instruments the job's source, which is IR unless it is `given` as PTX."""
+    module = ir.Module(lift(given, job.source) if given else load(job.source))
     table = Table(job, recipe.plugins)
     if not module.triple.startswith("nvptx64"):
         if not module.triple.startswith("x86_64") or output.suffix not in IR_SUFFIXES:
