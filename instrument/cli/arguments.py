@@ -120,8 +120,9 @@ def _parser() -> argparse.ArgumentParser:
     run = add(
         "run",
         commands.run,
-        "build and run a program, or run an instrumented executable, and report",
-        "(SOURCE... [compiler flags] | EXECUTABLE | SCRIPT.py) [-- program arguments]",
+        "run a program under tools, building it first if it is source, and report",
+        "(SOURCE... [compiler flags] | EXECUTABLE | SCRIPT.py) [-- program arguments]\n"
+        "       instrument run [options] -- COMMAND [arguments]",
     )
     build = add(
         "build",

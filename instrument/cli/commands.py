@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import os
@@ -10,11 +11,14 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from instrument import platforms
 from instrument.cli import executables
+from instrument.cli.executables import Plan
 from instrument.cli.outputs import Outputs
+from instrument.interposer.helper import interposing
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.pipeline.request import Built, Request, check_sources, unused_tools
@@ -43,7 +47,12 @@ def run(arguments: Namespace) -> int:
         keeps_files = any(each.keeps_files for each in loading.load_all(arguments.tool))
         _keep_results_if(keeps_files, Path(sources[0].stem), arguments)
         nothing = f"{sources[0]} ran no kernel of Triton's or of instrument.compile's"
-        return _run_and_report(Path(sys.executable), arguments, outputs, nothing)
+        return _run_and_report(Path(sys.executable), Plan(), arguments, outputs, nothing)
+    if not arguments.rest and arguments.program:
+        name, *arguments.program = arguments.program
+        if not (command := shutil.which(name)) and os.sep not in name:
+            raise InstrumentError(f"there is no command {name}")
+        return _run_executable(Path(command or name), arguments, outputs)
     platform = platforms.implied_by(sources, arguments.arch)
     if platform == "amd":
         raise InstrumentError(
@@ -52,8 +61,7 @@ def run(arguments: Namespace) -> int:
         )
     if not platform and len(sources) == 1 and sources[0].suffix not in SOURCE_SUFFIXES:
         found = sources[0] if sources[0].exists() else Path(shutil.which(sources[0]) or sources[0])
-        _keep_results_if(executables.check(found, arguments), found, arguments)
-        return _run_and_report(found, arguments, outputs)
+        return _run_executable(found, arguments, outputs)
     host = next((source for source in sources if source.suffix != ".cl"), None)
     if platform and not host:
         raise InstrumentError(
@@ -74,7 +82,17 @@ def run(arguments: Namespace) -> int:
         executable = Path(arguments.keep or scratch, host.stem if host else "program")
         console.relay(_build(request, executable).messages)
         _keep_results_if(any(each.keeps_files for each in request.plugins), executable, arguments)
-        return _run_and_report(executable, arguments, outputs)
+        has_tools = bool(request.plugins) and not platform
+        plan = Plan(request.plugins, request.device) if has_tools else Plan()
+        return _run_and_report(executable, plan, arguments, outputs)
+
+
+def _run_executable(executable: Path, arguments: Namespace, outputs: Outputs) -> int:
+    plan = executables.plan(executable, arguments)
+    make_folder(arguments.keep)
+    _keep_results_if(plan.keeps_files, executable, arguments)
+    nothing = "" if plan.is_built else f"{executable} did not use CUDA"
+    return _run_and_report(executable, plan, arguments, outputs, nothing)
 
 
 def _keep_results_if(is_wanted: bool, executable: Path, arguments: Namespace) -> None:
@@ -84,22 +102,33 @@ def _keep_results_if(is_wanted: bool, executable: Path, arguments: Namespace) ->
 
 
 def _run_and_report(
-    executable: Path, arguments: Namespace, outputs: Outputs, if_empty: str = ""
+    executable: Path, plan: Plan, arguments: Namespace, outputs: Outputs, if_empty: str = ""
 ) -> int:
     settings = {
         "INSTRUMENT_CPU_SEED": arguments.seed,
         "INSTRUMENT_SUPPRESSIONS": arguments.suppressions,
         "INSTRUMENT_MAX_FINDINGS": arguments.max_findings,
     }
-    outcome = running.run(
-        executable,
-        arguments.program,
-        plugins=loading.load_all(arguments.tool),
-        results=arguments.results,
-        environment={name: str(value) for name, value in settings.items() if value is not None},
-        timeout=arguments.timeout,
-        if_empty=if_empty,
-    )
+    environment = {name: str(value) for name, value in settings.items() if value is not None}
+    with contextlib.ExitStack() as stack:
+        gaps: Callable[[], list[str]] = list
+        if plan.device:
+            interposed = stack.enter_context(
+                interposing(
+                    plan.plugins, plan.device, needs_driver=plan.needs_driver, keep=arguments.keep
+                )
+            )
+            environment, gaps = environment | interposed.environment, interposed.gaps
+        outcome = running.run(
+            executable,
+            arguments.program,
+            plugins=loading.load_all(arguments.tool),
+            results=arguments.results,
+            environment=environment,
+            timeout=arguments.timeout,
+            if_empty=if_empty,
+            gaps=gaps,
+        )
     return outputs.deliver(outcome.report, outcome.printed)
 
 

@@ -88,6 +88,8 @@ _WRAPPERS: dict[Kind | None, _Wrappers] = {
         **{f"{name}_async": tuple(map(_with_stream, calls)) for name, calls in _COPIES.items()},
         "memcpy_batch": ("cudaMemcpyBatchAsync", "cuMemcpyBatchAsync_v2"),
         "memcpy_3d_batch": ("cudaMemcpy3DBatchAsync", "cuMemcpy3DBatchAsync_v2"),
+        "memcpy_batch_12": ("cuMemcpyBatchAsync",),
+        "memcpy_3d_batch_12": ("cuMemcpy3DBatchAsync",),
         "write_32": ("cuStreamWriteValue32_v2",),
         "write_64": ("cuStreamWriteValue64_v2",),
         "memcpy_with": ("cudaMemcpyWithAttributesAsync", "cuMemcpyWithAttributesAsync"),
@@ -108,20 +110,32 @@ _WRAPPERS: dict[Kind | None, _Wrappers] = {
         "driver_launch_cooperative": ("cuLaunchCooperativeKernel",),
         "driver_launch_ex": ("cuLaunchKernelEx",),
         "graph_launch": ("cudaGraphLaunch", "cuGraphLaunch"),
+        "launch_unseen": (
+            *("cuLaunch", "cuLaunchGrid", "cuLaunchGridAsync"),
+            "cuLaunchCooperativeKernelMultiDevice",
+        ),
     },
     None: {
         "get_last_error": ("cudaGetLastError",),
         "peek_at_last_error": ("cudaPeekAtLastError",),
         "device_reset": ("cudaDeviceReset",),
-        "primary_context_reset": ("cuDevicePrimaryCtxReset_v2",),
+        "primary_context_reset": ("cuDevicePrimaryCtxReset", "cuDevicePrimaryCtxReset_v2"),
         "context_destroy": ("cuCtxDestroy_v2",),
         "device_synchronize": ("cudaDeviceSynchronize", "cuCtxSynchronize"),
         "stream_synchronize": (
             *("cudaStreamSynchronize", "cudaEventSynchronize"),
-            *("cuStreamSynchronize", "cuEventSynchronize"),
+            *("cuStreamSynchronize", "cuEventSynchronize", "cuCtxSynchronize_v2"),
         ),
         "get_address_range": ("cuMemGetAddressRange_v2",),
         "get_function": ("cudaGetFuncBySymbol", "cudaGetKernel"),
+        "get_variable": ("cuModuleGetGlobal_v2", "cuLibraryGetGlobal", "cuLibraryGetManaged"),
+        "get_entry_point": ("cudaGetDriverEntryPoint", "cudaGetDriverEntryPointByVersion"),
+        "occupancy": tuple(
+            f"{api}OccupancyMaxActiveBlocksPerMultiprocessor{end}"
+            for api in ("cuda", "cu")
+            for end in ("", "WithFlags")
+        ),
+        "cluster_occupancy": ("cudaOccupancyMaxActiveClusters", "cuOccupancyMaxActiveClusters"),
         "set_attribute": ("cudaFuncSetAttribute", "cuFuncSetAttribute"),
         "set_attribute_for": ("cudaKernelSetAttributeForDevice",),
         "driver_set_attribute_for": ("cuKernelSetAttribute",),
@@ -129,21 +143,23 @@ _WRAPPERS: dict[Kind | None, _Wrappers] = {
         "set_cache_config_for": ("cuKernelSetCacheConfig",),
         "begin_capture": ("cudaStreamBeginCapture", "cuStreamBeginCapture_v2"),
         "begin_capture_to": ("cudaStreamBeginCaptureToGraph", "cuStreamBeginCaptureToGraph"),
-        **_node_edits("kernel", ("cuda", "Kernel", ""), ("cu", "Kernel", "_v2")),
+        **_node_edits("kernel", ("cuda", "Kernel", ""), ("cu", "Kernel", ""), ("cu", "Kernel", "_v2")),
+        "graph_get_kernel": ("cuGraphKernelNodeGetParams_v2",),
         "graph_add_free": ("cudaGraphAddMemFreeNode", "cuGraphAddMemFreeNode"),
         "graph_add_node": ("cudaGraphAddNode", "cuGraphAddNode_v2"),
+        "graph_add_node_12": ("cuGraphAddNode",),
         "graph_set_node": ("cudaGraphNodeSetParams", "cuGraphNodeSetParams"),
         "graph_update_node": ("cudaGraphExecNodeSetParams", "cuGraphExecNodeSetParams"),
         "graph_update_child": (
             "cudaGraphExecChildGraphNodeSetParams",
             "cuGraphExecChildGraphNodeSetParams",
         ),
-        "graph_update": ("cudaGraphExecUpdate", "cuGraphExecUpdate_v2"),
+        "graph_update": ("cudaGraphExecUpdate", "cuGraphExecUpdate", "cuGraphExecUpdate_v2"),
         "graph_enable": ("cudaGraphNodeSetEnabled", "cuGraphNodeSetEnabled"),
         "graph_instantiate": (
             *("cudaGraphInstantiate", "cudaGraphInstantiateWithFlags"),
             *("cudaGraphInstantiateWithParams", "cuGraphInstantiateWithFlags"),
-            "cuGraphInstantiateWithParams",
+            *("cuGraphInstantiateWithParams", "cuGraphInstantiate", "cuGraphInstantiate_v2"),
         ),
         "graph_destroy": ("cudaGraphExecDestroy", "cuGraphExecDestroy"),
     },
@@ -154,6 +170,25 @@ _CALLS = {
     for wrapper, calls in wrappers.items()
     for call in calls
 }
+PRELOAD_HOOKS = {
+    "cuGetProcAddress": "get_proc_address",
+    "cuGetProcAddress_v2": "get_proc_address",
+    "cuModuleLoad": "load_module_file",
+    "cuModuleLoadData": "load_module",
+    "cuModuleLoadFatBinary": "load_module",
+    "cuModuleLoadDataEx": "load_module_with",
+    "cuModuleUnload": "unload",
+    "cuLibraryLoadData": "load_library",
+    "cuLibraryLoadFromFile": "load_library_file",
+    "cuLibraryUnload": "unload",
+    "cuLibraryGetModule": "get_module",
+    "cuKernelGetFunction": "get_function",
+    "cuLinkAddData_v2": "link_data",
+    "cuLinkAddFile_v2": "link_file",
+    "cuLinkComplete": "link_complete",
+    "cuLinkDestroy": "unload",
+}
+"""The preloaded library takes these calls itself, as `__instrument_hook_NAME`."""
 _PER_THREAD_SUFFIXES = ("_ptsz", "_ptds")
 _CONFIGURE_LAUNCH = "__cudaPushCallConfiguration"
 _STUB_PROLOGUE = "__cudaPopCallConfiguration"
@@ -179,6 +214,16 @@ def wrapper_of(name: str) -> str | None:
 def is_wrapped_by_runtime(name: str) -> bool:
     """Returns whether our runtime defines this name. Driver calls are wrapped one by one."""
     return name.startswith(("cuda", "__cuda")) and bool(wrapper_of(name))
+
+
+def driver_wrappers() -> dict[str, str]:
+    """Returns the wrapper of each of the driver's calls, under every name that it may have."""
+    return {
+        call + suffix: wrapper
+        for call, (wrapper, _) in _CALLS.items()
+        if not is_wrapped_by_runtime(call)
+        for suffix in ("", *_PER_THREAD_SUFFIXES)
+    } | {"cuInit": "__instrument_initialise"}
 
 
 def loads_kernels(name: str) -> bool:

@@ -26,8 +26,6 @@ from instrument.plugin import loading
 from instrument.plugin.hooks import Hook
 from instrument.plugin.tool import Pass, members
 from instrument.support import cache
-from instrument.support.errors import InstrumentError
-from instrument.support.names import demangle
 from instrument.support.process import together
 from instrument.toolchain import RUNTIME, native
 from instrument.toolchain.flags import Flags
@@ -165,7 +163,7 @@ class _Builder:
 
     def _finish(self, state: device.Compilation) -> None:
         entries.define_return(state.module, self._table)
-        _import(state.module, self._built.imports, self._table)
+        variables.give_up(state.module, self._built.imports, self._table)
 
     def _translate(self, wanted: entries.Wanted | None) -> list[ir.Module]:
         """Returns the code, and a module that has its C++ types."""
@@ -244,23 +242,6 @@ class _Builder:
             return image
         pointer = f".data\n.balign 8\n.globl {IMAGE}\n{IMAGE}: .quad {DEVICE_CODE}"
         return self._settings.engine.runtime.link([image, native.assemble(pointer)], [IMAGE])
-
-
-def _import(module: ir.Module, names: Sequence[str], table: Table) -> None:
-    if not names:
-        return
-    variables.import_by_table(module, list(names))
-    module.keep(filter(None, [module.variable(variables.IMPORTS)]))
-    table.added_variables[variables.IMPORTS] = 8 * len(names)
-    for variable in filter(None, map(module.variable, names)):
-        module.add_variable(f"{variable.value.text} = internal addrspace(1) global i8 0")
-    for variable in module.variables:
-        for name in variable.mentioned_symbols() & {*names} - {variable.name}:
-            raise InstrumentError(
-                f"the initial value of {demangle(variable.name)} has the address of "
-                f"{demangle(name)}, which was compiled earlier",
-                "assign it in a kernel",
-            )
 
 
 def as_library(

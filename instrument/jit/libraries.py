@@ -32,7 +32,7 @@ class Runtime:
 
 
 def runtime(platform: CudaPlatform) -> Runtime:
-    header = cache.digest_file(RUNTIME / "host" / "runtime.h")
+    header = cache.digest(*map(cache.digest_file, sorted((RUNTIME / "host").glob("*.h"))))
     archives = [
         host_runtime.library("jit", [f"-DINSTRUMENT_RUNTIME_H={header}"]),
         host_runtime.library("host"),
@@ -47,7 +47,7 @@ def runtime(platform: CudaPlatform) -> Runtime:
     functions = cache.obtain(key, list_functions).data.decode().split()
 
     def make() -> bytes:
-        lines = [".text"]
+        lines = [components.note(0), ".text"]  # the interposer leaves its calls alone
         for each in functions:
             lines += [f".globl {each}{suffix}", f".type {each}{suffix}, @function"]
             lines += [f"{each}{suffix}: jmp {each}@PLT"]

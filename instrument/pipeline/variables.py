@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from instrument import ir
+from instrument.pipeline.table import Table
+from instrument.support.errors import InstrumentError
+from instrument.support.names import demangle
 
 IMPORTS = "__instrument_imports"
 SPACES = (1, 4)
@@ -56,3 +61,21 @@ def import_by_table(module: ir.Module, names: list[str]) -> None:
                 ):
                     if (replacement := rebuilt(operand, builder)) != operand:
                         instruction.set_operand(index, replacement)
+
+
+def give_up(module: ir.Module, names: Sequence[str], table: Table) -> None:
+    """Makes a module use another's copy of some variables, in place of its own."""
+    if not names:
+        return
+    import_by_table(module, list(names))
+    module.keep(filter(None, [module.variable(IMPORTS)]))
+    table.added_variables[IMPORTS] = 8 * len(names)
+    for variable in filter(None, map(module.variable, names)):
+        module.add_variable(f"{variable.value.text} = internal addrspace(1) global i8 0")
+    for variable in module.variables:
+        for name in variable.mentioned_symbols() & {*names} - {variable.name}:
+            raise InstrumentError(
+                f"the initial value of {demangle(variable.name)} has the address of "
+                f"{demangle(name)}, which was compiled earlier",
+                "assign it in a kernel",
+            )

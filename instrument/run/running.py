@@ -9,7 +9,7 @@ import signal
 import tempfile
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,8 +47,12 @@ def run(
     timeout: float | None = None,
     capture: bool = False,
     if_empty: str = "",
+    gaps: Callable[[], list[str]] = list,
 ) -> Outcome:
-    """Runs a program. Leaving no results is an error, or incomplete for the reason `if_empty`."""
+    """Runs a program. Leaving no results is an error, or incomplete for the reason `if_empty`.
+
+    `gaps` gives, once the program has ended, reasons for incompleteness that it could not store.
+    """
     is_rank = any(map(os.getenv, _RANK_VARIABLES)) or os.getenv("SLURM_STEP_NUM_TASKS", "1") != "1"
     with tempfile.TemporaryDirectory() as scratch:
         place, name = (results or Path(scratch)).absolute(), uuid.uuid4().hex
@@ -73,16 +77,17 @@ def run(
             if if_empty:
                 status = finished.status if finished.status >= 0 else 128 - finished.status
                 has_checker = any(each.is_checker for each in plugins)
-                report = Report("", status, [if_empty], [], [], has_checker=has_checker)
+                report = Report("", status, gaps() or [if_empty], [], [], has_checker=has_checker)
                 return Outcome(report, finished, [])
             raise InstrumentError(
                 f"{executable} left no results (exit status {finished.status})",
-                "if it is not instrumented, build it with `instrument build`",
+                "if it is not instrumented, name a tool with --tool",
             )
         folder.replace_earlier(earlier, own)
         # Under `mpirun instrument run`, each rank has a report of its own.
         recording = merging.merge(own, expect_all_ranks=not is_rank)
         require_tools(recording, plugins)
+        recording.reasons += gaps()
         recording.reasons += (
             f"process {pid} is still running"
             for pid in stragglers.difference(each.process.pid for each in recording.journals)

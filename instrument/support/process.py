@@ -12,8 +12,9 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +31,7 @@ _GRACE_SECONDS = 3
 _UNWINDING_SECONDS = 1
 _WAKING_SECONDS = 0.1
 _WAKE_UP = signal.SIGURG  # it is ignored by default, so nothing else minds it
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 _children: weakref.WeakSet[Child] = weakref.WeakSet()
 _children_lock = threading.RLock()
@@ -155,6 +156,31 @@ def start_server(command: Command, socket: int, environment: Mapping[str, str]) 
     """Starts a program that takes requests on its stdin, a socket, and whose output is piped."""
     pipe = subprocess.PIPE
     return _start(command, socket, pipe, pipe, env={**os.environ, **environment})
+
+
+@contextlib.contextmanager
+def forked(work: Callable[[], object]) -> Iterator[Callable[[], bool]]:
+    """Does work in a copy of this process, which is killed with its children at the block's end.
+
+    What it gives says whether the copy still runs.
+    """
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of idle threads
+        pid = os.fork()
+    if not pid:
+        try:
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            work()
+        finally:
+            os._exit(1)
+    try:
+        yield lambda: not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    finally:
+        for kill in (os.kill, os.killpg):
+            with contextlib.suppress(ProcessLookupError):
+                kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 def run_program(

@@ -50,7 +50,7 @@ Copy make_2d_copy(void* to, size_t to_pitch, const void* from, size_t from_pitch
 }
 
 char* symbol_bytes(const void* symbol, size_t offset, size_t bytes) {
-  const VariableDescriptor& variable = find_variable(symbol);
+  VariableDescriptor variable = find_variable(symbol);
   require(offset <= variable.size && bytes <= variable.size - offset);
   return static_cast<char*>(variable.address) + offset;
 }

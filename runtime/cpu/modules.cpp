@@ -1,13 +1,24 @@
 #include "modules.h"
 
+#include <instrument/preload.h>
+
 #include <algorithm>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "device_library.h"
+#include "driver.h"
 #include "memory.h"
 #include "streams.h"
+
+// The host runtime lifts code that was built for a GPU.
+extern "C" __attribute__((weak)) const void* __instrument_lifted_kernel(const void* function,
+                                                                        const char** reason);
+extern "C" __attribute__((weak)) void* __instrument_lifted_variable(const void* module,
+                                                                    const char* symbol,
+                                                                    size_t* size);
 
 namespace instrument::cpu {
 namespace {
@@ -25,6 +36,8 @@ struct Module {
   std::map<const void*, Kernel> kernels;
   std::map<const void*, const VariableDescriptor*> variables;
   std::vector<std::string> first_values;  // of each variable, without trailing zeros
+  std::map<const void*, std::string> gpu_kernels, gpu_variables;  // their symbols, by handle
+  std::set<std::string> asked_for;
 };
 
 struct Modules {
@@ -60,20 +73,44 @@ std::string first_value(const VariableDescriptor& variable) {
   return std::string(bytes.substr(0, bytes.find_last_not_of('\0') + 1));
 }
 
+// Returns the module for a GPU in which a handle has a symbol, or null.
+template <class Symbols>
+Module* find_gpu_symbol(Symbols Module::* symbols, const void* handle, const char** symbol) {
+  std::lock_guard lock(modules().mutex);
+  for (auto& module : modules().all)
+    if (auto found = (*module.*symbols).find(handle); found != (*module.*symbols).end())
+      return *symbol = found->second.c_str(), module.get();
+  return nullptr;
+}
+
+VariableDescriptor lifted_variable(const void* module, const char* symbol) {
+  VariableDescriptor found{symbol, nullptr, 0};
+  if (__instrument_lifted_variable)
+    found.address = __instrument_lifted_variable(module, symbol, &found.size);
+  return found;
+}
+
+Module* add_module(std::unique_ptr<Module> module) {
+  std::lock_guard lock(modules().mutex);
+  return modules().all.emplace_back(std::move(module)).get();
+}
+
 }  // namespace
 
 Kernel& find_kernel(const void* host_function) {
-  bool is_gpu_code = false;
   {
     std::lock_guard lock(modules().mutex);
-    for (auto& module : modules().all) {
-      auto found = module->kernels.find(host_function);
-      if (found == module->kernels.end()) continue;
-      if (module->descriptor) return found->second;
-      is_gpu_code = true;
-    }
+    for (auto& module : modules().all)
+      if (auto found = module->kernels.find(host_function); found != module->kernels.end())
+        return found->second;
   }
-  if (is_gpu_code) unsupported("kernels that were compiled for a GPU");
+  if (const char *symbol, *reason = nullptr;
+      find_gpu_symbol(&Module::gpu_kernels, host_function, &symbol)) {
+    if (auto* lift = __instrument_lifted_kernel)
+      if (const void* lifted = lift(host_function, &reason)) return find_kernel(lifted);
+    unsupported(reason ? format("the kernel %s: %s", demangle_or(symbol, symbol).c_str(), reason)
+                       : "kernels that were compiled for a GPU");
+  }
   throw Error{host_function ? cudaErrorInvalidResourceHandle : cudaErrorInvalidDeviceFunction};
 }
 
@@ -91,7 +128,9 @@ const Kernel& find_device_kernel(const ModuleDescriptor& descriptor, const void*
   throw Error{cudaErrorInvalidDeviceFunction};
 }
 
-const VariableDescriptor& find_variable(const void* host_variable) {
+VariableDescriptor find_variable(const void* host_variable) {
+  if (const char* symbol; Module* module = find_gpu_symbol(&Module::gpu_variables, host_variable, &symbol))
+    if (VariableDescriptor lifted = lifted_variable(module, symbol); lifted.address) return lifted;
   std::lock_guard lock(modules().mutex);
   for (auto& module : modules().all)
     if (auto found = module->variables.find(host_variable); found != module->variables.end())
@@ -145,8 +184,9 @@ void** __cudaRegisterFatBinary(void* wrapper) {
       module->first_values.push_back(first_value(variable));
     }
   }
-  std::lock_guard lock(modules().mutex);
-  return reinterpret_cast<void**>(modules().all.emplace_back(std::move(module)).get());
+  if (auto* preload = instrument::preload::find(); preload && !module->descriptor)
+    preload->note_image(module.get(), wrapper);
+  return reinterpret_cast<void**>(add_module(std::move(module)));
 }
 
 void __cudaRegisterFatBinaryEnd(void**) {}
@@ -165,7 +205,7 @@ void __cudaRegisterFunction(void** handle, const char* host_function, char*, con
                             uint3*, uint3*, dim3*, dim3*, int*) {
   std::lock_guard lock(modules().mutex);
   Module& module = *reinterpret_cast<Module*>(handle);
-  if (!module.descriptor) return void(module.kernels[host_function]);
+  if (!module.descriptor) return void(module.gpu_kernels[host_function] = name);
   auto* descriptor = find_named(module.descriptor->kernels, module.descriptor->kernel_count, name);
   if (descriptor) add_kernel(module, host_function, *descriptor);
 }
@@ -174,7 +214,7 @@ void __cudaRegisterVar(void** handle, char* host_variable, char*, const char* na
                        int, int) {
   std::lock_guard lock(modules().mutex);
   Module& module = *reinterpret_cast<Module*>(handle);
-  if (!module.descriptor) return;
+  if (!module.descriptor) return void(module.gpu_variables[host_variable] = name);
   if (auto* variable =
           find_named(module.descriptor->variables, module.descriptor->variable_count, name))
     module.variables[host_variable] = variable;
@@ -185,14 +225,61 @@ void __cudaRegisterManagedVar(void** handle, void** host_pointer, char* device_n
                               const char* name, int is_extern, size_t size, int constant,
                               int global) {
   const ModuleDescriptor* module = reinterpret_cast<Module*>(handle)->descriptor;
-  auto* variable = module ? find_named(module->variables, module->variable_count, name) : nullptr;
-  if (!variable) return;
+  VariableDescriptor lifted = module ? VariableDescriptor() : lifted_variable(handle, name);
+  auto* variable = module ? find_named(module->variables, module->variable_count, name) : &lifted;
+  if (!variable || !variable->address) return;
   *host_pointer = variable->address;
   __cudaRegisterVar(handle, static_cast<char*>(variable->address), device_name, name, is_extern,
                     size, constant, global);
 }
 
 char __cudaInitModule(void**) { return 1; }
+
+const void* __instrument_cpu_module_of(const void* function, const char** symbol) {
+  return find_gpu_symbol(&Module::gpu_kernels, function, symbol);
+}
+
+// The preloaded library keeps the code of these, which is lifted when it is needed.
+CUresult cuModuleLoadData(CUmodule* module, const void* code) {
+  return driver_call([&] {
+    require(code && module);
+    if (!instrument::preload::find()) unsupported("loading modules, outside `instrument run`");
+    *module = reinterpret_cast<CUmodule>(add_module(std::make_unique<Module>()));
+  });
+}
+
+CUresult cuModuleLoadDataEx(CUmodule* module, const void* code, unsigned, CUjit_option*, void**) {
+  return cuModuleLoadData(module, code);
+}
+
+CUresult cuModuleLoad(CUmodule* module, const char* path) {
+  return path && access(path, R_OK) ? CUDA_ERROR_FILE_NOT_FOUND : cuModuleLoadData(module, path);
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+  return driver_call([&] { require(module), __cudaUnregisterFatBinary(reinterpret_cast<void**>(module)); });
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* name) {
+  return driver_call([&] {
+    require(function && handle && name);
+    std::lock_guard lock(modules().mutex);
+    Module& module = *reinterpret_cast<Module*>(handle);
+    const std::string& symbol = *module.asked_for.insert(name).first;  // its address is the handle
+    module.gpu_kernels[&symbol] = symbol;
+    *function = reinterpret_cast<CUfunction>(const_cast<std::string*>(&symbol));
+  });
+}
+
+CUresult cuModuleGetGlobal(CUdeviceptr* address, size_t* size, CUmodule module, const char* name) {
+  return driver_call([&] {
+    require(module && name);
+    VariableDescriptor found = lifted_variable(module, name);
+    require(found.address, static_cast<cudaError_t>(CUDA_ERROR_NOT_FOUND));
+    if (address) *address = reinterpret_cast<CUdeviceptr>(found.address);
+    if (size) *size = found.size;
+  });
+}
 
 cudaError_t cudaGetSymbolAddress(void** address, const void* symbol) {
   return runtime_call([&] { out(address) = find_variable(symbol).address; });

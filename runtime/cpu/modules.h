@@ -19,7 +19,7 @@ struct Kernel {
 // These throw Error.
 Kernel& find_kernel(const void* host_function);
 const Kernel& find_device_kernel(const ModuleDescriptor& module, const void* handle);
-const VariableDescriptor& find_variable(const void* host_variable);
+VariableDescriptor find_variable(const void* host_variable);
 
 uint32_t blocks_per_multiprocessor(const Kernel& kernel, uint64_t threads, size_t dynamic_bytes);
 cudaFuncAttributes attributes_of(const Kernel& kernel);

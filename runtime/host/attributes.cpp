@@ -1,6 +1,6 @@
 // A program sets attributes on the one kernel that it knows, and a tool may launch another in its
 // place. That one must run alike, and be refused alike.
-#include "calls.h"
+#include "unbuilt.h"
 
 namespace instrument::runtime {
 namespace {
@@ -50,9 +50,12 @@ void inherit_attributes(const void* original, const void* substitute, size_t sha
   bool may_be_stale = shared_bytes > last.shared_bytes || (shared_bytes && current_session());
   if (last.version == attributes().version && !may_be_stale) return;
   Found wanted{}, present{};
-  if (cudaFuncGetAttributes(&wanted, original) || cudaFuncGetAttributes(&present, substitute))
-    return;
+  CUfunction unbuilt = find_unbuilt(original) ? as_function(original) : nullptr;
+  if (!unbuilt && cudaFuncGetAttributes(&wanted, original)) return;
+  if (cudaFuncGetAttributes(&present, substitute)) return;
   for (auto [attribute, field] : kSettable) {
+    static auto* ask_driver = driver_function<decltype(cuFuncGetAttribute)>("cuFuncGetAttribute");
+    if (unbuilt) ask_driver(&(wanted.*field), CUfunction_attribute(attribute), unbuilt);
     // The runtime API does not show what cuFuncSetAttribute has set.
     auto set = attributes().set.find({context, original, attribute});
     if (set != attributes().set.end()) wanted.*field = set->second;
@@ -65,6 +68,7 @@ void inherit_attributes(const void* original, const void* substitute, size_t sha
 }
 
 void forget_attributes() {
+  forget_handles();
   std::lock_guard lock(attributes().mutex);
   int context = current_context();
   auto& set = attributes().set;

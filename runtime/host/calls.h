@@ -55,7 +55,9 @@ void forget_attributes();
 const Kernel* name_kernel(Event& event);
 // Returns the address that a kernel of ours was registered under, whatever handle names it.
 const void* as_registered(const void* function);
-// Returns where each argument of a kernel of ours lies. `extra` is the driver API's other way to
+// Returns the kernel that should run for a handle: as it was registered, or as it was lifted.
+const void* instrumented(const void* function, size_t shared_bytes);
+// Returns where each argument of a known kernel lies. `extra` is the driver API's other way to
 // pass them.
 std::vector<void*> arguments_in(void** extra, const void* function);
 struct ParameterPlace {

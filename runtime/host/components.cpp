@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "runtime.h"
+#include "unbuilt.h"
 
 namespace instrument::runtime {
 
@@ -64,6 +64,7 @@ void join(Component& copy, const Component* in_use) {
     copy.is_in_use = true;
     std::for_each(copy.first_constructor, copy.last_constructor, [](auto run) { run(); });
   } else if (strcmp(copy.version, in_use->version)) {
+    if (excuse_interposer(&copy)) return;
     print("instrument: error: " + file_of(&copy) + " and " + file_of(in_use) +
           " differ in the device, version or options of " + copy.name + "; build them alike\n");
     _Exit(2);
@@ -84,6 +85,7 @@ extern "C" void __instrument_join_runtime(Component* copy) {
 
 extern "C" void __instrument_join_tool(Component* copy) {
   static auto* in_use = new std::map<std::string, const Component*>;
+  if (is_interposer_excused() && excuse_interposer(copy)) return;
   auto [entry, is_first] = in_use->emplace(copy->name, copy);
   join(*copy, is_first ? nullptr : entry->second);
 }

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "runtime.h"
+#include "unbuilt.h"
 
 namespace instrument {
 namespace runtime {
@@ -79,13 +79,15 @@ Row row_for(const LoadedModule& module, const std::string& symbol) {
   return row;
 }
 
-Row row_without_tools(const std::string& name) {
+Row row_without_tools(const std::string& name, const UnbuiltKernel* unbuilt) {
   Row row;
-  row.is_library = is_in_library;
-  if (is_in_library)
+  row.is_library = is_in_library || (unbuilt && unbuilt->is_library);
+  if (row.is_library)
     row.exemption = kInLibrary;
   else if (programs_tools(false).empty())
-    row.exemption = "it was built with no tool";
+    row.exemption = unbuilt ? unbuilt->reason : "it was built with no tool";
+  else if (unbuilt)
+    row.gaps = {name + " ran unchecked: " + unbuilt->reason};
   else
     row.gaps = {"another compiler built " + name + ", so no tool sees it"};
   return row;
@@ -93,11 +95,12 @@ Row row_without_tools(const std::string& name) {
 
 // Finds or makes a kernel's row. It is called under the coverage's lock, as is the next.
 Row& row_of(Coverage& coverage, const void* function, const Kernel* kernel) {
-  Row*& row = coverage.by_function[function];
+  const UnbuiltKernel* unbuilt = kernel ? nullptr : find_unbuilt(function);
+  Row*& row = coverage.by_function[unbuilt ?: function];  // its handle may be used again
   if (row) return *row;
-  std::string name = kernel ? kernel->signature : name_of_foreign(function);
+  std::string name = kernel ? kernel->signature : unbuilt ? unbuilt->signature : name_of_foreign(function);
   row = &coverage.rows.emplace_back(kernel ? row_for(*kernel->module, kernel->symbol)
-                                           : row_without_tools(name));
+                                           : row_without_tools(name, unbuilt));
   row->kernel = name;
   return *row;
 }
@@ -173,7 +176,7 @@ void note_launch(const void* function, cudaError_t status, bool is_captured) {
   std::string reason = std::exchange(reason_of_tool, "");
   const char* refusal = status ? cudaGetErrorString(status) : nullptr;
   // The driver would crash if it were asked to name what is no kernel.
-  if (!function || (refusal && !find_kernel(function))) {
+  if (!function || (refusal && !find_kernel(function) && !find_unbuilt(function))) {
     if (refusal && has_checkers())
       mark_incomplete(std::string("CUDA refused a launch: ") + refusal);
     return;
@@ -204,6 +207,8 @@ void note_launch(const LoadedModule& module, const char* symbol) {
     for (const Json& gap : facts["gaps"].items) mark_incomplete(gap.text);
 }
 
+bool is_in_library_call() { return is_in_library; }
+
 void store_coverage() {
   store_coverage_of(nullptr);
   for (const auto& session : sessions()) store_coverage_of(session.get());
@@ -221,7 +226,8 @@ void conclude_coverage() {
   if (has_called_cuda && !has_used_cuda && is_for_gpu)
     if (std::string cause = why_no_gpu(); !cause.empty())
       mark_incomplete("the program found no GPU that it could use: " + cause);
-  bool is_watched = !programs_tools(false).empty() && (has_used_cuda || is_for_gpu);
+  bool is_watched =
+      !programs_tools(false).empty() && (has_used_cuda || is_for_gpu) && !sees_all_launches();
   bool has_launched = !rows.empty();
   for (const auto& [name, is_library] :
        is_watched ? unseen_binaries() : std::vector<UnseenBinary>()) {
@@ -256,15 +262,17 @@ void forget_coverage() {
 }
 
 // Generated code calls these around a call of one of NVIDIA's libraries. Such a library launches
-// through a CUDA runtime of its own, unless it is static, so the call is counted as one launch.
+// through a CUDA runtime of its own, unless it is static, so without the interposer the call is counted as one launch.
 extern "C" void __instrument_enter_library(const char* function) {
-  count_by_name(function, [&] { return library_row(function); });
+  if (!sees_all_launches()) count_by_name(function, [&] { return library_row(function); });
   is_in_library = true;
 }
 extern "C" void __instrument_leave_library() { is_in_library = false; }
 
 // Generated code calls this where the program gets a kernel that it may launch unseen.
-extern "C" void __instrument_note_gap(const char* reason) { mark_incomplete(reason); }
+extern "C" void __instrument_note_gap(const char* reason) {
+  if (!is_interposing()) mark_incomplete(reason);
+}
 
 }  // namespace runtime
 

@@ -1,7 +1,7 @@
 // Binds each module's state on a device before its first launch, and collects it afterwards.
 #include <instrument/device_state.h>
 
-#include "runtime.h"
+#include "unbuilt.h"
 
 // Moves memory to the primary context. The CPU device's contexts share the tools' state, so it must
 // not end with any but the primary.
@@ -182,6 +182,7 @@ void* LoadedModule::address(const std::string& symbol) const {
   void* found = nullptr;
   size_t size = 0;
   auto shadow = symbols.find(symbol);
+  if (shadow == symbols.end() && find_import && (found = find_import(symbol))) return found;
   cudaError_t status = shadow == symbols.end() ? cudaErrorInvalidSymbol
                        : library ? cudaLibraryGetGlobal(&found, &size, library, symbol.c_str())
                                  : cudaGetSymbolAddress(&found, shadow->second);
@@ -212,7 +213,7 @@ void note_cuda_use() {
   });
 }
 
-void bind_modules() {
+void bind_modules(LoadedModule* launched) {
   int count = 0;
   if (cudaGetDeviceCount(&count) || !count) return;  // the program's own call will say why
   std::lock_guard lock(devices().mutex);
@@ -220,8 +221,11 @@ void bind_modules() {
   if (size_t loaded = modules_loaded(); std::exchange(device.modules_seen, loaded) != loaded) {
     SessionScope none(nullptr);  // what fails here may be shared by all
     for (LoadedModule* module : modules())
-      if (module->has_device_code && !device.bindings.count(module)) bind(*module, device);
+      if (module->has_device_code && !module->is_bound_on_demand && !device.bindings.count(module))
+        bind(*module, device);
   }
+  if (launched && launched->is_bound_on_demand && !device.bindings.count(launched))
+    bind(*launched, device);
   note_cuda_use();
 }
 
@@ -275,7 +279,7 @@ void forget_devices() { devices_pointer() = new Devices; }
 
 }  // namespace runtime
 
-void bind_now() { runtime::bind_modules(); }
+void bind_now() { runtime::load_tool_kernels(), runtime::bind_modules(); }
 
 void* allocate_on_device(size_t size, int fill) {
   void* memory = nullptr;

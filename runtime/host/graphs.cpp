@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "copies.h"
+#include "unbuilt.h"
 
 namespace instrument::runtime {
 namespace {
@@ -40,8 +41,9 @@ struct Graphs {
 Graphs& graphs() { return immortal<Graphs>(); }
 
 const std::vector<ParameterPlace>& known_parameters(const void* function) {
+  if (const UnbuiltKernel* closed = find_unbuilt(function)) return closed->parameters;
   auto [entry, is_new] = graphs().parameters.try_emplace(function);
-  if (is_new && find_kernel(function)) entry->second = parameters_of(function);
+  if (is_new) entry->second = parameters_of(function);
   return entry->second;
 }
 
@@ -74,7 +76,7 @@ void keep_arguments(Node& node) {
     std::vector<void*> places;
   };
   void** given = std::exchange(node.event.arguments, nullptr);
-  if (!given || !find_kernel(node.event.function)) return;
+  if (!given || known_parameters(node.event.function).empty()) return;
   auto kept = std::make_shared<Arguments>();
   for (ParameterPlace each : known_parameters(node.event.function))
     kept->values.emplace_back(static_cast<const char*>(*given++), each.size);

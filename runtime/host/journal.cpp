@@ -1,5 +1,6 @@
 // The process's results file, and getting everything into it however the process ends.
 #include <fcntl.h>
+#include <instrument/preload.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/file.h>
@@ -204,12 +205,18 @@ std::string choose_folder(const LoadedModule& module) {
 
 }  // namespace
 
+extern "C" int __instrument_before_exit(int status);
+
 void print(const std::string& text) { write_all(STDERR_FILENO, text); }
 
 void open_journal(const LoadedModule& module) {
   static std::once_flag once;
-  std::call_once(once, [] {
-    on_exit(on_exit_with, nullptr);  // registered first, so it runs after every destructor
+  std::call_once(once, [&] {
+    // It must be registered first, to run after every destructor. The interposer comes too late.
+    if (auto* early = preload::find(); early && module.table["source"].text == "<no rebuild>")
+      early->at_exit = on_exit_with, early->before_exit = __instrument_before_exit;
+    else
+      on_exit(on_exit_with, nullptr);
     pthread_atfork(nullptr, nullptr, after_fork_in_child);
     for (int signal : kFatalSignals) {
       struct sigaction action;

@@ -6,7 +6,11 @@
 #include <shared_mutex>
 #include <unordered_map>
 
+<<<<<<< HEAD
 #include "callers.h"
+=======
+#include "unbuilt.h"
+>>>>>>> d8ef555 (Interpose on CUDA in programs that we did not build, and instrument kernels at their first launch)
 
 extern "C" {
 void** __cudaRegisterFatBinary(void* wrapper);
@@ -199,7 +203,9 @@ void unregister(LoadedModule* module) {
   delete module;
 }
 
-extern "C" void __instrument_register_unit(Unit* unit) { register_unit(*unit, nullptr); }
+extern "C" void __instrument_register_unit(Unit* unit) {
+  if (!is_interposer_excused() || !excuse_interposer(unit)) register_unit(*unit, nullptr);
+}
 
 extern "C" void __instrument_register_kernel(Unit* unit, const void* stub, const char* name) {
   std::unique_lock lock(registry().mutex);

@@ -133,6 +133,9 @@ class LoadedModule final : public Module {
   std::map<std::string, const void*> symbols, kernels;
   std::vector<std::pair<const Module*, std::string>> imports;  // besides the hooks file's
   std::vector<std::unique_ptr<char>> placeholders;
+  // Lifted code reaches the variables of an original that only some contexts may have.
+  bool is_bound_on_demand = false;
+  std::function<void*(const std::string& symbol)> find_import;
 };
 
 struct Kernel {
@@ -178,6 +181,8 @@ void note_launch(const void* function, cudaError_t status, bool is_captured);
 // Counts a launch on a target other than CUDA. The symbol is null if any of the module's kernels
 // may have run.
 void note_launch(const LoadedModule& module, const char* symbol);
+// Returns whether built code has announced that this thread is within one of NVIDIA's libraries.
+bool is_in_library_call();
 void store_coverage();
 // Notes, at the program's end, the gaps that only the whole run shows.
 void conclude_coverage();
@@ -203,9 +208,9 @@ unsigned without_callers(unsigned site);
 
 // devices.cpp
 void note_cuda_use();
-void bind_modules();
 // Returns the number of contexts in which kernels have been launched.
 size_t context_count();
+void bind_modules(LoadedModule* launched = nullptr);
 // Stores what the current device has counted; with `is_reset`, forgets its bindings too.
 void collect_device(bool is_reset);
 void collect_all_devices();

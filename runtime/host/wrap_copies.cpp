@@ -82,18 +82,31 @@ WRAP(memset_3d, (cudaPitchedPtr to, int value, cudaExtent extent),
      (to, value, extent), fill_of(to, extent))
 // clang-format on
 
-extern "C" cudaError_t __instrument_memcpy_batch(void* const* to, const void* const* from,
-                                                 const size_t* sizes, size_t count,
-                                                 void* attributes, size_t* indices,
-                                                 size_t attribute_count, cudaStream_t stream) {
+// Dispatches a batch. CUDA 12's calls also take a place for the index of a copy that failed.
+template <class... Rest>
+static cudaError_t copy_batch(cudaStream_t stream, void* const* to, const void* const* from,
+                              const size_t* sizes, size_t count, Rest... rest) {
   Call call;
   std::vector<Event> events;
   for (size_t at = 0; to && from && sizes && at < count; ++at)
     events.push_back(
         call.event_on(stream, Kind::copy, copy_of(to[at], from[at], sizes[at], cudaMemcpyDefault)));
-  return dispatch(events.data(), events.data() + events.size(), [&] {
-    return call(to, from, sizes, count, attributes, indices, attribute_count, stream);
-  });
+  return dispatch(events.data(), events.data() + events.size(),
+                  [&] { return call(to, from, sizes, count, rest..., stream); });
+}
+
+extern "C" cudaError_t __instrument_memcpy_batch(void* const* to, const void* const* from,
+                                                 const size_t* sizes, size_t count,
+                                                 void* attributes, size_t* indices,
+                                                 size_t attribute_count, cudaStream_t stream) {
+  return copy_batch(stream, to, from, sizes, count, attributes, indices, attribute_count);
+}
+
+extern "C" cudaError_t __instrument_memcpy_batch_12(void* const* to, const void* const* from,
+                                                 const size_t* sizes, size_t count,
+                                                 void* attributes, size_t* indices,
+                                                 size_t attribute_count, size_t* failed, cudaStream_t stream) {
+  return copy_batch(stream, to, from, sizes, count, attributes, indices, attribute_count, failed);
 }
 
 template <class Value>
@@ -131,14 +144,25 @@ extern "C" cudaError_t __instrument_memcpy_3d_with(cudaMemcpy3DBatchOp* copy,
 }
 
 static_assert(sizeof(cudaMemcpy3DBatchOp) == sizeof(CUDA_MEMCPY3D_BATCH_OP));
-extern "C" cudaError_t __instrument_memcpy_3d_batch(size_t count, cudaMemcpy3DBatchOp* copies,
-                                                    unsigned long long flags, cudaStream_t stream) {
+template <class... Rest>
+static cudaError_t copy_3d_batch(cudaStream_t stream, size_t count, cudaMemcpy3DBatchOp* copies,
+                                 Rest... rest) {
   Call call;
   std::vector<Event> events;
   for (size_t at = 0; copies && at < count; ++at)
     events.push_back(call.event_on(stream, Kind::copy, copy_of(copies + at)));
   return dispatch(events.data(), events.data() + events.size(),
-                  [&] { return call(count, copies, flags, stream); });
+                  [&] { return call(count, copies, rest..., stream); });
+}
+
+extern "C" cudaError_t __instrument_memcpy_3d_batch(size_t count, cudaMemcpy3DBatchOp* copies,
+                                                    unsigned long long flags, cudaStream_t stream) {
+  return copy_3d_batch(stream, count, copies, flags);
+}
+
+extern "C" cudaError_t __instrument_memcpy_3d_batch_12(size_t count, cudaMemcpy3DBatchOp* copies, size_t* failed,
+                                                    unsigned long long flags, cudaStream_t stream) {
+  return copy_3d_batch(stream, count, copies, failed, flags);
 }
 
 }  // namespace instrument::runtime

@@ -3,6 +3,7 @@
 
 #include "copies.h"
 #include "graphs.h"
+#include "unbuilt.h"
 
 namespace instrument::runtime {
 
@@ -32,12 +33,19 @@ class Edit {
  public:
   Call call;
 
-  // Describes a kernel's node. A driver's node may name its kernel in a field that the runtime's
-  // lacks.
-  Event kernel(const cudaKernelNodeParams* given) {
-    cudaKernelNodeParams node = given ? *given : cudaKernelNodeParams{};
-    if (given && !node.func && call.is_driver)
-      node.func = reinterpret_cast<const CUDA_KERNEL_NODE_PARAMS*>(given)->kern;
+  // Describes a kernel's node, and points `given` at a copy if a lifted kernel is to run instead.
+  Event kernel(const cudaKernelNodeParams*& given) {
+    if (!given) return launch_of(nullptr, unpacked_);
+    // Only a node that leaves `func` null is sure to have the driver's further fields.
+    auto* whole = reinterpret_cast<const CUDA_KERNEL_NODE_PARAMS*>(given);
+    memcpy(&changed_.kernel, given, given->func || !call.is_driver ? sizeof *given : sizeof *whole);
+    cudaKernelNodeParams node = *given;
+    const void* named = node.func ?: changed_.kernel.kern;
+    node.func = const_cast<void*>(instrumented(named, node.sharedMemBytes));
+    if (node.func != named && find_unbuilt(named)) {
+      changed_.kernel.func = call.is_driver ? as_function(node.func) : CUfunction(node.func);
+      given = reinterpret_cast<const cudaKernelNodeParams*>(&changed_.kernel);
+    }
     return launch_of(&node, unpacked_);
   }
 
@@ -55,10 +63,14 @@ class Edit {
     return event;
   }
 
-  Event any(const cudaGraphNodeParams* node) {
+  Event any(cudaGraphNodeParams*& node) {
     switch (node ? node->type : cudaGraphNodeTypeEmpty) {
-      case cudaGraphNodeTypeKernel:
-        return kernel(reinterpret_cast<const cudaKernelNodeParams*>(&node->kernel));
+      case cudaGraphNodeTypeKernel: {
+        memcpy(&changed_, node, sizeof changed_);
+        auto* given = reinterpret_cast<const cudaKernelNodeParams*>(&node->kernel);
+        node = reinterpret_cast<cudaGraphNodeParams*>(&changed_);
+        return kernel(given);
+      }
       case cudaGraphNodeTypeMemcpy:
         return call.is_driver
                    ? copy_of(&reinterpret_cast<const CUgraphNodeParams*>(node)->memcpy.copyParams)
@@ -77,7 +89,7 @@ class Edit {
   // Observers hear now of a copy, which they may refuse, and of an allocation, whose address the
   // program has from now on. Nothing is launched or freed until the graph runs.
   template <class... Arguments>
-  cudaError_t put(const Event& description, Arguments... arguments) {
+  cudaError_t put(const Event& description, const Arguments&... arguments) {
     event_ = call.event(description.kind, description);
     event_.is_graph_node = true;
     if (const Kernel* kernel = find_kernel(event_.function); kernel && kernel->is_recursive)
@@ -94,7 +106,7 @@ class Edit {
 
   template <class... Rest>
   cudaError_t update(const Event& description, cudaGraphExec_t executable, cudaGraphNode_t node,
-                     Rest... rest) {
+                     const Rest&... rest) {
     cudaError_t status = put(description, executable, node, rest...);
     if (!status && event_.kind != Kind::call) node_updated(executable, node, event_);
     return status;
@@ -102,9 +114,20 @@ class Edit {
 
  private:
   Event event_;
+  CUgraphNodeParams changed_{};
   std::vector<void*> unpacked_;
   void* const* allocated_ = nullptr;
 };
+
+template <class... Rest>
+cudaError_t add_any(cudaGraphNodeParams* with, cudaGraphNode_t* node, Rest... rest) {
+  Edit edit;
+  cudaError_t status = edit.put(edit.any(with), node, rest..., with);
+  if (status || with->type != cudaGraphNodeTypeConditional) return status;
+  cudaGraph_t* bodies = with->conditional.phGraph_out;
+  note_bodies(*node, {bodies, bodies + with->conditional.size});
+  return status;
+}
 
 }  // namespace
 
@@ -156,12 +179,25 @@ cudaError_t __instrument_graph_add_node(cudaGraphNode_t* node, cudaGraph_t graph
                                         const cudaGraphNode_t* after,
                                         const cudaGraphEdgeData* edges, size_t count,
                                         cudaGraphNodeParams* with) {
-  Edit edit;
-  cudaError_t status = edit.put(edit.any(with), node, graph, after, edges, count, with);
-  if (status || with->type != cudaGraphNodeTypeConditional) return status;
-  cudaGraph_t* bodies = with->conditional.phGraph_out;
-  note_bodies(*node, {bodies, bodies + with->conditional.size});
-  return status;
+  return add_any(with, node, graph, after, edges, count);
+}
+
+// CUDA 12's has no edges.
+cudaError_t __instrument_graph_add_node_12(cudaGraphNode_t* node, cudaGraph_t graph,
+                                           const cudaGraphNode_t* after, size_t count,
+                                           cudaGraphNodeParams* with) {
+  return add_any(with, node, graph, after, count);
+}
+
+// Shows the program the kernel that it put into a node, and not the lifted one.
+cudaError_t __instrument_graph_get_kernel(cudaGraphNode_t node, CUDA_KERNEL_NODE_PARAMS* with) {
+  Call call;
+  if (call(node, with)) return call.status;
+  if (const void* original = original_of(with->kern)) {
+    with->func = as_function(original);
+    with->kern = original == with->func ? nullptr : CUkernel(original);
+  }
+  return cudaSuccess;
 }
 
 cudaError_t __instrument_graph_update_node(cudaGraphExec_t executable, cudaGraphNode_t node,
@@ -179,9 +215,11 @@ cudaError_t __instrument_graph_update_child(cudaGraphExec_t executable, cudaGrap
   return call.status;
 }
 
-cudaError_t __instrument_graph_update(cudaGraphExec_t executable, cudaGraph_t graph, void* result) {
+// The oldest form has two results.
+cudaError_t __instrument_graph_update(cudaGraphExec_t executable, cudaGraph_t graph, void* result,
+                                      void* other) {
   Call call;
-  if (!call(executable, graph, result)) updated(executable, nullptr, graph);
+  if (!call(executable, graph, result, other)) updated(executable, nullptr, graph);
   return call.status;
 }
 
@@ -192,11 +230,11 @@ cudaError_t __instrument_graph_enable(cudaGraphExec_t executable, cudaGraphNode_
   return call.status;
 }
 
-// `how` is flags, or a pointer to parameters.
+// `how` is flags, or a pointer to parameters. The oldest form has a log too.
 cudaError_t __instrument_graph_instantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
-                                           uint64_t how) {
+                                           uint64_t how, char* log, size_t log_size) {
   Call call;
-  if (!call(executable, graph, how)) instantiated(*executable, graph);
+  if (!call(executable, graph, how, log, log_size)) instantiated(*executable, graph);
   return call.status;
 }
 

@@ -3,6 +3,7 @@
 
 #include "callers.h"
 #include "graphs.h"
+#include "unbuilt.h"
 
 namespace instrument::runtime {
 
@@ -11,6 +12,8 @@ Session* latest_launcher() { return launcher; }
 
 const Kernel* name_kernel(Event& event) {
   const Kernel* kernel = find_kernel(event.function);
+  if (const UnbuiltKernel* closed = kernel ? nullptr : find_unbuilt(event.function))
+    event.kernel = closed->signature.c_str(), event.argument_sizes = &closed->argument_sizes;
   if (!kernel) return nullptr;
   event.module = kernel->module;
   event.kernel = kernel->signature.c_str();
@@ -23,10 +26,18 @@ const void* as_registered(const void* function) {
   return kernel ? kernel->module->kernel(kernel->symbol) : function;
 }
 
+const void* instrumented(const void* function, size_t shared_bytes) {
+  const UnbuiltKernel* unbuilt = adopt_kernel(function);
+  if (!unbuilt) return as_registered(function);
+  if (unbuilt->substitute) inherit_attributes(function, unbuilt->substitute, shared_bytes);
+  return unbuilt->substitute ?: function;
+}
+
 std::vector<ParameterPlace> parameters_of(const void* function) {
+  if (const UnbuiltKernel* closed = find_unbuilt(function)) return closed->parameters;
   std::vector<ParameterPlace> found;
   for (ParameterPlace next;
-       !cudaFuncGetParamInfo(function, found.size(), &next.offset, &next.size);)
+       find_kernel(function) && !cudaFuncGetParamInfo(function, found.size(), &next.offset, &next.size);)
     found.push_back(next);
   return found;
 }
@@ -34,7 +45,7 @@ std::vector<ParameterPlace> parameters_of(const void* function) {
 std::vector<void*> arguments_in(void** extra, const void* function) {
   std::vector<void*> places;
   while (extra && *extra && *extra != CU_LAUNCH_PARAM_BUFFER_POINTER) extra += 2;
-  if (!extra || !*extra || !find_kernel(function)) return places;
+  if (!extra || !*extra) return places;
   for (ParameterPlace each : parameters_of(function))
     places.push_back(static_cast<char*>(extra[1]) + each.offset);
   return places;
@@ -45,7 +56,11 @@ cudaError_t launch(Event& event, const std::function<cudaError_t()>& call) {
   const Kernel* kernel = name_kernel(event);
   note_launch_site(event);
   const void* function = event.function;  // an observer may swap it
-  bind_modules();
+  bind_modules(kernel ? kernel->module : nullptr);
+  for (size_t at = 0; event.nodes && at < event.nodes->size(); ++at)
+    if (auto* module = static_cast<LoadedModule*>((*event.nodes)[at].module);
+        module && module->is_bound_on_demand)
+      bind_modules(module);
   bool is_captured = is_capturing(event.stream);
   if (is_captured && function && !current_session()) note_node(event);
   if (kernel && kernel->is_recursive && !is_captured) make_stack_room();
@@ -77,18 +92,22 @@ class Launch {
   cudaError_t run(const void* function, dim3 grid, dim3 block, void** arguments, void** extra,
                   size_t shared_bytes, cudaStream_t stream, bool is_cooperative, Make make) {
     Event event = call.event_on(stream, Kind::launch);
-    const void* own = event.function = as_registered(function);
+    const void* own = event.function = instrumented(function, shared_bytes);
+    bool is_lifted = own != function && find_unbuilt(function);
     std::vector<void*> unpacked = arguments_in(extra, own);
     event.grid = grid, event.block = block, event.shared_bytes = shared_bytes;
     event.arguments = unpacked.empty() ? arguments : unpacked.data();
     event.is_cooperative = is_cooperative;
-    return launch(event, [&] {
-      if (event.function == own)
+    cudaError_t status = launch(event, [&] {
+      if (event.function == own && !is_lifted)
         return make(function, extra ? arguments : event.arguments, extra, event.shared_bytes);
       cudaKernel_t handle = nullptr;  // which the driver takes for a function
-      if (call.is_driver) cudaGetKernel(&handle, event.function);
+      if (call.is_driver && !is_lifted) cudaGetKernel(&handle, event.function);
       return make(handle ? handle : event.function, event.arguments, nullptr, event.shared_bytes);
     });
+    // The run is now incomplete, but the program need not fail for the room that hooks take.
+    bool may_fit = status && is_lifted && !call.was_refused && !is_cpu_device();
+    return may_fit ? make(function, arguments, extra, shared_bytes) : status;
   }
 };
 
@@ -120,9 +139,26 @@ cudaError_t wait_and_receive(Arguments... arguments) {
   return call.status;
 }
 
+// Asks about the kernel that will run, since a grid that must be resident is sized by the answer.
+template <class... Rest>
+cudaError_t ask_occupancy(void* result, const void* function, Rest... rest) {
+  Call call;
+  const void* own = find_kernel(function) ? function : instrumented(function, 0);
+  return call(result, own != function && call.is_driver ? as_function(own) : own, rest...);
+}
+
 }  // namespace
 
 extern "C" {
+
+cudaError_t __instrument_occupancy(int* blocks, const void* function, int threads, size_t bytes,
+                                   unsigned flags) {
+  return ask_occupancy(blocks, function, threads, bytes, flags);
+}
+
+cudaError_t __instrument_cluster_occupancy(int* count, const void* function, const void* config) {
+  return ask_occupancy(count, function, config);
+}
 
 cudaError_t __instrument_launch(const void* function, dim3 grid, dim3 block, void** arguments,
                                 size_t shared_bytes, cudaStream_t stream) {

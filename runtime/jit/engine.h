@@ -2,7 +2,7 @@
 // instrument/jit/engine.py is the other half. It makes one call at a time.
 #pragma once
 
-#include "../host/runtime.h"
+#include "../host/loading.h"
 
 extern "C" __attribute__((weak)) void __instrument_cpu_recover();
 
@@ -20,16 +20,7 @@ struct Kernel {
   size_t allowed_shared_bytes = 0;
 };
 
-struct LoadedUnit {
-  struct FatbinWrapper {
-    int magic, version;
-    const void *image, *unused;
-  };
-  runtime::Unit registered;
-  std::string table;
-  Json interface;
-  FatbinWrapper wrapper;
-  void** handle;
+struct LoadedUnit : runtime::LoadedUnit {
   std::vector<Kernel> kernels;
 };
 

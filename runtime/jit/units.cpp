@@ -2,20 +2,12 @@
 #include "engine.h"
 
 extern "C" {
-void** __cudaRegisterFatBinary(void* wrapper);
-void __cudaRegisterFatBinaryEnd(void** handle);
 void __cudaUnregisterFatBinary(void** handle);
-void __instrument_register_kernel(instrument::runtime::Unit*, const void* stub, const char* name);
-void __instrument_register_variable(instrument::runtime::Unit*, const void* shadow,
-                                    const char* name, size_t size, int is_constant);
-void __instrument_register_device_code(instrument::runtime::Unit*, void** handle);
 void __instrument_flush();
 }
 
 namespace instrument::jit {
 namespace {
-
-constexpr int kWrapperMagic = 0x466243B1;
 
 // Tools may have been stopped halfway, so they start again as after a reset. Variables are kept.
 void restart_cpu_device() {
@@ -34,9 +26,7 @@ void restart_cpu_device() {
 
 void add_kernel(LoadedUnit& unit, const Json& description) {
   runtime::LoadedModule& module = *unit.registered.module;
-  const char* name = description["symbol"].text.c_str();
-  Kernel kernel{&module, runtime::register_kernel(module, unit.handle, name), {}};
-  __instrument_register_kernel(&unit.registered, kernel.function, name);
+  Kernel kernel{&module, module.kernel(description["symbol"].text), {}};
   for (const Json& each : description["parameters"].items)
     kernel.parameters.push_back({uint32_t(each.at(0).number), each.at(1).text.c_str()});
   unit.kernels.push_back(kernel);
@@ -73,36 +63,15 @@ const char* __instrument_jit_file(JitSession* session) { return session->file.c_
 
 const char* __instrument_jit_failure(JitSession* session) { return session->failure.c_str(); }
 
-// Loads a unit. `image` is a fatbin, or the CPU device's descriptor. It must outlive the unit. A
-// GPU gets it as a library, because CUDA keeps registered code for good, and runs it for later code
-// at its address.
 cudaError_t __instrument_jit_load(JitSession* session, const char* table, const char* interface,
                                   const void* image, int is_gpu, LoadedUnit** loaded) {
   runtime::SessionScope inside(session);
-  cudaLibrary_t library = nullptr;
-  if (is_gpu) {
-    OutsideCapture outside;
-    if (cudaError_t status = cudaLibraryLoadData(&library, image, 0, 0, 0, 0, 0, 0))
-      return cudaGetLastError(), status;
-  }
-  LoadedUnit& unit = *session->units.emplace_back(new LoadedUnit{});
-  unit.table = table;
-  unit.interface = Json::parse(interface).value();
-  unit.registered = {0, nullptr, unit.table.data(), unit.table.size(), "", nullptr};
-  runtime::LoadedModule& module = runtime::register_unit(unit.registered, session);
-  module.library = library;
-  unit.wrapper = {kWrapperMagic, 1, image, nullptr};
-  if (!library) unit.handle = __cudaRegisterFatBinary(&unit.wrapper);
-  for (const Json& kernel : unit.interface["kernels"].items) add_kernel(unit, kernel);
-  for (const Json& each : unit.interface["variables"].items) {
-    const char* name = each["symbol"].text.c_str();
-    const void* shadow = runtime::register_variable(module, unit.handle, name, each["size"].number);
-    __instrument_register_variable(&unit.registered, shadow, name, each["size"].number,
-                                   each["is_constant"].number);
-  }
-  __instrument_register_device_code(&unit.registered, unit.handle);
-  if (!library) __cudaRegisterFatBinaryEnd(unit.handle);
-  *loaded = &unit;
+  auto unit = std::make_unique<LoadedUnit>();
+  unit->table = table;
+  unit->interface = Json::parse(interface).value();
+  if (cudaError_t status = runtime::load_unit(*unit, image, is_gpu, session)) return status;
+  for (const Json& kernel : unit->interface["kernels"].items) add_kernel(*unit, kernel);
+  *loaded = session->units.emplace_back(std::move(unit)).get();
   return cudaSuccess;
 }
 

@@ -98,6 +98,18 @@ def runtime_functions(*files: Path | bytes) -> list[str]:
     ]
 
 
+def note(format: int, content: str = "0") -> str:
+    """Returns assembly for the note that marks a binary as having our runtime."""
+    return f"""
+        .section .note.instrument,"a",@note
+        .balign 4
+        .long 11, 4, {format}
+        .asciz "instrument"
+        .balign 4
+        .long {content}
+    """
+
+
 def _make_runtime(libraries: Sequence[Path]) -> bytes:
     body = native.merge(["--force-group-allocation", "--whole-archive", *libraries])
     functions = runtime_functions(body)
@@ -114,12 +126,7 @@ def _make_runtime(libraries: Sequence[Path]) -> bytes:
         ]
     lines += [
         _constructor(_RUNTIME_PRIORITY, f'"__instrument_join_runtime{_OWN}"'),
-        '.section .note.instrument,"a",@note',
-        ".balign 4",
-        f".long 11, 4, {_NOTE_FORMAT}",
-        '.asciz "instrument"',
-        ".balign 4",
-        ".long .Lcomponent - .",
+        note(_NOTE_FORMAT, ".Lcomponent - ."),
     ]
     renames = {symbol: symbol + _OWN for symbol in functions}
     return _package("the runtime", body, renames, targets, lines)

@@ -126,6 +126,7 @@ struct Event {
   Module* module = nullptr;  // null if the kernel is not instrumented
   const void* function = nullptr;
   void** arguments = nullptr;
+  const std::vector<size_t>* argument_sizes = nullptr;  // where there is no module, and CUDA says
   dim3 grid, block;
   size_t shared_bytes = 0;
   bool is_cooperative = false;

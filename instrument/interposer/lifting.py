@@ -1,0 +1,167 @@
+"""Makes the instrumented unit for one kernel of a module that a program has loaded.
+
+runtime/host/unbuilt.h says how such units share their variables with the original.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from instrument import ir
+from instrument.analysis.worklist import closure
+from instrument.binary.ptx_sources import NoPtx, ptx_of
+from instrument.jit.building import IMAGE
+from instrument.pipeline import device, variables
+from instrument.pipeline.job import Job
+from instrument.pipeline.recipe import Recipe
+from instrument.platforms.cuda import lowering
+from instrument.platforms.cuda.platform import DEVICE_CODE, cuda_platform
+from instrument.plugin import loading
+from instrument.ptx import lifter
+from instrument.ptx.module import Module, parse_module
+from instrument.support import cache
+from instrument.support.errors import InstrumentError
+from instrument.toolchain import RUNTIME, native
+from instrument.toolchain.flags import Flags
+
+_CONSTANT = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request names what a process wants instrumented."""
+
+    symbol: str
+    """This is a kernel, or "" for the module's common unit."""
+    binary: str
+    arch: str
+    parts: Sequence[bytes]
+    """These are the module. With none, the unit holds only the tools' own kernels."""
+
+
+class Lifting:
+    """This answers requests for one run's tools, from the cache if it can."""
+
+    def __init__(self, recipe: Recipe, interposer: Path, keep: Path | None) -> None:
+        self._recipe, self._interposer, self._keep = recipe, interposer, keep
+        self._platform = cuda_platform(recipe.device)
+        identities = [loading.identify(plugin) for plugin in recipe.plugins]
+        self._is_fresh = None in identities or bool(keep)
+        self._key = cache.digest(self._platform.identity(), identities, interposer.name)
+
+    def answer(self, request: Request) -> bytes:
+        """Returns a line that describes the unit, a line with its site table, and its image."""
+        key = cache.digest(self._key, request.symbol, request.arch, *request.parts)
+        try:
+            made = cache.obtain(key, lambda: self._lift(request), fresh=self._is_fresh).data
+        except InstrumentError as error:
+            return _answer({"reason": " ".join(error.cause.split())[:400]})
+        description, table, image = made.split(b"\n", 2)
+        # These two are not the code's, so the cache need not tell them apart.
+        place = {"source": request.binary or "<loaded code>", "directory": str(Path.cwd())}
+        return _answer(json.loads(description), table and _encode(json.loads(table) | place), image)
+
+    def _lift(self, request: Request) -> cache.Product:
+        modules = [parse_module(text) for text in self._ptx_of(request)] if request.parts else []
+        common = common_symbols(modules, with_all_variables=self._platform.is_emulated)
+        kernels = {name for each in modules for name, f in each.functions.items() if f.is_kernel}
+        if request.symbol and request.symbol not in kernels:
+            raise InstrumentError("its module's PTX does not have it")
+        is_common = not request.symbol or request.symbol in common
+        if is_common and modules and not common:
+            return cache.Product(_answer({}))
+        lifted = lifter.lift(modules, common if is_common else [request.symbol])
+        for kernel, reason in lifted.refused.items():
+            if request.symbol not in lifted.refused:
+                reason = f"it shares function pointers with {kernel}, and as for that, {reason}"
+            raise InstrumentError(lifted.refused.get(request.symbol, reason))
+        arch = self._arch(request, modules)
+        held = common if is_common else ()
+        # Another module may have the same kernel, as this one does after an edit elsewhere.
+        key = cache.digest(self._key, lifted.text, arch, is_common, sorted(held))
+        return cache.obtain(
+            key, lambda: self._compile(lifted.text, arch, held, request), fresh=self._is_fresh
+        )
+
+    def _ptx_of(self, request: Request) -> list[str]:
+        """The CPU device stands in for whichever GPU the code was built for."""
+        others = reversed(lowering.ARCHS) if self._platform.is_emulated else ()
+        refusals = []
+        for arch in (request.arch, *(f"sm_{number}" for number in others)):
+            try:
+                return ptx_of(request.parts, arch)
+            except NoPtx as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    def _arch(self, request: Request, modules: Sequence[Module]) -> str:
+        specific = [each.target for each in modules if not each.target[-1].isdigit()]
+        return specific[0] if specific and not self._platform.is_emulated else request.arch
+
+    def _compile(
+        self, text: str, arch: str, held: Collection[str], request: Request
+    ) -> cache.Product:
+        stem = f"{request.symbol[:100] or 'common'}-{cache.digest(text)[:6]}"
+        source = Path("/", Path(request.binary).name)
+        job = Job(source, self._platform, Flags(), (arch,), self._keep, stem)
+        module = ir.Module(text)
+        described = {
+            each.name: {
+                "symbol": each.name,
+                "size": module.layout.size(each.type),
+                "is_constant": each.address_space == _CONSTANT,
+            }
+            for each in variables.shared(module)
+        }
+        imports = [name for name in described if name not in held]
+        module.keep([each for each in variables.shared(module) if each.name in held])
+
+        def use_originals(state: device.Compilation) -> None:
+            variables.give_up(state.module, imports, state.table)
+
+        # This comes after the tools, which know a variable's size and name by its definition.
+        stages = device.stages_with(use_originals, after=device.after_tools)
+        unit = device.compile_device(job, self._recipe, lambda _: str(module), stages=stages)
+        description = {
+            "is_common": bool(held),
+            "kernels": [{"symbol": each.name} for each in module.kernels],
+            "variables": [each for name, each in described.items() if name in held],
+            "imports": [described[name] for name in imports],
+        }
+        image = unit.lower()
+        if self._platform.is_emulated:
+            pointer = f".data\n.balign 8\n.globl {IMAGE}\n{IMAGE}: .quad {DEVICE_CODE}"
+            inputs = ["-shared", image, native.assemble(pointer), self._interposer]
+            image = native.link(inputs, exports=[IMAGE]).data
+        own = {f for f in job.dependencies if f.is_relative_to(RUNTIME) or job.is_users(str(f))}
+        return cache.Product(_answer(description, unit.table.encode(), image), own)
+
+
+def common_symbols(modules: Sequence[Module], *, with_all_variables: bool) -> set[str]:
+    """Returns the kernels and variables that must be in one unit, for function pointers' sake."""
+    functions = [each for module in modules for each in module.functions.values()]
+    held = [v for module in modules for v in module.variables.values() if v.space != "shared"]
+    users: dict[str, list[str]] = {}
+    for each in (*functions, *held):
+        for name in each.references:
+            users.setdefault(name, []).append(each.name)
+    code, data = {each.name for each in functions}, {each.name for each in held}
+    mentions = {each.name: data & each.references for each in held}
+    seeds = [each.name for each in functions if each.uses_function_pointers]
+    seeds += [each.name for each in held if code & each.references]
+    # A variable that moves takes along those whose addresses it starts with.
+    common = set(closure(seeds, lambda name: [*users.get(name, ()), *mentions.get(name, ())]))
+    common -= {each.name for each in functions if not each.is_kernel}
+    return common | {each.name for each in held if with_all_variables and each.is_defined}
+
+
+def _answer(description: dict[str, Any], table: bytes = b"", image: bytes = b"") -> bytes:
+    return b"\n".join([_encode(description | {"image_size": len(image)}), table, image])
+
+
+def _encode(content: object) -> bytes:
+    return json.dumps(content, separators=(",", ":")).encode()

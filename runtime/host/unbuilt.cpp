@@ -1,0 +1,320 @@
+#include "unbuilt.h"
+
+#include <instrument/device_state.h>
+#include <instrument/preload.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <shared_mutex>
+
+#include "loading.h"
+
+// The CPU device's answer to what the driver is asked below. Null unless the kernel is for a GPU.
+extern "C" __attribute__((weak)) const void* __instrument_cpu_module_of(const void* function,
+                                                                        const char** symbol);
+
+namespace instrument::runtime {
+namespace {
+
+using preload::Image;
+
+// What became of one image. It outlives the image, as its units do.
+struct Lifted {
+  std::recursive_mutex mutex;
+  std::map<std::string, UnbuiltKernel> kernels;
+  std::optional<LoadedModule*> common;  // null if it has none
+};
+
+struct Handles {
+  std::shared_mutex mutex;
+  std::map<uint64_t, Lifted> by_serial;
+  // Each has the preloaded library's count of changes, as it was when the handle was learnt.
+  std::unordered_map<const void*, std::pair<const UnbuiltKernel*, uint64_t>> known;
+  std::unordered_map<const void*, const void*> originals;  // by substitute
+};
+
+Handles& handles() { return immortal<Handles>(); }
+
+Lifted& lifted_of(const Image* image) {
+  std::unique_lock lock(handles().mutex);
+  return handles().by_serial[image ? image->serial : 0];
+}
+
+// CUDA 12.5 brought the last of these, which is later than `driver_function` asks for.
+template <class Function>
+Function* newer_driver_function(const char* name) {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, 12050, cudaEnableDefault);
+  return reinterpret_cast<Function*>(function);
+}
+
+#define DRIVER(name) decltype(::name)* name##_ = newer_driver_function<decltype(::name)>(#name)
+struct Driver {
+  DRIVER(cuFuncGetModule);
+  DRIVER(cuFuncGetName);
+  DRIVER(cuFuncGetParamInfo);
+  DRIVER(cuKernelGetFunction);
+  DRIVER(cuKernelGetLibrary);
+  DRIVER(cuKernelGetName);
+  DRIVER(cuKernelGetParamInfo);
+  DRIVER(cuLibraryGetGlobal);
+  DRIVER(cuLibraryGetManaged);
+  DRIVER(cuModuleGetGlobal);
+};
+#undef DRIVER
+
+const Driver& driver() { return immortal<Driver>(); }
+
+// A kernel as the driver knows it.
+struct Original {
+  const void* module = nullptr;
+  const char* symbol = nullptr;
+  CUkernel kernel = nullptr;
+  CUfunction function = nullptr;
+};
+
+// A handle is the driver's kernel or function; or, in a call of our runtime's, a host function.
+Original identify(const void* handle) {
+  Original found;
+  if (is_cpu_device()) return found.module = __instrument_cpu_module_of(handle, &found.symbol), found;
+  found.kernel = static_cast<CUkernel>(const_cast<void*>(handle));
+  if (Dl_info binary; dladdr(handle, &binary) && cudaGetKernel(&found.kernel, handle)) return {};
+  if (CUlibrary library; !driver().cuKernelGetLibrary_(&library, found.kernel)) {
+    driver().cuKernelGetName_(&found.symbol, found.kernel);
+    return found.module = library, found;
+  }
+  found.function = reinterpret_cast<CUfunction>(std::exchange(found.kernel, nullptr));
+  if (CUmodule module; !driver().cuFuncGetModule_(&module, found.function))
+    found.module = module, driver().cuFuncGetName_(&found.symbol, found.function);
+  return found;
+}
+
+void read_parameters(const Original& original, UnbuiltKernel& kernel) {
+  for (ParameterPlace next; !is_cpu_device();) {
+    size_t index = kernel.parameters.size();
+    if (original.kernel
+            ? driver().cuKernelGetParamInfo_(original.kernel, index, &next.offset, &next.size)
+            : driver().cuFuncGetParamInfo_(original.function, index, &next.offset, &next.size))
+      break;
+    kernel.parameters.push_back(next), kernel.argument_sizes.push_back(next.size);
+  }
+}
+
+std::string file_holding(const void* address) {
+  Dl_info info{};
+  return dladdr(address, &info) && info.dli_fname ? info.dli_fname : "";
+}
+
+bool is_vendors(const Image& image) {
+  return is_vendors_library(basename(file_holding(image.origin).c_str()));
+}
+
+// Maps the CPU device's code. Each load has a file of its own, and so its own variables.
+const void* open_descriptor(std::string_view code) {
+  int file = memfd_create("instrumented", MFD_CLOEXEC);  // left open: debuggers read it
+  if (!write_all(file, code)) return nullptr;
+  std::string path = "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(file);
+  void* library = dlopen(path.c_str(), RTLD_NOW);
+  return library ? *static_cast<void**>(dlsym(library, "__instrument_image")) : nullptr;
+}
+
+void* variable_in(const Image& image, const std::string& symbol, size_t* size);
+
+// Has the helper make a unit, and loads it. If there is none, `reason` may say why.
+LoadedModule* obtain_unit(const Image* image, const std::string& symbol, std::string& reason) {
+  JsonObject request;
+  request.add("symbol", symbol).add("binary", image ? file_holding(image->origin) : "");
+  request.add("arch", "sm_" + std::to_string(10 * device_attribute(cudaDevAttrComputeCapabilityMajor) +
+                                             device_attribute(cudaDevAttrComputeCapabilityMinor)));
+  std::string doing = "instrumenting " + (symbol.empty() ? "device code" : demangle(symbol.c_str()));
+  if (doing.size() > 100) doing.resize(100);
+  preload::Bytes answer = preload::find()->ask_helper(request.text().c_str(), image, doing.c_str());
+  std::unique_ptr<char, void (*)(void*)> owner(answer.data, free);
+  std::string_view rest(answer.data, answer.size);
+  auto next_line = [&] {
+    std::string_view line = rest.substr(0, rest.find('\n'));
+    return rest.remove_prefix(std::min(line.size() + 1, rest.size())), line;
+  };
+  auto unit = std::make_unique<LoadedUnit>();
+  unit->interface = Json::parse(next_line()).value_or(Json());
+  unit->table = next_line();
+  const Json& interface = unit->interface;
+  reason = interface["reason"].text;
+  if (interface.keys.empty() || size_t(interface["image_size"].number) != rest.size())
+    return reason = "the helper process failed while instrumenting it", nullptr;
+  if (rest.empty()) return nullptr;
+  const void* code = is_cpu_device() ? open_descriptor(rest) : (new std::string(rest))->data();
+  const void* handle = image ? image->handle : nullptr;
+  auto prepare = [&](LoadedModule& module) {
+    module.is_bound_on_demand = image;
+    for (const Json& each : interface["imports"].items) {
+      const std::string& name = each["symbol"].text;
+      module.imports.emplace_back(&module, name);
+      module.own_variables.push_back({demangle(name.c_str()), name, size_t(each["size"].number),
+                                      each["is_constant"].number != 0});
+    }
+    module.find_import = [handle](const std::string& name) {
+      const Image* holder = preload::find()->image_of(handle);
+      return holder ? variable_in(*holder, name, nullptr) : nullptr;
+    };
+  };
+  cudaError_t status = code ? load_unit(*unit, code, !is_cpu_device(), nullptr, prepare)
+                            : cudaErrorSharedObjectInitFailed;
+  if (status)
+    return reason = std::string("loading its instrumented code failed: ") + cudaGetErrorString(status),
+           nullptr;
+  if (interface["is_common"].number) lifted_of(image).common = unit->registered.module;
+  return unit.release()->registered.module;
+}
+
+LoadedModule* common_unit(const Image& image) {
+  Lifted& lifted = lifted_of(&image);
+  std::lock_guard lock(lifted.mutex);
+  if (std::string reason; !lifted.common) {
+    lifted.common = is_vendors(image) ? nullptr : obtain_unit(&image, "", reason);
+    if (!*lifted.common && is_cpu_device()) mark_incomplete("a module has no variables: " + reason);
+  }
+  return *lifted.common;
+}
+
+// Returns a variable of the common unit, or null if that does not hold it.
+void* variable_of(const LoadedModule* common, const std::string& symbol, size_t* size) {
+  if (!common || !common->symbols.count(symbol)) return nullptr;
+  for (const Module::Variable& each : common->variables())
+    if (size && each.symbol == symbol) *size = each.size;
+  return common->address(symbol);
+}
+
+void* variable_in(const Image& image, const std::string& symbol, size_t* size) {
+  if (is_cpu_device()) return variable_of(common_unit(image), symbol, size);
+  CUdeviceptr address = 0;
+  void* handle = const_cast<void*>(image.handle);
+  if (!image.is_library_handle)
+    driver().cuModuleGetGlobal_(&address, size, static_cast<CUmodule>(handle), symbol.c_str());
+  else if (auto* library = static_cast<CUlibrary>(handle);
+           driver().cuLibraryGetManaged_(&address, size, library, symbol.c_str()))
+    driver().cuLibraryGetGlobal_(&address, size, library, symbol.c_str());
+  return reinterpret_cast<void*>(address);
+}
+
+void instrument_kernel(const Image& image, Lifted& lifted, UnbuiltKernel& kernel) {
+  LoadedModule* module = lifted.common.value_or(nullptr);
+  if (!module || !module->kernel(kernel.symbol))
+    module = obtain_unit(&image, kernel.symbol, kernel.reason);
+  if (!module) return;
+  for (const auto& [owner, symbol] : module->imports) {
+    if (variable_in(image, symbol, nullptr)) continue;
+    kernel.reason = "CUDA does not show where its variable " + demangle(symbol.c_str()) + " is";
+    return;
+  }
+  kernel.substitute = module->kernel(kernel.symbol);
+}
+
+bool is_tools_kernel(const char* symbol) {
+  for (const LoadedModule* module : modules())
+    for (const Json& each : module->table["added_kernels"].items)
+      if (each.text == symbol) return true;
+  return false;
+}
+
+const UnbuiltKernel* learn(const void* function) {
+  KeepLastError kept;
+  OutsideCapture outside;
+  Original original = identify(function);
+  if (!original.module || !original.symbol || is_tools_kernel(original.symbol)) return nullptr;
+  const Image* image = preload::find()->image_of(original.module);
+  Lifted& lifted = lifted_of(image);
+  std::lock_guard lock(lifted.mutex);
+  auto [entry, is_new] = lifted.kernels.try_emplace(original.symbol);
+  UnbuiltKernel& kernel = entry->second;
+  if (!is_new) return &kernel;
+  kernel.symbol = original.symbol, kernel.signature = demangle(original.symbol);
+  read_parameters(original, kernel);
+  kernel.is_library = is_in_library_call() || (image && is_vendors(*image));
+  if (!image)
+    kernel.reason = "its module was loaded in a way that we do not see";
+  else if (!kernel.is_library)
+    instrument_kernel(*image, lifted, kernel);
+  return &kernel;
+}
+
+}  // namespace
+
+const UnbuiltKernel* find_unbuilt(const void* function) {
+  if (!preload::find()) return nullptr;
+  std::shared_lock lock(handles().mutex);
+  auto found = handles().known.find(function);
+  return found == handles().known.end() ? nullptr : found->second.first;
+}
+
+const UnbuiltKernel* adopt_kernel(const void* function) {
+  if (!preload::find() || !function) return nullptr;
+  uint64_t changes = preload::find()->changes;
+  {
+    std::shared_lock lock(handles().mutex);
+    auto found = handles().known.find(function);
+    if (found != handles().known.end() && found->second.second == changes)
+      return found->second.first;
+  }
+  const UnbuiltKernel* kernel = find_kernel(function) || !is_interposing() ? nullptr : learn(function);
+  std::unique_lock lock(handles().mutex);
+  if (kernel && kernel->substitute) {
+    handles().originals[kernel->substitute] = function;
+    handles().known.erase(kernel->substitute);  // an unloaded kernel may have had the handle
+  }
+  handles().known[function] = {kernel, changes};
+  return kernel;
+}
+
+const void* original_of(const void* substitute) {
+  std::shared_lock lock(handles().mutex);
+  auto found = handles().originals.find(substitute);
+  return found == handles().originals.end() ? nullptr : found->second;
+}
+
+CUfunction as_function(const void* handle) {
+  Original original = identify(handle);
+  if (original.kernel) driver().cuKernelGetFunction_(&original.function, original.kernel);
+  return original.function;
+}
+
+void forget_handles() {
+  if (preload::find()) ++preload::find()->changes;
+}
+
+void load_tool_kernels() {
+  static std::once_flag once;
+  if (!preload::find() || current_session()) return;
+  std::call_once(once, [] {
+    for (const LoadedModule* module : modules())
+      if (module->has_device_code && !module->is_bound_on_demand) return;
+    if (std::string reason; is_interposing() && !obtain_unit(nullptr, "", reason))
+      mark_incomplete("the tools' own kernels are missing: " + reason);
+  });
+}
+
+extern "C" {
+
+// Gives the program the common unit's variable, where that has taken the original's place.
+cudaError_t __instrument_get_variable(void** address, size_t* size, void* module, const char* name) {
+  Call call;
+  if (call(address, size, module, name) || !address || !is_interposing()) return call.status;
+  if (const Image* image = preload::find()->image_of(module))
+    if (void* moved = variable_of(common_unit(*image), name, nullptr)) *address = moved;
+  return cudaSuccess;
+}
+
+// The CPU device asks these two of code for a GPU. They give null if there is nothing to run.
+const void* __instrument_lifted_kernel(const void* function, const char** reason) {
+  const UnbuiltKernel* kernel = adopt_kernel(function);
+  if (kernel) *reason = kernel->reason.c_str();
+  return kernel ? kernel->substitute : nullptr;
+}
+
+void* __instrument_lifted_variable(const void* module, const char* symbol, size_t* size) {
+  const Image* image = is_interposing() ? preload::find()->image_of(module) : nullptr;
+  return image ? variable_in(*image, symbol, size) : nullptr;
+}
+
+}  // extern "C"
+}  // namespace instrument::runtime
