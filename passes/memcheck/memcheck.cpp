@@ -179,6 +179,7 @@ class Memcheck final : public instrument::Observer {
       is_valid &= node.kind == Kind::copy ? CopyCheck(tracker_, node, graph.site).passes()
                                           : tracker_.replay(node);
       if (node.module && node.arguments) check_for_graph_memory(node, graph.site);
+      check_closed_kernel(node, graph.site);
     }
     return is_valid;
   }
@@ -188,20 +189,40 @@ class Memcheck final : public instrument::Observer {
   void check_for_graph_memory(const Event& launch, unsigned graph_site) {
     if (!tracker_.has_graph_memory()) return;
     LaunchPlan& plan = plans_.try_emplace(launch.function, launch).first->second;
-    for (const ResolvedPointer& pointer : plan.read_pointers(launch)) {
-      const Allocation* freed = tracker_.freed_by_graph(pointer.address);
-      if (!freed) continue;
-      std::string message =
-          launch.kernel + (" is given a pointer into " + describe(*freed)) + ", which was freed";
-      instrument::report(in_graph(
-          finding("use-after-free", launch.site, message, freed->allocated_at, freed->freed_at),
-          graph_site));
+    for (const ResolvedPointer& pointer : plan.read_pointers(launch))
+      if (const Allocation* freed = tracker_.freed_by_graph(pointer.address))
+        report_given(launch, *freed, graph_site);
+  }
+
+  // Reports a kernel that we cannot see into, if it is given freed memory. CUDA does not say which
+  // of its arguments are pointers, so any aligned word may be one.
+  void check_closed_kernel(const Event& launch, unsigned graph_site = instrument::kNoSite) {
+    if (!launch.argument_sizes || !launch.arguments) return;
+    for (size_t index = 0; index < launch.argument_sizes->size(); ++index) {
+      const char* argument = static_cast<const char*>(launch.arguments[index]);
+      for (size_t at = 0; at + 8 <= (*launch.argument_sizes)[index]; at += 8) {
+        uint64_t word;
+        memcpy(&word, argument + at, sizeof word);
+        const Allocation* known = word < kNullRegion ? nullptr : tracker_.allocations.holding(word);
+        if (known && known->is_in_graph) known = tracker_.freed_by_graph(word);
+        else if (known && known->is_freed) known = tracker_.resolve(word);  // it may be in use again
+        if (known && known->is_freed) report_given(launch, *known, graph_site);
+      }
     }
+  }
+
+  static void report_given(const Event& launch, const Allocation& freed, unsigned graph_site) {
+    std::string message =
+        launch.kernel + (" is given a pointer into " + describe(freed)) + ", which was freed";
+    instrument::report(in_graph(
+        finding("use-after-free", launch.site, message, freed.allocated_at, freed.freed_at),
+        graph_site));
   }
 
   void before_launch(Event& launch) {
     bool is_captured = is_capturing(launch.stream);
     std::unique_lock lock(mutex_);
+    if (!is_captured) check_closed_kernel(launch);
     auto own = devices_.find(current_context());
     if (own == devices_.end() || !own->second.mailbox) return;
     own->second.mailbox->epoch = (own->second.mailbox->epoch + 1) % (1 << 23);
