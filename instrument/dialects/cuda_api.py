@@ -143,7 +143,9 @@ _WRAPPERS: dict[Kind | None, _Wrappers] = {
         "set_cache_config_for": ("cuKernelSetCacheConfig",),
         "begin_capture": ("cudaStreamBeginCapture", "cuStreamBeginCapture_v2"),
         "begin_capture_to": ("cudaStreamBeginCaptureToGraph", "cuStreamBeginCaptureToGraph"),
-        **_node_edits("kernel", ("cuda", "Kernel", ""), ("cu", "Kernel", ""), ("cu", "Kernel", "_v2")),
+        **_node_edits(
+            "kernel", ("cuda", "Kernel", ""), ("cu", "Kernel", ""), ("cu", "Kernel", "_v2")
+        ),
         "graph_get_kernel": ("cuGraphKernelNodeGetParams_v2",),
         "graph_add_free": ("cudaGraphAddMemFreeNode", "cuGraphAddMemFreeNode"),
         "graph_add_node": ("cudaGraphAddNode", "cuGraphAddNode_v2"),

@@ -65,7 +65,11 @@ def preloaded(device: str) -> Path:
     key = cache.digest("preloaded", cache.own_digest(), [each.name for each in archives + offered])
 
     def make() -> bytes:
-        names = [each for each in components.runtime_functions(*offered) if _is_cudas(each)] if offered else []
+        names = (
+            [each for each in components.runtime_functions(*offered) if _is_cudas(each)]
+            if offered
+            else []
+        )
         names = names or [*cuda_api.PRELOAD_HOOKS, *cuda_api.driver_wrappers()]
         stubs = native.assemble("\n".join([_DISPATCH, *_stubs(names, platform)]))
         inputs: list[Word] = ["-shared", "-Wl,--as-needed", "-Wl,-Bsymbolic", stubs]
@@ -98,7 +102,9 @@ def interposer(recipe: Recipe) -> Path:
     objects = [unit, *filter(None, tools), runtime]
 
     def make() -> bytes:
-        mark = native.assemble(".data\n.globl __instrument_is_interposer\n__instrument_is_interposer:")
+        mark = native.assemble(
+            ".data\n.globl __instrument_is_interposer\n__instrument_is_interposer:"
+        )
         words: list[Word] = ["-shared", "-Wl,-z,nodelete", *objects, mark]
         return native.link(words, what="linking the interposer").data
 
@@ -112,12 +118,14 @@ def _is_cudas(name: str) -> bool:
 def _stubs(names: Sequence[str], platform: CudaPlatform) -> Iterator[str]:
     """Yields the exported functions, and their table: see `Entry` in runtime/interposer."""
     wrappers = cuda_api.driver_wrappers()
-    yield '.section .rodata\n.globl __instrument_is_for_cpu\n.hidden __instrument_is_for_cpu'
+    yield ".section .rodata\n.globl __instrument_is_for_cpu\n.hidden __instrument_is_for_cpu"
     yield f"__instrument_is_for_cpu: .byte {int(platform.is_emulated)}"
     yield ".data\n.balign 8\n.globl __instrument_entries, __instrument_entries_end"
     yield ".hidden __instrument_entries, __instrument_entries_end\n__instrument_entries:"
     for name in names:
-        hook = name in cuda_api.PRELOAD_HOOKS and f"__instrument_hook_{cuda_api.PRELOAD_HOOKS[name]}"
+        hook = (
+            name in cuda_api.PRELOAD_HOOKS and f"__instrument_hook_{cuda_api.PRELOAD_HOOKS[name]}"
+        )
         wrapper = name in wrappers and f".Lwrapper_{name}"
         yield f"""
             .data

@@ -204,8 +204,10 @@ class Memcheck final : public instrument::Observer {
         uint64_t word;
         memcpy(&word, argument + at, sizeof word);
         const Allocation* known = word < kNullRegion ? nullptr : tracker_.allocations.holding(word);
-        if (known && known->is_in_graph) known = tracker_.freed_by_graph(word);
-        else if (known && known->is_freed) known = tracker_.resolve(word);  // it may be in use again
+        if (known && known->is_in_graph)
+          known = tracker_.freed_by_graph(word);
+        else if (known && known->is_freed)
+          known = tracker_.resolve(word);  // it may be in use again
         if (known && known->is_freed) report_given(launch, *known, graph_site);
       }
     }

@@ -129,7 +129,8 @@ const Kernel& find_device_kernel(const ModuleDescriptor& descriptor, const void*
 }
 
 VariableDescriptor find_variable(const void* host_variable) {
-  if (const char* symbol; Module* module = find_gpu_symbol(&Module::gpu_variables, host_variable, &symbol))
+  if (const char* symbol;
+      Module* module = find_gpu_symbol(&Module::gpu_variables, host_variable, &symbol))
     if (VariableDescriptor lifted = lifted_variable(module, symbol); lifted.address) return lifted;
   std::lock_guard lock(modules().mutex);
   for (auto& module : modules().all)
@@ -257,7 +258,8 @@ CUresult cuModuleLoad(CUmodule* module, const char* path) {
 }
 
 CUresult cuModuleUnload(CUmodule module) {
-  return driver_call([&] { require(module), __cudaUnregisterFatBinary(reinterpret_cast<void**>(module)); });
+  return driver_call(
+      [&] { require(module), __cudaUnregisterFatBinary(reinterpret_cast<void**>(module)); });
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* name) {

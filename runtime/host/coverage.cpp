@@ -98,7 +98,9 @@ Row& row_of(Coverage& coverage, const void* function, const Kernel* kernel) {
   const UnbuiltKernel* unbuilt = kernel ? nullptr : find_unbuilt(function);
   Row*& row = coverage.by_function[unbuilt ?: function];  // its handle may be used again
   if (row) return *row;
-  std::string name = kernel ? kernel->signature : unbuilt ? unbuilt->signature : name_of_foreign(function);
+  std::string name = kernel    ? kernel->signature
+                     : unbuilt ? unbuilt->signature
+                               : name_of_foreign(function);
   row = &coverage.rows.emplace_back(kernel ? row_for(*kernel->module, kernel->symbol)
                                            : row_without_tools(name, unbuilt));
   row->kernel = name;
@@ -262,7 +264,8 @@ void forget_coverage() {
 }
 
 // Generated code calls these around a call of one of NVIDIA's libraries. Such a library launches
-// through a CUDA runtime of its own, unless it is static, so without the interposer the call is counted as one launch.
+// through a CUDA runtime of its own, unless it is static, so without the interposer the call is
+// counted as one launch.
 extern "C" void __instrument_enter_library(const char* function) {
   if (!sees_all_launches()) count_by_name(function, [&] { return library_row(function); });
   is_in_library = true;

@@ -28,7 +28,8 @@ cudaError_t load_unit(LoadedUnit& unit, const void* image, bool is_gpu, Session*
   if (!library) unit.handle = __cudaRegisterFatBinary(&unit.wrapper);
   for (const Json& each : unit.interface["kernels"].items) {
     const char* name = each["symbol"].text.c_str();
-    __instrument_register_kernel(&unit.registered, register_kernel(module, unit.handle, name), name);
+    __instrument_register_kernel(&unit.registered, register_kernel(module, unit.handle, name),
+                                 name);
   }
   for (const Json& each : unit.interface["variables"].items) {
     const char* name = each["symbol"].text.c_str();

@@ -76,7 +76,8 @@ struct Original {
 // A handle is the driver's kernel or function; or, in a call of our runtime's, a host function.
 Original identify(const void* handle) {
   Original found;
-  if (is_cpu_device()) return found.module = __instrument_cpu_module_of(handle, &found.symbol), found;
+  if (is_cpu_device())
+    return found.module = __instrument_cpu_module_of(handle, &found.symbol), found;
   found.kernel = static_cast<CUkernel>(const_cast<void*>(handle));
   if (Dl_info binary; dladdr(handle, &binary) && cudaGetKernel(&found.kernel, handle)) return {};
   if (CUlibrary library; !driver().cuKernelGetLibrary_(&library, found.kernel)) {
@@ -124,9 +125,11 @@ void* variable_in(const Image& image, const std::string& symbol, size_t* size);
 LoadedModule* obtain_unit(const Image* image, const std::string& symbol, std::string& reason) {
   JsonObject request;
   request.add("symbol", symbol).add("binary", image ? file_holding(image->origin) : "");
-  request.add("arch", "sm_" + std::to_string(10 * device_attribute(cudaDevAttrComputeCapabilityMajor) +
-                                             device_attribute(cudaDevAttrComputeCapabilityMinor)));
-  std::string doing = "instrumenting " + (symbol.empty() ? "device code" : demangle(symbol.c_str()));
+  request.add("arch",
+              "sm_" + std::to_string(10 * device_attribute(cudaDevAttrComputeCapabilityMajor) +
+                                     device_attribute(cudaDevAttrComputeCapabilityMinor)));
+  std::string doing =
+      "instrumenting " + (symbol.empty() ? "device code" : demangle(symbol.c_str()));
   if (doing.size() > 100) doing.resize(100);
   preload::Bytes answer = preload::find()->ask_helper(request.text().c_str(), image, doing.c_str());
   std::unique_ptr<char, void (*)(void*)> owner(answer.data, free);
@@ -161,7 +164,8 @@ LoadedModule* obtain_unit(const Image* image, const std::string& symbol, std::st
   cudaError_t status = code ? load_unit(*unit, code, !is_cpu_device(), nullptr, prepare)
                             : cudaErrorSharedObjectInitFailed;
   if (status)
-    return reason = std::string("loading its instrumented code failed: ") + cudaGetErrorString(status),
+    return reason =
+               std::string("loading its instrumented code failed: ") + cudaGetErrorString(status),
            nullptr;
   if (interface["is_common"].number) lifted_of(image).common = unit->registered.module;
   return unit.release()->registered.module;
@@ -256,7 +260,8 @@ const UnbuiltKernel* adopt_kernel(const void* function) {
     if (found != handles().known.end() && found->second.second == changes)
       return found->second.first;
   }
-  const UnbuiltKernel* kernel = find_kernel(function) || !is_interposing() ? nullptr : learn(function);
+  const UnbuiltKernel* kernel =
+      find_kernel(function) || !is_interposing() ? nullptr : learn(function);
   std::unique_lock lock(handles().mutex);
   if (kernel && kernel->substitute) {
     handles().originals[kernel->substitute] = function;
@@ -296,7 +301,8 @@ void load_tool_kernels() {
 extern "C" {
 
 // Gives the program the common unit's variable, where that has taken the original's place.
-cudaError_t __instrument_get_variable(void** address, size_t* size, void* module, const char* name) {
+cudaError_t __instrument_get_variable(void** address, size_t* size, void* module,
+                                      const char* name) {
   Call call;
   if (call(address, size, module, name) || !address || !is_interposing()) return call.status;
   if (const Image* image = preload::find()->image_of(module))

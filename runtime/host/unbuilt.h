@@ -3,8 +3,8 @@
 //
 // The program's own module stays loaded and unchanged, and holds the variables. The exception is
 // what has to do with function pointers, which mean nothing outside their module: those kernels and
-// variables form one common unit. On the CPU device, which cannot load the original, that unit holds
-// all the variables.
+// variables form one common unit. On the CPU device, which cannot load the original, that unit
+// holds all the variables.
 #pragma once
 
 #include "calls.h"

@@ -103,9 +103,10 @@ extern "C" cudaError_t __instrument_memcpy_batch(void* const* to, const void* co
 }
 
 extern "C" cudaError_t __instrument_memcpy_batch_12(void* const* to, const void* const* from,
-                                                 const size_t* sizes, size_t count,
-                                                 void* attributes, size_t* indices,
-                                                 size_t attribute_count, size_t* failed, cudaStream_t stream) {
+                                                    const size_t* sizes, size_t count,
+                                                    void* attributes, size_t* indices,
+                                                    size_t attribute_count, size_t* failed,
+                                                    cudaStream_t stream) {
   return copy_batch(stream, to, from, sizes, count, attributes, indices, attribute_count, failed);
 }
 
@@ -160,8 +161,9 @@ extern "C" cudaError_t __instrument_memcpy_3d_batch(size_t count, cudaMemcpy3DBa
   return copy_3d_batch(stream, count, copies, flags);
 }
 
-extern "C" cudaError_t __instrument_memcpy_3d_batch_12(size_t count, cudaMemcpy3DBatchOp* copies, size_t* failed,
-                                                    unsigned long long flags, cudaStream_t stream) {
+extern "C" cudaError_t __instrument_memcpy_3d_batch_12(size_t count, cudaMemcpy3DBatchOp* copies,
+                                                       size_t* failed, unsigned long long flags,
+                                                       cudaStream_t stream) {
   return copy_3d_batch(stream, count, copies, failed, flags);
 }
 

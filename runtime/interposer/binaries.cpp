@@ -25,7 +25,7 @@ Place place_of(const void* address) {
   } search{uintptr_t(address), {}};
   auto look = [](dl_phdr_info* file, size_t, void* given) -> int {
     auto& [address, found] = *static_cast<Search*>(given);
-    const ElfW(Phdr) *first = file->dlpi_phdr, *last = first + file->dlpi_phnum;
+    const ElfW(Phdr)* first = file->dlpi_phdr, *last = first + file->dlpi_phnum;
     for (auto* each = first; each != last; ++each)
       if (each->p_type == PT_LOAD && address - file->dlpi_addr - each->p_vaddr < each->p_memsz)
         found = {file->dlpi_name, !(each->p_flags & PF_W), false};

@@ -31,7 +31,8 @@ struct Record : Image {
 };
 
 pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-Record* by_handle[1021];
+constexpr size_t kBuckets = 1021;
+Record* by_handle[kBuckets];
 Record* complete_links = nullptr;  // kept for good: a program may load the output at any time
 
 struct Lock {
@@ -40,7 +41,7 @@ struct Lock {
 };
 
 Record*& slot_of(const void* handle) {
-  Record** slot = &by_handle[uintptr_t(handle) % std::size(by_handle)];
+  Record** slot = &by_handle[uintptr_t(handle) % kBuckets];
   while (*slot && (*slot)->handle != handle) slot = &(*slot)->next;
   return *slot;
 }
@@ -134,7 +135,8 @@ template <class... Rest>
 int load_file(bool is_library, void** handle, const char* path, Rest... rest) {
   Forward real = forward();
   if (int status = real(handle, path, rest...)) return status;
-  with_content(path, [&](Bytes all) { note(*handle, all.data, all.size, real.caller, is_library); });
+  with_content(path,
+               [&](Bytes all) { note(*handle, all.data, all.size, real.caller, is_library); });
   return 0;
 }
 
@@ -189,7 +191,8 @@ int __instrument_hook_load_module_file(void** module, const char* path) {
 }
 
 int __instrument_hook_load_library(void** library, const char* code, void* options, void* values,
-                                   unsigned count, void* own, void* own_values, unsigned own_count) {
+                                   unsigned count, void* own, void* own_values,
+                                   unsigned own_count) {
   return load(true, library, code, options, values, count, own, own_values, own_count);
 }
 

@@ -55,8 +55,8 @@ void open_interposer() {
   if (!opened) {
     const char* cause = !answer.size ? "the helper gave no answer" : dlerror() ?: answer.data;
     char line[1000];
-    snprintf(line, sizeof line, "gap %s could not load the tools: %s", program_invocation_short_name,
-             cause);
+    snprintf(line, sizeof line, "gap %s could not load the tools: %s",
+             program_invocation_short_name, cause);
     fprintf(stderr, "instrument: %s\n", line + 4);
     free(ask_helper(line, nullptr, "waiting for the helper").data);
   } else if (reinterpret_cast<bool (*)()>(real_dlsym()(opened, "__instrument_interpose"))()) {

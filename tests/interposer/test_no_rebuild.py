@@ -1,0 +1,192 @@
+"""`instrument run` on programs that nvcc built."""
+
+import functools
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from support import cli, line_of, nvcc, refusal
+
+from instrument.platforms.cuda.sdk import find_cuda
+from instrument.support.files import cache_folder
+
+PROGRAMS = Path(__file__).parent / "programs"
+UNBUILT, KERNELS = PROGRAMS / "unbuilt.cu", PROGRAMS / "kernels.cu"
+FILLS = ("out-of-bounds", "kernels.cu", line_of(KERNELS, "// fills"))
+CALLER = """
+#include <cuda_runtime.h>
+extern "C" void fill_by_nvcc(int* values, int threads);
+__global__ void clear(int* values) { values[threadIdx.x] = 0; }
+int main(int count, char**) {
+  int* values;
+  cudaMalloc(&values, 128);
+  clear<<<1, 33>>>(values);
+  if (count > 1) cudaFree(values);
+  fill_by_nvcc(values, 33);
+  cudaDeviceSynchronize();
+  if (count == 1) cudaFree(values);
+}
+"""
+
+
+@pytest.fixture(scope="session")
+def by_nvcc(tmp_path_factory):
+    """Builds as a user would for that device: without a GPU, with CUDA's runtime shared."""
+
+    @functools.cache
+    def build(device, source, name, *flags):
+        output = tmp_path_factory.mktemp("by nvcc é") / name
+        runtime = find_cuda().library_directory / "libcudart.so.13"
+        shared = ["-cudart", "none", "-Xlinker", runtime] if device == "cpu" else []
+        nvcc(*flags, *shared, source, "-o", output)
+        return output
+
+    return build
+
+
+@pytest.fixture
+def run(cuda_device, tmp_path):
+    def run(*words, tool="memcheck", **options):
+        report = tmp_path / "report.json"
+        done = cli(
+            "run", "--device", cuda_device, "--tool", tool, "--json", report, *words, **options
+        )
+        return json.loads(report.read_text()) | {"stdout": done.stdout, "stderr": done.stderr}
+
+    return run
+
+
+@pytest.fixture
+def unbuilt(by_nvcc, cuda_device):
+    return by_nvcc(cuda_device, UNBUILT, "unbuilt", "-lineinfo", "-g")
+
+
+def errors(report):
+    return sorted(
+        (each["kind"], Path(each["file"] or "").name, each["line"])
+        for each in report["findings"]
+        if each["severity"] == "error"
+    )
+
+
+def launches(report):
+    return {each["kernel"].partition("(")[0]: each["launches"] for each in report["coverage"]}
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "none"])
+def test_a_correct_program_runs_as_it_did(run, unbuilt, tool):
+    report = run(unbuilt, tool=tool)
+    assert report["stdout"].startswith("ok\n")
+    assert (report["complete"], report["findings"]) == (True, [])
+    once = dict.fromkeys(["publish", "construct", "apply", "reverse", "meet"], 1)
+    assert launches(report) == {"add": 1 + 4 + 6 + 1, "weigh": 2, **once}
+
+
+def test_faults_are_found_and_only_launched_kernels_are_instrumented(run, unbuilt, tmp_path):
+    report = run(unbuilt, "--keep", tmp_path / "kept", "--", "faults", status=66)
+    assert errors(report) == [
+        ("double-free", "unbuilt.cu", line_of(UNBUILT, "// frees again")),
+        *[("out-of-bounds", "unbuilt.cu", line_of(UNBUILT, "// adds"))] * 2,  # a read and a write
+        ("out-of-bounds", "unbuilt.cu", line_of(UNBUILT, "// weighs")),
+        *[("use-after-free", "unbuilt.cu", line_of(UNBUILT, "// adds"))] * 2,
+    ]
+    lifted = "".join(each.read_text() for each in (tmp_path / "kept").glob("*1-input.ll"))
+    assert "@_Z3addPiii(" in lifted
+    assert "never_launched" not in lifted
+
+
+def test_any_command_and_its_children_give_one_report(run, unbuilt, tmp_path):
+    (cache := tmp_path / "a cache: é").symlink_to(cache_folder())
+    both = f"{shlex.quote(str(unbuilt))} fork & {shlex.quote(str(unbuilt))} once; wait"
+    report = run("--", "sh", "-c", both, status=66, INSTRUMENT_CACHE=cache)
+    assert set(errors(report)) == {("out-of-bounds", "unbuilt.cu", line_of(UNBUILT, "// adds"))}
+    assert (report["complete"], launches(report)) == (True, {"add": 3})
+
+
+def test_the_driver_takes_text_fatbins_and_cubins(run, by_nvcc, cuda_device, tmp_path):
+    files = [
+        by_nvcc("gpu", KERNELS, f"k.{each}", f"-{each}", "-lineinfo")
+        for each in ("ptx", "fatbin", "cubin")
+    ]
+    links = ["-DLINKS", "-lcuda"] if cuda_device == "gpu" else []
+    if cuda_device == "cpu":  # the wheels have no stub of the driver to link to
+        (tmp_path / "empty.c").touch()
+        nvcc(
+            "-shared",
+            "-cudart",
+            "none",
+            "-Xlinker",
+            "-soname=libcuda.so.1",
+            tmp_path / "empty.c",
+            "-o",
+            tmp_path / "stub.so",
+        )
+        links = [
+            "-Xlinker",
+            f"--no-as-needed,{tmp_path / 'stub.so'},--unresolved-symbols=ignore-all",
+            "-Xcompiler",
+            "-fPIC,-fno-plt",
+        ]
+    nvcc("-cudart", "none", PROGRAMS / "driver.cpp", *links, "-o", tmp_path / "driver")
+    report = run(tmp_path / "driver", "--", *files, status=66)
+    assert (errors(report), report["complete"]) == ([FILLS], True)
+    assert launches(report) == {"fill": 6 + (cuda_device == "gpu")}
+
+
+@pytest.mark.parametrize("kind", ["library", "object"])
+def test_built_and_unbuilt_code_give_one_report(run, by_nvcc, cuda_device, tmp_path, kind):
+    flags = ["-shared", "-Xcompiler", "-fPIC"] if kind == "library" else ["-c"]
+    name = "libfill.so" if kind == "library" else "fill.o"
+    theirs = by_nvcc(cuda_device, KERNELS, name, "-lineinfo", "-DWITH_HOST_CODE", *flags)
+    (tmp_path / "caller.cu").write_text(CALLER)
+    report = run(tmp_path / "caller.cu", theirs, status=66)
+    assert errors(report) == [("out-of-bounds", "caller.cu", 4), FILLS]
+    assert (report["complete"], launches(report)) == (True, {"clear": 1, "fill": 1})
+
+
+def test_a_kernel_with_no_ptx_is_counted_and_its_arguments_are_checked(
+    run, by_nvcc, cuda_device, tmp_path
+):
+    cubin_only = [
+        "-shared",
+        "-Xcompiler",
+        "-fPIC",
+        "-DWITH_HOST_CODE",
+        "-arch=compute_90",
+        "-code=sm_90",
+    ]
+    theirs = by_nvcc(cuda_device, KERNELS, "libclosed.so", *cubin_only)
+    (tmp_path / "caller.cu").write_text(CALLER)
+    report = run(tmp_path / "caller.cu", theirs, "--", "freed", status=66)
+    (row,) = (each for each in report["coverage"] if each["kernel"] == "fill")
+    assert (row["launches"], row["checked"], report["complete"]) == (1, 0, False)
+    assert "compute_90" in row["reason"] + report["stderr"]
+    given = [each for each in report["findings"] if "fill is given a pointer" in each["message"]]
+    assert [each["kind"] for each in given] == ["use-after-free"] * (cuda_device == "gpu")
+
+
+def test_a_crash_of_the_helper_leaves_the_program_running(run, unbuilt, cuda_device, tmp_path):
+    (tmp_path / "crash.py").write_text(
+        "import os, instrument\n"
+        "class Crash(instrument.Pass):\n"
+        "    def run(self, module, context):\n"
+        "        os.abort()\n"
+    )
+    status = 0 if cuda_device == "gpu" else 3  # the CPU device has nothing else to run
+    report = run(unbuilt, "--", "once", tool=tmp_path / "crash.py", status=status)
+    assert not report["complete"]
+    assert "the helper process failed" in report["stderr"]
+
+
+def test_a_command_that_uses_no_cuda_is_not_clean(run):
+    report = run("--", sys.executable, "-c", "import ctypes; ctypes.CDLL(None).getpid", status=67)
+    assert report["reasons"] == [f"{sys.executable} did not use CUDA"]
+    assert "there is no command" in refusal("run", "--tool", "memcheck", "--", "no-such-command")
+
+
+def test_the_cpu_device_needs_the_shared_runtime(by_nvcc, tmp_path):
+    (tmp_path / "main.cu").write_text("int main() {}")
+    static = by_nvcc("gpu", tmp_path / "main.cu", "static")
+    assert "-cudart shared" in refusal("run", "--device", "cpu", "--tool", "memcheck", static)
