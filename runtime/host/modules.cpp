@@ -6,11 +6,8 @@
 #include <shared_mutex>
 #include <unordered_map>
 
-<<<<<<< HEAD
 #include "callers.h"
-=======
 #include "unbuilt.h"
->>>>>>> d8ef555 (Interpose on CUDA in programs that we did not build, and instrument kernels at their first launch)
 
 extern "C" {
 void** __cudaRegisterFatBinary(void* wrapper);
