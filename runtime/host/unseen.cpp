@@ -1,5 +1,6 @@
 // Looks, as the program ends, for what may have kept kernels from every tool.
 #include <dlfcn.h>
+#include <fnmatch.h>
 #include <link.h>
 
 #include <algorithm>
@@ -10,11 +11,12 @@
 namespace instrument::runtime {
 namespace {
 
-// Those that have kernels, and launch them through a CUDA runtime of their own.
-constexpr std::string_view kLibraries[] = {
-    "libcublas",   "libcudnn",        "libcudss",    "libcufft", "libcufile", "libcurand",
-    "libcusolver", "libcusparse",     "libcutensor", "libnccl",  "libnpp",    "libnv",
-    "libcuda.",    "libcudadebugger", "libtorch",    "libc10"};
+// NVIDIA's and PyTorch's. A user's library may well begin as one of them does.
+constexpr char kLibraries[] =
+    "lib@(cublas?(Lt|Mp)|cudnn?(_@(adv|cnn|engines|graph|heuristic|ops)*)|cudss|cufft?(w|Mp)|cufile|"
+    "curand|cusolver?(Mg|Mp)|cusparse?(Lt)|cutensor?(Mg|net)|nccl|npp@(c|s|i?([a-z])?([a-z])?([a-z]))|"
+    "nv@(blas|comp|cuvid|idia-*|infer*|jpeg*|optix|shmem*)|cuda?(debugger)|c10?(_cuda)|"
+    "torch?(_@(cpu|cuda|cuda_linalg|nvshmem|python))).so*";
 constexpr int kLeastDriver = CUDART_VERSION / 1000 * 1000;
 constexpr char kRegister[] = "__cudaRegisterFatBinary";
 
@@ -59,8 +61,7 @@ void* driver_symbol(const char* name) {
 }  // namespace
 
 bool is_vendors_library(const std::string& name) {
-  auto is_start = [&](std::string_view each) { return name.rfind(each, 0) == 0; };
-  return std::any_of(std::begin(kLibraries), std::end(kLibraries), is_start);
+  return !fnmatch(kLibraries, name.c_str(), FNM_EXTMATCH);
 }
 
 std::vector<UnseenBinary> unseen_binaries() {

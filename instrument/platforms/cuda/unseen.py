@@ -34,7 +34,7 @@ def note_unseen_kernels(module: ir.Module, job: Job) -> None:
             _say(ir.Builder.after(call), "__instrument_leave_library")
             continue
         reason = f"{_place(call, job)}: no tool sees the kernels that {name} loads"
-        job.warn(f"reports will be incomplete if this runs: {reason}")
+        job.warn(f"reports will be incomplete if this runs without `instrument run`: {reason}")
         apis = ("cudaLaunch", "cuLaunch") if name.startswith("cuda") else "cuLaunch"
         if not any(each.startswith(apis) for each in launches):
             _say(ir.Builder.before(call), "__instrument_note_gap", reason)
