@@ -11,6 +11,7 @@ from support import cli, line_of, nvcc, refusal
 
 from instrument.platforms.cuda.sdk import find_cuda
 from instrument.support.files import cache_folder
+from instrument.toolchain import native
 
 PROGRAMS = Path(__file__).parent / "programs"
 UNBUILT, KERNELS = PROGRAMS / "unbuilt.cu", PROGRAMS / "kernels.cu"
@@ -110,26 +111,13 @@ def test_the_driver_takes_text_fatbins_and_cubins(run, by_nvcc, cuda_device, tmp
         by_nvcc("gpu", KERNELS, f"k.{each}", f"-{each}", "-lineinfo")
         for each in ("ptx", "fatbin", "cubin")
     ]
-    links = ["-DLINKS", "-lcuda"] if cuda_device == "gpu" else []
-    if cuda_device == "cpu":  # the wheels have no stub of the driver to link to
-        (tmp_path / "empty.c").touch()
-        nvcc(
-            "-shared",
-            "-cudart",
-            "none",
-            "-Xlinker",
-            "-soname=libcuda.so.1",
-            tmp_path / "empty.c",
-            "-o",
-            tmp_path / "stub.so",
-        )
-        links = [
-            "-Xlinker",
-            f"--no-as-needed,{tmp_path / 'stub.so'},--unresolved-symbols=ignore-all",
-            "-Xcompiler",
-            "-fPIC,-fno-plt",
-        ]
-    nvcc("-cudart", "none", PROGRAMS / "driver.cpp", *links, "-o", tmp_path / "driver")
+    main, stub = tmp_path / "driver.o", tmp_path / "stub.so"
+    nvcc("-c", PROGRAMS / "driver.cpp", *["-DLINKS"] * (cuda_device == "gpu"), "-o", main)
+    # NVIDIA's wheels have no stub of the driver to link to.
+    calls = [name for name, _ in native.global_symbols(main) if name.startswith("cu")]
+    empty = native.assemble("".join(f".globl {each}\n{each}: ret\n" for each in calls))
+    stub.write_bytes(native.link(["-shared", "-Wl,-soname,libcuda.so.1", empty]).data)
+    nvcc("-cudart", "none", main, stub, "-o", tmp_path / "driver")
     report = run(tmp_path / "driver", "--", *files, status=66)
     assert (errors(report), report["complete"]) == ([FILLS], True)
     assert launches(report) == {"fill": 6 + (cuda_device == "gpu")}
