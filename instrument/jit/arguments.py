@@ -73,6 +73,8 @@ class Packer:
 def encoder_for(type: Type) -> Encoder:
     if isinstance(type, Pointer):
         return _PointerEncoder(type)
+    if isinstance(type, Scalar) and type.kind == "bits":
+        return _bits_encoder(type)
     if isinstance(type, Scalar):
         return _float_encoder(type) if "float" in type.kind else _integer_encoder(type)
     return _AggregateEncoder(type)
@@ -106,6 +108,23 @@ def _integer_encoder(type: Scalar) -> Encoder:
         if not low <= value <= high:
             raise ValueError(f"must be from {low} to {high}, not {value}")
         packed.data[offset : offset + size] = value.to_bytes(size, "little", signed=value < 0)
+
+    return encode
+
+
+def _bits_encoder(type: Scalar) -> Encoder:
+    """Returns an encoder that goes by the type of each value."""
+    integer = _integer_encoder(Scalar(type.name, type.size, "integer"))
+    real = _float_encoder(type)
+    other = _PointerEncoder(Pointer(type.name, None)) if type.size == _ADDRESS.size else integer
+
+    def encode(value: Any, packed: Packed, offset: int) -> None:
+        number = value.value if isinstance(value, ctypes._SimpleCData) else value
+        is_integer = isinstance(number, int | np.integer | np.bool_)
+        chosen = (
+            integer if is_integer else real if isinstance(number, float | np.floating) else other
+        )
+        chosen(value, packed, offset)
 
     return encode
 

@@ -188,11 +188,12 @@ class _Builder:
                 return True
             return bool(function.location and self._job.is_users(function.location.file))
 
-        return [
+        found = [
             signatures.signature_of(described.function(each.name) or each)
             for each in module.definitions
             if is_own(each)
         ]
+        return [*map(signatures.untyped, found)] if self._source.language == "ptx" else found
 
     def _link(self, module: ir.Module, libraries: Sequence[Library]) -> ir.Module:
         parts = [ir.Module(each.text) for each in libraries]

@@ -40,7 +40,7 @@ def compile(
     results: str | os.PathLike[str] | None = None,
     keep: str | os.PathLike[str] | None = None,
 ) -> Module:
-    """Instruments CUDA C++, OpenCL C or LLVM IR, and loads it on a device.
+    """Instruments CUDA C++, OpenCL C, PTX or LLVM IR, and loads it on a device.
 
     `tools` are as for `--tool`, or plugins themselves. `link` gives earlier modules whose device
     functions and variables the source may declare and use. `name` is what findings call a source
@@ -125,7 +125,7 @@ class Module(ABC):
 
 
 class CudaModule(Module):
-    """A module of CUDA or its IR. A function that is no kernel is built when first named."""
+    """A module of CUDA, PTX or IR. A function that is no kernel is built when first named."""
 
     def __init__(
         self,

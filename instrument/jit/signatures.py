@@ -56,6 +56,18 @@ def signature_of(function: ir.Function) -> Signature:
     return Signature(function.name, title, tuple(fields), result, function.is_kernel)
 
 
+def untyped(signature: Signature) -> Signature:
+    """Returns a signature as PTX has it, where an integer may stand for anything of its size."""
+
+    def loosened(field: Field) -> Field:
+        type = field.type
+        if isinstance(type, Scalar) and type.kind == "integer" and type.size > 1:
+            return replace(field, type=replace(type, kind="bits"))
+        return field
+
+    return replace(signature, parameters=tuple(map(loosened, signature.parameters)))
+
+
 def type_of(variable: ir.Variable, module: ir.Module) -> Type:
     metadata = module.metadata
     if variable.debug_info:

@@ -15,16 +15,17 @@ from instrument.pipeline.job import Job
 from instrument.pipeline.platform import Platform
 from instrument.platforms.cuda import bitcode
 from instrument.platforms.cuda import lowering as nvidia
+from instrument.ptx import module as ptx
+from instrument.ptx.nodes import DATA_LAYOUT
 from instrument.support import cache
 from instrument.support.errors import InstrumentError
 from instrument.support.files import read_bytes, write_atomically
 from instrument.toolchain.flags import Flags
 
-Language = Literal["cuda", "llvm", "opencl"]
+Language = Literal["cuda", "llvm", "opencl", "ptx"]
 MAX_BYTES = 1 << 26
 _SUFFIXES: dict[str, Language] = {".cu": "cuda", ".cuh": "cuda", ".cl": "opencl"}
-_SUFFIXES |= {".ll": "llvm", ".bc": "llvm"}
-DATA_LAYOUT = "e-p6:32:32-i64:64-i128:128-i256:256-v16:16-v32:32-n16:32:64"
+_SUFFIXES |= {".ll": "llvm", ".bc": "llvm", ".ptx": "ptx"}
 _OPENCL_WORDS = re.compile(rb"\b(__kernel|kernel\s+void)\b")
 
 
@@ -49,12 +50,22 @@ class Source:
         return dataclasses.replace(flags, compiler=(*flags.compiler, f"-iquote{os.getcwd()}"))
 
     def job(self, platform: Platform, flags: Flags, arch: str, keep: Path | None) -> Job:
-        flags = self.with_include_path(flags)
+        flags, arch = self.with_include_path(flags), self.arch(arch)
         if self.is_cuda:
             flags = dataclasses.replace(flags, language=".cu")
         return Job(self.file, platform, flags, (arch,), keep, precompiles_headers=True)
 
+    def arch(self, present: str) -> str:
+        """Returns what to compile for. PTX for `sm_90a` needs the `a` on a GPU that is `sm_90`."""
+        target = self._read_ptx().target if self.language == "ptx" else ""
+        return target if target[:-1] == present else present
+
+    def _read_ptx(self) -> ptx.Module:
+        return bitcode.parse_ptx(read_bytes(self.file), self.short_name or str(self.file))
+
     def read_ir(self) -> ir.Module:
+        if self.language == "ptx":
+            return ir.Module(bitcode.lift(self._read_ptx(), self.short_name or str(self.file)))
         module = ir.Module(bitcode.load(self.file))
         if module.triple.partition("-")[0] not in ("nvptx64", "unknown", ""):
             raise InstrumentError(
@@ -68,7 +79,7 @@ class Source:
         return message.replace(str(self.file), self.short_name) if self.short_name else message
 
     def with_short_name(self, table: dict[str, Any]) -> bytes:
-        if self.short_name and self.language != "llvm":
+        if self.short_name and self.language not in ("llvm", "ptx"):
             table.update(source=self.short_name, directory=str(self.file.parent))
             for frame in table["frames"]:
                 frame[0] = self.short_name if frame[0] == str(self.file) else frame[0]
@@ -109,6 +120,8 @@ def _guess(data: bytes) -> Language:
     starts = (b"define ", b"target triple", b"target datalayout", b"; ModuleID")
     if data.startswith(bitcode.BITCODE_MAGIC) or any(line.startswith(starts) for line in lines):
         return "llvm"
+    if ptx.is_ptx(data.decode(errors="replace")):
+        return "ptx"
     return "opencl" if _OPENCL_WORDS.search(data) and b"__global__" not in data else "cuda"
 
 

@@ -17,6 +17,7 @@ from instrument.jit import arguments, arrays, building, lanes, sources
 from instrument.jit.session import Session
 from instrument.jit.types import Field, Kind, Pointer, Scalar, Type
 from instrument.platforms.cuda import lowering as nvidia
+from instrument.ptx.nodes import DATA_LAYOUT
 from instrument.support.errors import InstrumentError
 from instrument.toolchain.flags import Flags
 
@@ -55,7 +56,7 @@ def build(kernel: Any, settings: building.Settings) -> building.Built:
 def _adapt(kernel: Any, library: Path) -> str:
     """Returns the kernel's IR, in which it says what Triton tells its back end by options."""
     module = ir.Module(llvm.read(as_llvm_22(kernel.asm["llir"])))
-    module.retarget(nvidia.TRIPLE, sources.DATA_LAYOUT)  # hooks have 64-bit shared pointers
+    module.retarget(nvidia.TRIPLE, DATA_LAYOUT)  # hooks have 64-bit shared pointers
     if python := getattr(getattr(kernel.src, "fn", None), "fn", None):
         _correct_paths(module, Path(python.__code__.co_filename).absolute(), library)
     for each in _arithmetic(module) if kernel.metadata.enable_fp_fusion else ():

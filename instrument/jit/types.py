@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["int", "uint", "float", "bfloat", "bool", "integer"]
-"""The kind of a number. An `integer` comes from IR, which does not say whether it has a sign."""
+Kind = Literal["int", "uint", "float", "bfloat", "bool", "integer", "bits"]
+"""The kind of a number. An `integer` comes from IR, which does not say whether it has a sign.
+`bits` come from PTX, which does not even say whether they are a number or an address."""
 Leaf = tuple[int, str, int]
 """The offset, kind and size of a scalar. Integers of either sign, and pointers, are all `int`."""
 

@@ -36,7 +36,7 @@ class _Assembly:
             words = [each for each in words if each not in GENERIC_SPACES]
         template = f"{'.'.join(words)} {', '.join(operands)}".rstrip() + ";"
         if guard:
-            template = f"@{self._argument(values.read(guard, 1), 'i1')} {template}"
+            template = f"@{self._spell(guard)} {template}"
         types = [self._checked(values.type_of(each)) for each in self._results]
         keeps = guard or instructions.accumulates(operation)
         ties = range(len(types) if keeps else 0)

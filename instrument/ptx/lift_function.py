@@ -206,13 +206,20 @@ class LiftedFunction:
         if operation.opcode in ("ld", "st") and GENERIC_SPACES.isdisjoint(operation.modifiers):
             must_stay = self._program.waits_for_grids and "nc" in operation.modifiers
             lifter = None if statement.is_inline or must_stay else lifter
-        if guard and (instructions.is_pure(operation) or operation.opcode == "mov"):
+        elif operation.opcode == "setp" and statement.is_inline and self._tests_bit(operation):
+            lifter = None  # LLVM would add a shift, which is often why this was written by hand
+        if guard and operation.opcode in ("mov", "cvta"):  # through which pointers are followed
             values.guard, guard = values.read(guard, 1), None
         if lifter and not guard:
             lifter(values, operation)
         else:
             lift_assembly.lift(values, operation, guard)
         values.guard = None
+
+    def _tests_bit(self, comparison: ptx.Operation) -> bool:
+        tested = self._values.held.get(next(names_in(comparison.operands[1:]), ""))
+        mask = tested.arguments[1].number if tested and tested.opcode == "and" else None
+        return (mask or 0).bit_count() == 1
 
     def _jump(self, block: Block, form: str, *arguments: tuple[Node, str]) -> None:
         """Ends a block. In `form`, each `{}` stands for the label of the next successor."""

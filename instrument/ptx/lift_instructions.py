@@ -26,7 +26,6 @@ _SPACE = r"(\.(global|shared|shared::cta))?"
 _DATA = r"(\.v[248])?\.([bsu](8|16|32|64)|f32|f64)"
 _UNSIGNED_TESTS = {"lo": "ult", "ls": "ule", "hi": "ugt", "hs": "uge", "eq": "eq", "ne": "ne"}
 _REAL_TESTS = {"ne": "one", "num": "ord", "nan": "uno"}
-_SCOPES = {"cta": ' syncscope("block")', "cluster": ' syncscope("cluster")', "sys": ""}
 
 
 def _lifts(*patterns: str) -> Callable[[Lifter], Lifter]:
@@ -327,7 +326,8 @@ def _insert(values: Values, register: str, field: Node, start: int) -> None:
     values.write(Name(register), field)
 
 
-_RELAXED = r"(\.(relaxed|cta|cluster|gpu|sys|global|shared|shared::cta))*"
+# LLVM leaves out the scope of most atomics, which is right only for the default.
+_RELAXED = r"(\.(relaxed|gpu|global|shared|shared::cta))*"
 
 
 @_lifts(rf"atom{_RELAXED}\.(add|min|max|and|or|xor|exch|cas){_RELAXED}\.[bsu](32|64)")
@@ -338,9 +338,7 @@ def _atomic(values: Values, op: Operation) -> None:
         _address(values, op, 1),
     )
     given = [(values.read(each, _type(op).bits), type) for each in op.operands[2:]]
-    scope = next(
-        (_SCOPES[each] for each in op.modifiers if each in _SCOPES), ' syncscope("device")'
-    )
+    scope = ' syncscope("device")'
     tail = f"monotonic, align {_type(op).bits // 8}"
     if len(given) != 1 + (name == "cmpxchg"):
         raise ValueError

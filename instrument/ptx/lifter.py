@@ -13,13 +13,11 @@ from instrument.ptx.interfaces import Interface
 from instrument.ptx.lift_function import MISFITS, LiftedFunction
 from instrument.ptx.lines import Lines
 from instrument.ptx.module import Function, Module, Variable
+from instrument.ptx.nodes import DATA_LAYOUT, TRIPLE
 from instrument.ptx.pointers import recover_pointers
 from instrument.ptx.symbols import Symbol, Symbols
 from instrument.ptx.syntax import PTXSyntaxError
 from instrument.support.errors import InstrumentError
-
-TRIPLE = "nvptx64-nvidia-cuda"
-DATA_LAYOUT = "e-p6:32:32-i64:64-i128:128-i256:256-v16:16-v32:32-n16:32:64"
 
 
 @dataclass(frozen=True)

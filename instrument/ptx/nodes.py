@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 
 from instrument.ptx.emitter import Unsupported
 
+TRIPLE = "nvptx64-nvidia-cuda"
+DATA_LAYOUT = "e-p6:32:32-i64:64-i128:128-i256:256-v16:16-v32:32-n16:32:64"
 GENERIC, GLOBAL, SHARED = "ptr", "ptr addrspace(1)", "ptr addrspace(3)"
 VOID = "void"
 REAL_TYPES = {"f32": "float", "f64": "double"}

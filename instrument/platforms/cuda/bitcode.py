@@ -93,13 +93,16 @@ def _processor(module: ir.Module) -> str:
 
 def read_ptx(path: Path) -> ptx.Module | None:
     """Returns the module in a file, if that is PTX."""
-    text = read_bytes(path).decode(errors="surrogateescape")
-    if path.suffix != ".ptx" and not ptx.is_ptx(text):
-        return None
+    data = read_bytes(path)
+    is_ptx = path.suffix == ".ptx" or ptx.is_ptx(data.decode(errors="replace"))
+    return parse_ptx(data, str(path)) if is_ptx else None
+
+
+def parse_ptx(data: bytes, name: str) -> ptx.Module:
     try:
-        return ptx.parse_module(text)
+        return ptx.parse_module(data.decode(errors="surrogateescape"))
     except InstrumentError as error:
-        raise InstrumentError(f"{path}: {error.cause}", error.mend) from None
+        raise InstrumentError(f"{name}: {error.cause}", error.mend) from None
 
 
 def arch_for(module: ptx.Module) -> str:
@@ -108,19 +111,19 @@ def arch_for(module: ptx.Module) -> str:
     return f"sm_{oldest}" if lowering.arch_number(module.target) < oldest else module.target
 
 
-def lift(module: ptx.Module, path: Path) -> str:
+def lift(module: ptx.Module, name: str) -> str:
     """Lifts all of a module, or fails."""
     from instrument.ptx import lifter  # networkx is slow to import
 
     lifted = lifter.lift([module])
-    for name, reason in lifted.refused.items():
-        raise InstrumentError(f"{path}: {short_kernel_name(demangle(name))}: {reason}")
+    for symbol, reason in lifted.refused.items():
+        raise InstrumentError(f"{name}: {short_kernel_name(demangle(symbol))}: {reason}")
     return lifted.text
 
 
 def optimise(job: Job, recipe: Recipe, output: Path, given: ptx.Module | None = None) -> Table:
     """Instruments the job's source, which is IR unless it is `given` as PTX."""
-    module = ir.Module(lift(given, job.source) if given else load(job.source))
+    module = ir.Module(lift(given, str(job.source)) if given else load(job.source))
     table = Table(job, recipe.plugins)
     if not module.triple.startswith("nvptx64"):
         if not module.triple.startswith("x86_64") or output.suffix not in IR_SUFFIXES:

@@ -13,11 +13,12 @@ from instrument.pipeline.unit import DeviceCode
 from instrument.platforms.cuda import busy_functions, nvlink
 from instrument.platforms.cuda.ptxas_faults import hide_seventh_bits
 from instrument.platforms.cuda.sdk import find_cuda
+from instrument.ptx import nodes
 from instrument.support import cache
 from instrument.support.errors import InstrumentError
 from instrument.toolchain.commands import Word, produce
 
-TRIPLE = "nvptx64-nvidia-cuda"
+TRIPLE = nodes.TRIPLE
 DEFAULT_ARCH = "sm_90"
 PTX_VERSION = "ptx90"  # that of CUDA 13.0
 ARCHS = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
