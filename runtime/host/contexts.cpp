@@ -116,6 +116,9 @@ cudaError_t __instrument_primary_context_reset(int device) {
 cudaError_t __instrument_context_destroy(CUcontext context) {
   Call call;
   if (driver()) before_end(context);
+  // Memory that a tool holds back has been freed once already.
+  for (Observer* observer : observers())
+    if (is_cpu_device()) observer->release_memory();
   bool is_pinned = false;
   for (void* address = nullptr;
        is_cpu_device() && (address = __instrument_cpu_allocation_in(context, address, &is_pinned));)

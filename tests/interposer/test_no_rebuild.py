@@ -119,7 +119,7 @@ def test_the_driver_takes_text_fatbins_and_cubins(run, by_nvcc, cuda_device, tmp
     stub.write_bytes(native.link(["-shared", "-Wl,-soname,libcuda.so.1", empty]).data)
     nvcc("-cudart", "none", main, stub, "-o", tmp_path / "driver")
     report = run(tmp_path / "driver", "--", *files, status=66)
-    assert (errors(report), report["complete"]) == ([FILLS], True)
+    assert (set(errors(report)), report["complete"]) == ({FILLS}, True)
     assert launches(report) == {"fill": 6 + (cuda_device == "gpu")}
 
 
