@@ -75,7 +75,8 @@ bool load_interposer() {
 int missing() { return CUDA_ERROR_STUB_LIBRARY; }
 
 void* real_of(Entry& entry) {
-  if (!entry.real.load(std::memory_order_relaxed)) entry.real = driver_symbol(entry.name);
+  if (!entry.real.load(std::memory_order_relaxed))
+    entry.real = driver_symbol(entry.name) ?: reinterpret_cast<void*>(missing);
   return entry.real;
 }
 
@@ -126,7 +127,7 @@ extern "C" {
 // Returns where a stub should jump, with the call's arguments as they were.
 void* __instrument_choose(Entry* entry, const void* caller) {
   void* real = real_of(*entry);
-  if (!real) return reinterpret_cast<void*>(missing);
+  if (real == missing) return real;
   if (entry->hook) return next = {real, caller}, entry->hook;
   if (!entry->wrapper_name || !load_interposer()) return real;
   if (!entry->wrapper.load(std::memory_order_relaxed))
