@@ -82,7 +82,7 @@ _Unwind_Reason_Code add_slot(_Unwind_Context* context, void* shortcut) {
 // A return address as the loader knows it. It is asked at once, since a library may be unloaded.
 struct Loaded {
   uintptr_t address;
-  std::optional<std::string> binary = {};
+  std::optional<Binary> binary = {};
 };
 
 int find_in_binary(dl_phdr_info* file, size_t, void* list) {
@@ -91,24 +91,25 @@ int find_in_binary(dl_phdr_info* file, size_t, void* list) {
     if (segment.p_type != PT_LOAD || !(segment.p_flags & PF_X)) continue;
     for (Loaded& each : *static_cast<std::vector<Loaded>*>(list))
       if (!each.binary && each.address - file->dlpi_addr - segment.p_vaddr < segment.p_memsz)
-        each = {each.address - file->dlpi_addr, file->dlpi_name};
+        each = {each.address - file->dlpi_addr, Binary{file->dlpi_name, file->dlpi_addr, ""}};
   }
   return 0;
 }
 
-const Binary* binary_named(const std::string& name) {
-  auto [entry, is_new] = depot().binaries.try_emplace(name);
-  if (!is_new) return &entry->second;
+const Binary* keep(const Binary& seen) {
+  auto [entry, is_new] = depot().binaries.try_emplace(seen.name, seen);
+  Binary& kept = entry->second;
+  if (!is_new) return &kept;
   std::error_code gone;  // the name may be relative, and the program may change its directory
-  std::string path = std::filesystem::canonical(name.empty() ? "/proc/self/exe" : name, gone);
-  if (gone) path = name.empty() ? program_invocation_name : name;
-  return &(entry->second = {path, name.empty()});
+  kept.path = std::filesystem::canonical(kept.is_program() ? "/proc/self/exe" : kept.name, gone);
+  if (gone) kept.path = kept.is_program() ? program_invocation_name : kept.name;
+  return &kept;
 }
 
 unsigned number_of(const Shortcut& made, const std::vector<Loaded>& addresses) {
   Stack stack{made.site, made.kind, {}};
   for (const Loaded& each : addresses)
-    if (each.binary) stack.addresses.push_back({binary_named(*each.binary), each.address});
+    if (each.binary) stack.addresses.push_back({keep(*each.binary), each.address});
   if (auto known = depot().numbers.find(stack); known != depot().numbers.end())
     return known->second;
   if (depot().stacks.size() == kMostStacks) return made.site;

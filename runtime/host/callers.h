@@ -15,8 +15,10 @@ namespace instrument::runtime {
 
 // An executable or a shared library.
 struct Binary {
+  std::string name;  // the loader's
+  uintptr_t base;    // where it was first loaded
   std::string path;
-  bool is_program;
+  bool is_program() const { return name.empty(); }
 };
 
 struct ReturnAddress {

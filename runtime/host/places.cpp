@@ -41,12 +41,12 @@ bool matches_any(const char* const (&patterns)[count], const std::string& text) 
 std::string name_of(const std::string& path) { return std::filesystem::path(path).filename(); }
 
 bool is_system(const Binary& binary) {
-  return (!binary.is_program && binary.path == own_binary()) ||
+  return (!binary.is_program() && binary.path == own_binary()) ||
          matches_any(kSystemBinaries, name_of(binary.path));
 }
 
 bool is_vendors(const Binary& binary) {
-  return !binary.is_program && !is_system(binary) && is_vendors_library(name_of(binary.path));
+  return !binary.is_program() && !is_system(binary) && is_vendors_library(name_of(binary.path));
 }
 
 // Returns a function's name, without its result, template arguments and parameters.
@@ -107,7 +107,7 @@ std::vector<Frame> users_frames(unsigned site, const Stack& stack) {
 std::vector<Frame> frames_outside(const Stack& stack) {
   std::vector<Frame> frames;
   for (const ReturnAddress& address : stack.addresses) {
-    if (!address.binary->is_program && name_of(address.binary->path).rfind("libc.so", 0) == 0)
+    if (!address.binary->is_program() && name_of(address.binary->path).rfind("libc.so", 0) == 0)
       continue;
     for (const Frame& frame : symbolize(address))
       if (frame.line) frames.push_back({frame.function, as_in_sites(frame.file), frame.line});
