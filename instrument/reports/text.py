@@ -173,6 +173,7 @@ def _measurements(rows: Sequence[Measurement]) -> Iterator[str]:
             yield f"  and {len(own) - len(busiest)} rows with lower counts; --json has them all"
 
 
+_PLURALS = {"launch": "launches", "copy": "copies", "branch": "branches"}
 _PLACES = {"opencl": "through OpenCL", "amd": "on an AMD GPU", "sycl": "through SYCL"}
 
 
@@ -181,7 +182,10 @@ def summary(report: ReportData) -> str:
     for row in report.sites:
         counts[row.access] += row.count
     counts.update(finding.severity for finding in report.findings)
-    found = ", ".join(counted(n, name) for name, n in counts.items() if n) or "no findings"
+    found = (
+        ", ".join(counted(n, name, _PLURALS.get(name, "")) for name, n in counts.items() if n)
+        or "no findings"
+    )
     where = _PLACES.get(report.device, f"on the {report.device.upper() or 'host'}")
     if len(report.processes) > 1:
         where += f", in {len(report.processes):,} processes"

@@ -1,6 +1,4 @@
 // Remembers where each kernel was launched from, for the findings that it makes on the device.
-#include <pthread.h>
-
 #include <algorithm>
 
 #include "callers.h"
@@ -23,11 +21,7 @@ struct Launches {
   uint64_t count = 0, ended = 0;  // all up to `ended` have delivered their messages
 };
 
-Launches& launches() {
-  [[maybe_unused]] static int is_set =
-      pthread_atfork(nullptr, nullptr, [] { new (&immortal<Launches>()) Launches; });
-  return immortal<Launches>();
-}
+Launches& launches() { return per_process<Launches>(); }
 
 void add(Launches& all, const Event& launch) {
   if (launch.kind != Kind::launch || !*launch.kernel) return;

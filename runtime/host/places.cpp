@@ -81,8 +81,7 @@ bool is_system(const Frame& frame) {
              : matches_any(kSystemFunctions, plain_name(frame.function));
 }
 
-// Returns the frames of an unbuilt call that are the user's.
-std::vector<Frame> users_frames(unsigned site, const Stack& stack) {
+std::vector<Frame> pick_users_frames(unsigned site, const Stack& stack) {
   std::vector<Frame> frames;
   std::string kernel = kernel_launched_at(site);
   for (const ReturnAddress& address : stack.addresses) {
@@ -101,6 +100,19 @@ std::vector<Frame> users_frames(unsigned site, const Stack& stack) {
     }
   }
   return frames;
+}
+
+// Returns the frames of an unbuilt call that are the user's. A finding asks at each repeat.
+std::vector<Frame> users_frames(unsigned site, const Stack& stack) {
+  struct Picked {
+    std::mutex mutex;
+    std::map<unsigned, std::vector<Frame>> by_site;
+  };
+  Picked& picked = per_process<Picked>();
+  std::lock_guard lock(picked.mutex);
+  auto [entry, is_new] = picked.by_site.try_emplace(site);
+  if (is_new) entry->second = pick_users_frames(site, stack);
+  return entry->second;
 }
 
 // Returns the frames with lines that lie outside a site of code that we built.

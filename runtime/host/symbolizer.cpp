@@ -2,7 +2,6 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <link.h>
-#include <pthread.h>
 #include <spawn.h>
 #include <sys/wait.h>
 
@@ -18,12 +17,7 @@ struct Symbolizer {
   std::map<ReturnAddress, std::vector<Frame>> frames;
 };
 
-Symbolizer& symbolizer() {
-  // Another thread may be waiting for addr2line when the program forks.
-  [[maybe_unused]] static int is_set =
-      pthread_atfork(nullptr, nullptr, [] { new (&immortal<Symbolizer>()) Symbolizer; });
-  return immortal<Symbolizer>();
-}
+Symbolizer& symbolizer() { return per_process<Symbolizer>(); }
 
 // Runs a program with no environment, so that nothing is preloaded into it. It gives no output if
 // it is not installed.
