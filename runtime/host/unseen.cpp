@@ -13,8 +13,10 @@ namespace {
 
 // NVIDIA's and PyTorch's. A user's library may well begin as one of them does.
 constexpr char kLibraries[] =
-    "lib@(cublas?(Lt|Mp)|cudnn?(_@(adv|cnn|engines|graph|heuristic|ops)*)|cudss|cufft?(w|Mp)|cufile|"
-    "curand|cusolver?(Mg|Mp)|cusparse?(Lt)|cutensor?(Mg|net)|nccl|npp@(c|s|i?([a-z])?([a-z])?([a-z]))|"
+    "lib@(cublas?(Lt|Mp)|cudnn?(_@(adv|cnn|engines|graph|heuristic|ops)*)|cudss|cufft?(w|Mp)|"
+    "cufile|"
+    "curand|cusolver?(Mg|Mp)|cusparse?(Lt)|cutensor?(Mg|net)|nccl|npp@(c|s|i?([a-z])?([a-z])?([a-z]"
+    "))|"
     "nv@(blas|comp|cuvid|idia-*|infer*|jpeg*|optix|shmem*)|cuda?(debugger)|c10?(_cuda)|"
     "torch?(_@(cpu|cuda|cuda_linalg|nvshmem|python))).so*";
 constexpr int kLeastDriver = CUDART_VERSION / 1000 * 1000;

@@ -178,3 +178,20 @@ def test_the_cpu_device_needs_the_shared_runtime(by_nvcc, tmp_path):
     (tmp_path / "main.cu").write_text("int main() {}")
     static = by_nvcc("gpu", tmp_path / "main.cu", "static")
     assert "-cudart shared" in refusal("run", "--device", "cpu", "--tool", "memcheck", static)
+
+
+@pytest.mark.gpu
+def test_cublas_and_cupti_work_and_freed_arguments_are_found(run, tmp_path):
+    roots = (find_cuda().root, Path("/usr/local/cuda"), Path("/usr/local/cuda/extras/CUPTI"))
+    flags = []
+    for header, name in (("cublas_v2.h", "cublas"), ("cupti.h", "cupti")):
+        root = next((each for each in roots if (each / "include" / header).exists()), None)
+        library = next(root.glob(f"lib*/lib{name}.so*")) if root else pytest.skip(f"needs {name}")
+        flags += [f"-I{root / 'include'}", "-Xlinker", f"{library},-rpath,{library.parent}"]
+    source = PROGRAMS / "libraries.cu"
+    nvcc("-g", source, *flags, "-o", tmp_path / "app")
+    report = run("--tool", "initcheck", tmp_path / "app", "--", "freed", status=66)
+    (finding,) = report["findings"]  # and no leak of cuBLAS's own
+    assert (finding["kind"], finding["line"]) == ("use-after-free", line_of(source, "// scales"))
+    counts = [(each["launches"], each["checked"]) for each in report["coverage"]]
+    assert (report["complete"], [*map(sum, zip(*counts, strict=True))]) == (True, [4, 1])
