@@ -6,8 +6,8 @@ from instrument.ptx import instructions
 from instrument.ptx import syntax as ptx
 from instrument.ptx.body import GENERIC_SPACES, names_in
 from instrument.ptx.emitter import Unsupported
-from instrument.ptx.lift_values import CONSTRAINTS, PURE, Values, bits_of, split_address
-from instrument.ptx.nodes import GENERIC, SHARED, Node
+from instrument.ptx.lift_values import PURE, Values, bits_of, split_address
+from instrument.ptx.nodes import CONSTRAINTS, GENERIC, SHARED, Node
 
 _WITH_HANDLES = ("tex", "tld4", "txq", "suld", "sust", "sured", "suq")
 _CLOSERS = {"{": "}", "(": ")"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import Protocol
 
-from instrument.ptx import instructions, interfaces, lift_assembly, lift_instructions
+from instrument.ptx import anchors, instructions, interfaces, lift_assembly, lift_instructions
 from instrument.ptx import syntax as ptx
 from instrument.ptx.body import ENDS_BLOCK, GENERIC_SPACES, Block, Body, Statement, names_in
 from instrument.ptx.declarations import Variable
@@ -290,6 +290,7 @@ class LiftedFunction:
     def text(self) -> str:
         for node, slots in self._typed_late:
             node.wants[: len(slots)] = [each.type for each in slots]
+        anchors.mark(self.blocks, self._program.metadata.add("!{}"))
         function = self._function
         parameters = ", ".join(f"{each} {each.node.name}" for each in self.interface.parameters)
         words = ["ptx_kernel"] if function.is_kernel else [] if function.linkage else ["internal"]

@@ -163,7 +163,9 @@ def _convert(values: Values, op: Operation) -> None:
 @_lifts(rf"selp\.(f32|f64|{_INTEGER})")
 def _select(values: Values, op: Operation) -> None:
     condition = values.read(op.operands[3], 1)
-    values.write(op.operands[0], values.select(condition, *_sources(values, op, 2)))
+    first, second = _sources(values, op, 2)
+    type = REAL_TYPES.get(op.modifiers[-1]) or bits_of(first)
+    values.write(op.operands[0], values.select(condition, first, second, type))
 
 
 @_lifts(rf"setp\.\w+(\.(and|or|xor))?\.(f32|f64|{_INTEGER})(?<!ftz\.f32)")
@@ -204,6 +206,8 @@ def _convert_address(values: Values, op: Operation) -> None:
     if op.modifiers[-2].startswith("shared"):
         before, after = (GENERIC, SHARED) if leaves_generic else (SHARED, GENERIC)
         result = values.add("cast", after, "addrspacecast {0} to {type}", (address, before))
+    elif leaves_generic and op.modifiers[1] != "global":
+        result = values.in_window(address)
     else:
         result = values.cast(address, GENERIC)
     values.write(op.operands[0], result)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -11,7 +12,7 @@ from instrument.ptx.declarations import Variable
 from instrument.ptx.emitter import Unsupported
 from instrument.ptx.instructions import SPECIAL_REGISTERS
 from instrument.ptx.module import Module
-from instrument.ptx.nodes import REAL_TYPES, VOID, BasicBlock, Node, constant
+from instrument.ptx.nodes import CONSTRAINTS, GENERIC, REAL_TYPES, VOID, BasicBlock, Node, constant
 from instrument.ptx.symbols import Symbols, number_bits
 
 _INTRINSIC_REGISTERS = (
@@ -19,8 +20,6 @@ _INTRINSIC_REGISTERS = (
     *("lanemask_ge", "lanemask_gt", "clusterid", "nclusterid", "cluster_ctaid", "cluster_nctaid"),
     *("cluster_ctarank", "cluster_nctarank"),
 )
-CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "i128": "q"}
-CONSTRAINTS |= {"float": "f", "double": "d"}
 PURE = "nounwind willreturn memory(none)"
 
 
@@ -47,6 +46,8 @@ class Values:
         self.held: dict[str, Node] = {}
         self.overwritten: list[tuple[str, Node | None]] = []
         """This logs what registers held before, for when another branch is lifted."""
+        self._repeats = Counter[tuple[object, ...]]()
+        """A compiler repeats work to save registers. A comment keeps LLVM from merging it again."""
 
     def add(self, opcode: str, type: str, form: str, *arguments: tuple[Node, str]) -> Node:
         """Adds an instruction. Each argument comes with the type that it is wanted as."""
@@ -81,9 +82,7 @@ class Values:
             "icmp", "i1", f"icmp {predicate} {{0}}, {{1.name}}", (left, type), (right, type)
         )
 
-    def select(self, condition: Node, if_true: Node, if_false: Node) -> Node:
-        is_real = any(each.type in REAL_TYPES.values() for each in (if_true, if_false))
-        type = REAL_TYPES[f"f{if_true.bits}"] if is_real else bits_of(if_true)
+    def select(self, condition: Node, if_true: Node, if_false: Node, type: str) -> Node:
         arguments = (condition, "i1"), (if_true, type), (if_false, type)
         return self.add("select", type, "select {0}, {1}, {2}", *arguments)
 
@@ -96,16 +95,16 @@ class Values:
             return Node("undef", f"i{bits}")
         if value.opcode in ("zext", "sext") and value.arguments[0].bits >= bits:
             return self.resize(value.arguments[0], bits)
-        if value.opcode == "symbol" and bits >= 32:
-            symbol = Node("symbol", value.type, name=value.name)
-            symbol.bits = bits
-            return symbol
         opcode = "trunc" if bits < value.bits else "sext" if signed else "zext"
         return self.add(opcode, f"i{bits}", opcode + " {0} to {type}", (value, bits_of(value)))
 
     def cast(self, pointer: Node, type: str) -> Node:
         """Returns a value that is known to be a pointer of this type."""
         return pointer if pointer.type == type else self.add("cast", type, "", (pointer, type))
+
+    def in_window(self, pointer: Node) -> Node:
+        """Returns a local or constant address, which PTX may cut to 32 bits and still use."""
+        return self.add("window", GENERIC, "", (pointer, GENERIC))
 
     def member(self, aggregate: Node, index: int, type: str) -> Node:
         is_vector = aggregate.type[0] == "<"
@@ -121,6 +120,10 @@ class Values:
         attributes: str = PURE,
     ) -> list[Node]:
         """Adds an asm statement, whose last arguments are tied to the results in `ties`."""
+        if attributes == PURE:
+            key = template, *(each if each.number is None else each.number for each, _ in arguments)
+            template += f" // {self._repeats[key]}\\0A" if self._repeats[key] else ""
+            self._repeats[key] += 1
         inputs = [CONSTRAINTS.get(type, "l") for _, type in arguments[: len(arguments) - len(ties)]]
         constraints = [*(f"={CONSTRAINTS[each]}" for each in results), *inputs, *map(str, ties)]
         constraints += [] if "memory" in attributes else ["~{memory}"]
@@ -142,7 +145,9 @@ class Values:
     def set(self, register: str, value: Node) -> None:
         old = self.held.get(register)
         self.overwritten.append((register, old))
-        self.held[register] = self.select(self.guard, value, old) if self.guard and old else value
+        if self.guard and old:
+            value = self.select(self.guard, value, old, self.type_of(register))
+        self.held[register] = value
 
     def named(self, name: str) -> Node:
         """Returns what a register holds, or a variable's or a function's address."""
@@ -168,7 +173,9 @@ class Values:
     def read(self, operand: ptx.Operand, bits: int, is_real: bool = False) -> Node:
         """Returns an operand's lowest bits."""
         if isinstance(operand, ptx.Name):
-            return self.resize(self.named(operand.text), bits)
+            value = self.named(operand.text)
+            is_short = bits == 32 and value.type == GENERIC and operand.text not in self.registers
+            return self.resize(self.in_window(value) if is_short else value, bits)
         match operand:
             case ptx.Number(number):
                 return constant(

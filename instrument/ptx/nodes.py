@@ -17,6 +17,8 @@ DATA_LAYOUT = "e-p6:32:32-i64:64-i128:128-i256:256-v16:16-v32:32-n16:32:64"
 GENERIC, GLOBAL, SHARED = "ptr", "ptr addrspace(1)", "ptr addrspace(3)"
 VOID = "void"
 REAL_TYPES = {"f32": "float", "f64": "double"}
+CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "i128": "q"}
+CONSTRAINTS |= {"float": "f", "double": "d"}
 _WIDTHS = {"float": 32, "double": 64, GENERIC: 64, SHARED: 64}
 _WIDTHS |= {f"i{bits}": bits for bits in (1, 8, 16, 32, 64, 128)}
 
@@ -170,7 +172,9 @@ class Printer:
         integer = f"i{value.bits}"
         if type == GLOBAL and value.type == GENERIC:
             return self._add(f"addrspacecast ptr {value.name} to {type}")
-        if GENERIC in (type, value.type) and value.bits < 64:
+        # Its upper half is lost, which matters unless it is compared with another.
+        is_cut = value.type == GENERIC and user.opcode not in ("icmp", "sub")
+        if (is_cut or type == GENERIC) and value.bits < 64:
             raise Unsupported("a 32-bit address of local or constant memory")
         if integer == type:
             opcode = "ptrtoint" if value.type.startswith("ptr") else "bitcast"

@@ -148,7 +148,8 @@ class _Inference:
 
 def _is_narrow_pointer(node: Node, kind: Kind) -> bool:
     """Returns whether it is an address that fits in 32 bits, and so survives a change of width."""
-    return kind == Kind.SHARED or (kind == Kind.GENERIC and node.bits == 32)
+    is_short = node.bits == 32 or node.opcode == "window"
+    return kind == Kind.SHARED or (kind == Kind.GENERIC and is_short)
 
 
 def _retyped(node: Node, inference: _Inference) -> list[Node]:

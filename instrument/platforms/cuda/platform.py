@@ -19,7 +19,7 @@ from instrument.platforms.cuda import frontend, libdevice, lowering, nvlink, ten
 from instrument.platforms.cuda.frontend import directives, leniency
 from instrument.platforms.cuda.reconvergence import reconverge
 from instrument.platforms.cuda.sdk import find_cuda
-from instrument.ptx import syntax
+from instrument.ptx import anchors, syntax
 from instrument.sites import Site
 from instrument.toolchain import native
 from instrument.toolchain.flags import FLUSH_TO_ZERO
@@ -138,6 +138,10 @@ class GpuPlatform(CudaPlatform):
 
     name = "gpu"
     has_stack_limit = True
+
+    def before_optimising(self, module: ir.Module) -> None:
+        super().before_optimising(module)
+        anchors.add(module)
 
     def cuda_runtime(self) -> Path:
         return find_cuda().library_directory / "libcudart_static.a"
