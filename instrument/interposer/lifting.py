@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +108,7 @@ class Lifting:
         stem = f"{request.symbol[:100] or 'common'}-{cache.digest(text)[:6]}"
         source = Path("/", Path(request.binary).name)
         job = Job(source, self._platform, Flags(), (arch,), self._keep, stem)
+        job = replace(job, has_tool_kernels=not request.parts)
         module = ir.Module(text)
         described = {
             each.name: {

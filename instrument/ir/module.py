@@ -16,6 +16,7 @@ from instrument.ir.types import PTR, FunctionType
 from instrument.ir.values import Value, quote, spell, unquote
 from instrument.ir.variable import Variable, elements
 
+LIFTED = "!instrument.lifted"
 _KEEPERS = ("llvm.", "__clang_gpu_used")
 _NAMED_TYPE = re.compile(rf"(%{NAME}) = type (.*)")
 _PROPERTY = re.compile(r'(source_filename|target datalayout|target triple) = (".*")')
@@ -128,6 +129,11 @@ class Module:
         """Whether its debug information describes variables, and not only lines."""
         units = self.metadata.listed("!llvm.dbg.cu")
         return any(unit.fields.get("emissionKind") == "FullDebug" for unit in units)
+
+    @property
+    def is_lifted(self) -> bool:
+        """Whether it was lifted from assembly, and so has no types, and may be optimised."""
+        return LIFTED in self.metadata
 
     @property
     def child_kernels(self) -> list[Function]:

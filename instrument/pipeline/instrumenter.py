@@ -287,6 +287,17 @@ class _PluginContext:
         site._registry = self._owner
         return site
 
+    def add_kernels(self, *names: str) -> None:
+        module, is_wanted = self._owner.module, self._owner.job.has_tool_kernels
+        if is_wanted or (is_wanted is None and module.definitions):
+            self.defer(lambda: module.keep(list(map(self._declare_kernel, names))))
+
+    def _declare_kernel(self, name: str) -> ir.Function:
+        if not (kernel := self._owner._library.get(name)):
+            raise InstrumentError(f"the device code of {self._plugin.name} has no kernel {name}")
+        types = ", ".join(map(str, kernel.type.parameters))
+        return self._owner.module.add_function(f"declare ptx_kernel void @{name}({types})")
+
     def inside_guards(self, work: Callable[[], None]) -> None:
         self._owner._inside_guards.append((self._plugin, work))
 

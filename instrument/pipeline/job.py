@@ -50,6 +50,8 @@ class Job:
     """This pays for small sources that are compiled while someone waits."""
     precompiled_text: str = ""
     """These `#include` lines are precompiled too, and so come before the source."""
+    has_tool_kernels: bool | None = None
+    """This says whether tools add their own kernels. By default they do where there is code."""
 
     @property
     def language(self) -> str:

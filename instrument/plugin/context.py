@@ -41,6 +41,12 @@ class Context(Protocol):
     def adopt(self, site: Site) -> Site:
         """Gives a site that the pass made its number, location and kernels. It gets no hooks."""
 
+    def add_kernels(self, *names: str) -> None:
+        """Links kernels of the tool's device code that serve a whole process, and not one module.
+
+        Code that is lifted as it runs goes without them. `instrument::bind_now` then loads them.
+        """
+
     def inside_guards(self, work: Callable[[], None]) -> None:
         """Runs `work` once every tool has run, and before any deferred work.
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from instrument.ir.debug import Metadata
+from instrument.ir.module import LIFTED
 from instrument.ptx import interfaces
 from instrument.ptx.emitter import Unsupported
 from instrument.ptx.interfaces import Interface
@@ -121,7 +122,7 @@ class _Program:
         for function, lifted in functions.items():
             with self._blaming(function):
                 lines.append(lifted.text())
-        lines += self.intrinsics.values()
+        lines += [*self.intrinsics.values(), f"{LIFTED} = !{{}}"]
         lines += (
             f"attributes {name} = {{ {text} }}" for text, name in self.attribute_groups.items()
         )

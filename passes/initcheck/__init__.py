@@ -29,6 +29,8 @@ class Initcheck(Tool):
         return [slot.alloca for slot in Slots(function).maybe_unwritten(only_plain=True)]
 
     def run(self, module: ir.Module, context: Context) -> None:
+        context.add_kernels("initcheck_update")
+        context.data.setdefault("holes", [])
         if not module.definitions:
             return
         context.require_all_accesses()
@@ -42,7 +44,7 @@ class Initcheck(Tool):
         _note(context, "block_slots", shared.needs_block_slots)
         _note(context, "heap", bool(allocations))
         _note(context, "partial_words", any(map(_is_narrow_global_atomic, accesses)))
-        context.data["holes"] = sorted({*context.data.get("holes", ()), *padding.holes(module)})
+        context.data["holes"] = sorted({*context.data["holes"], *padding.holes(module)})
 
         def insert() -> None:
             check_locals(module, context, self.selects)
@@ -51,10 +53,9 @@ class Initcheck(Tool):
             for site in allocations:
                 call = site.instruction
                 site.after().call("initcheck_allocated", [call.value, call.arguments[0]])
-            update_kernel = "declare ptx_kernel void @initcheck_update(ptr)"
             kept = [module.declare(name, type) for name, type in expansion.FUNCTIONS.items()]
             kept += filter(None, [module.function(WRITE_RANGE)])  # so its parameters stay
-            module.keep([*kept, module.add_function(update_kernel)])
+            module.keep(kept)
 
         def finish(optimised: ir.Module) -> None:
             _note(context, "partial_words", _splits_global_words(optimised))

@@ -1,6 +1,7 @@
 // Turns the device's faults and tallies into findings.
 #pragma once
 
+#include <instrument/callers.h>
 #include <instrument/host.h>
 
 #include "objects.h"
@@ -34,6 +35,7 @@ class Faults {
   }
 
   void add(const UnwrittenCopy& copy) {
+    if (instrument::is_made_by_library(copy.site)) return;  // it knows which bytes it needs
     instrument::Finding finding;
     finding.tool = "initcheck", finding.kind = "uninitialized-copy", finding.site = copy.site;
     finding.severity = instrument::Severity::warning;

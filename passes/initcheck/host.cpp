@@ -16,6 +16,8 @@ using instrument::Event;
 using instrument::Kind;
 using instrument::Memory;
 
+constexpr uint64_t kLargestUndeclared = 1ull << 31;
+
 uint64_t number_of(const void* address) { return reinterpret_cast<uint64_t>(address); }
 
 using instrument::current_context;
@@ -131,7 +133,7 @@ class Initcheck final : public instrument::Observer {
 
   void after_allocate(const Event& event) {
     if (event.memory == Memory::registered || !event.address || !event.size) return;
-    instrument::bind_now();
+    instrument::bind_now(kUpdateKernel);
     int device = current_context();
     std::shared_ptr<Shadow> shadow = shadow_of(device);
     if (!shadow || !shadow->is_usable()) {  // no kernel of ours can read it, as yet
@@ -213,20 +215,49 @@ class Initcheck final : public instrument::Observer {
     return holder(event.source, event, event.source_pitch, event.source_slice_pitch);
   }
 
-  // Gives a shadow to the variable at an address, if there is one. A variable starts out written,
-  // so it needs a shadow only once a copy may bring it poison.
-  void adopt_variable_at(uint64_t address) {
-    std::lock_guard adopting(lifetime_mutex_);
+  // Returns the variable that a copy goes to, unless it has a shadow already. Unbuilt code declares
+  // a variable only when a kernel that uses it is launched, so untracked memory may be one too.
+  std::optional<Object> variable_for(const Event& copy) {
+    uint64_t start = number_of(copy.address);
     std::unique_lock lock(mutex_);
-    const Object* found = variables_.holding(address);
-    if (!found) return;
-    Object variable = *found;
-    variables_.erase(variable.start);
+    if (const Object* found = variables_.holding(start)) {
+      Object variable = *found;
+      return variables_.erase(variable.start), variable;
+    }
     lock.unlock();
-    std::shared_ptr<Shadow> shadow = shadow_of(variable.device);
-    if (!shadow || variable.device != current_context() || !shadow->retain(variable, true)) return;
-    shadow->run(whole(ShadowUpdate::adopt, variable));
-    objects_.add(variable);
+    std::optional<Object> known = objects_.overlapping(start, 1);
+    cudaPointerAttributes place;
+    if (!start || copy.direction == cudaMemcpyDeviceToHost || destination_of(copy) ||
+        (known && known->owner != kVariable) || cudaPointerGetAttributes(&place, copy.address) ||
+        (place.type != cudaMemoryTypeDevice && place.type != cudaMemoryTypeManaged))
+      return {};
+    uint64_t size = copy.extent(copy.pitch, copy.slice_pitch);
+    if (size > kLargestUndeclared) return {};
+    return Object{start, size, kVariable, current_context(), 0, "a copy's destination"};
+  }
+
+  // Gives a shadow to the variable that a copy goes to, if there is one. A variable starts out
+  // written, so it needs a shadow only once a copy may bring it poison.
+  void adopt_variable(const Event& copy) {
+    std::lock_guard adopting(lifetime_mutex_);
+    std::optional<Object> variable = variable_for(copy);
+    std::shared_ptr<Shadow> shadow = variable ? shadow_of(variable->device) : nullptr;
+    if (!shadow || variable->device != current_context() || !shadow->retain(*variable, true))
+      return;
+    uint64_t start = variable->start, end = start + variable->size;
+    auto adopt_from = [&](uint64_t first) {
+      if (first < end) shadow->run({ShadowUpdate::adopt, kVariable, first, end - first});
+    };
+    // Parts that earlier copies went to keep their marks.
+    while (auto part = start < end ? objects_.overlapping(start, end - start) : std::nullopt) {
+      if (part->owner != kVariable) return;
+      adopt_from(part->start + part->size);
+      end = part->start;
+      uint64_t last = std::max(variable->start + variable->size, part->start + part->size);
+      variable->start = std::min(start, part->start), variable->size = last - variable->start;
+    }
+    adopt_from(start);
+    objects_.add(*variable);
   }
 
   static ShadowUpdate update_for(ShadowUpdate::Operation operation, const Event& event) {
@@ -280,7 +311,7 @@ class Initcheck final : public instrument::Observer {
 
   // Returns the shadow of a copy's destination, or null if that is not tracked.
   std::shared_ptr<Shadow> shadow_of_destination(const Event& copy) {
-    if (source_of(copy)) adopt_variable_at(number_of(copy.address));
+    if (source_of(copy)) adopt_variable(copy);
     std::optional<Object> destination = destination_of(copy);
     return destination ? shadow_of(destination->device) : nullptr;
   }

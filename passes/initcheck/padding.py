@@ -11,6 +11,7 @@ from . import libraries
 
 _LARGEST_OBJECT = 1 << 16
 _LARGEST_ELEMENT = 1 << 12
+_ANY_HOLE = (1, 0, 0)  # see `Hole` in protocol.h
 _STRUCT = re.compile(r'^(%[-\w.$]+|%"[^"]*") = type [<{]', re.MULTILINE)
 
 
@@ -68,7 +69,7 @@ def field_bits(layout: ir.Layout, type: ir.Type) -> int:
 
 def holes(module: ir.Module) -> set[tuple[int, int, int]]:
     """Returns each run of what may be padding in a module's structs, as (size, start, end)."""
-    found = set()
+    found = {_ANY_HOLE} if module.is_lifted else set()
     for type in map(ir.parse_type, _STRUCT.findall(str(module))):
         if (size := module.layout.size(type)) <= _LARGEST_ELEMENT:
             pattern = b"\1" + _pattern(module.layout, type, trusts_tail=False, doubts=True)[1:]

@@ -52,7 +52,8 @@ struct SharedSlot {
   alignas(16) uint32_t marks[kSlotBytes / kCellBytes];
 };
 
-// Bytes that may be padding in one of the program's structs, which has `period` bytes.
+// Bytes that may be padding in one of the program's structs, which has `period` bytes. A hole with
+// no bytes says that some of the program's structs are not known.
 struct Hole {
   unsigned period, start, end;
 };

@@ -14,6 +14,8 @@
 
 namespace initcheck {
 
+constexpr const char* kUpdateKernel = "initcheck_update";
+
 inline bool succeeded(cudaError_t status) {
   return instrument::succeeded(status, "initcheck could not update its shadow");
 }
@@ -45,12 +47,12 @@ class Shadow {
 
   void bind(instrument::Module& module) {
     const instrument::Json& needs = module.data("initcheck");
-    const void* update_kernel = module.kernel("initcheck_update");
-    if (!update_kernel) return;
+    const void* update_kernel = module.kernel(kUpdateKernel);
+    if (needs.keys.empty()) return;
     if (!state_.page_table) return module.set("initcheck_state", &state_, sizeof state_);
     if (needs["block_slots"].number && !state_.slots) allocate_slots();
     module.set("initcheck_state", &state_, sizeof state_);
-    if (!update_kernel_) {
+    if (update_kernel && !update_kernel_) {
       cudaFuncAttributes unused;  // loading a kernel may wait for the device, so do it early
       if (succeeded(cudaFuncGetAttributes(&unused, update_kernel))) update_kernel_ = update_kernel;
     }
@@ -69,7 +71,9 @@ class Shadow {
     if (found == modules_.end()) return;
     filtered_ -= size_t(found - modules_.begin()) < filtered_;
     modules_.erase(found);
-    update_kernel_ = modules_.empty() ? nullptr : modules_[0]->kernel("initcheck_update");
+    auto has_kernel = [](auto* each) { return each->kernel(kUpdateKernel); };
+    found = std::find_if(modules_.begin(), modules_.end(), has_kernel);
+    update_kernel_ = found == modules_.end() ? nullptr : has_kernel(*found);
   }
 
   // Makes every read of global memory, from now on, look for poison in each of its bytes.

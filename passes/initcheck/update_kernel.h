@@ -90,12 +90,50 @@ INSTRUMENT_DEVICE bool is_unwritten(uint64_t byte) {
   return marks && unwritten_in(load_word(byte & -4ull), marks.get()) >> byte % 4 & 1;
 }
 
+// Neighbouring bytes that are all unwritten.
+struct Run {
+  static constexpr unsigned kLongest = 32;
+  uint64_t start, end;
+
+  // Returns the least alignment that can call for so much padding; zero if it is too much.
+  INSTRUMENT_DEVICE unsigned alignment() const {
+    return end - start < kLongest ? 2u << (31 - __clz(end - start)) : 0;
+  }
+};
+
+INSTRUMENT_DEVICE Run unwritten_run(uint64_t byte, uint64_t first, uint64_t limit) {
+  Run run{byte, byte + 1};
+#pragma nounroll
+  while (run.alignment() && run.start > first && is_unwritten(run.start - 1)) --run.start;
+#pragma nounroll
+  while (run.alignment() && run.end < limit && is_unwritten(run.end)) ++run.end;
+  return run;
+}
+
+// Returns whether some struct would have a hole at an unwritten byte of a row: alignment explains
+// the run that it lies in, and the row is one small struct, or has the same run in the next.
+INSTRUMENT_DEVICE bool is_hole_of_any_struct(uint64_t byte, uint64_t row, uint64_t width) {
+  constexpr unsigned kLargestAlone = 64, kLargestElement = 1024;
+  Run run = unwritten_run(byte, row, row + width);
+  unsigned step = run.alignment();
+  if (run.start == row || !step || ((run.end - row) | width) % step) return false;
+  if (width <= kLargestAlone) return true;
+#pragma nounroll
+  for (unsigned period = step; period <= kLargestElement && period < width; period += step) {
+    uint64_t other = byte - row >= period ? byte - period : byte + period;
+    if (width % period || !is_unwritten(other)) continue;
+    if (unwritten_run(other, row, row + width).end - other == run.end - byte) return true;
+  }
+  return false;
+}
+
 // Returns whether an unwritten byte of a row is taken for padding: the row could be an array of a
 // struct that has a hole there, and an element nearby, if there is one, has it unwritten too.
 INSTRUMENT_DEVICE bool is_padding(uint64_t byte, uint64_t row, uint64_t width) {
   constexpr unsigned kNearby = 8;
 #pragma nounroll
   for (const Hole* hole = initcheck_state.holes; hole->period; ++hole) {
+    if (!hole->end && is_hole_of_any_struct(byte, row, width)) return true;
     if (width % hole->period ||
         (byte - row) % hole->period - hole->start >= hole->end - hole->start)
       continue;

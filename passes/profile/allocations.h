@@ -33,6 +33,15 @@ class Allocations {
     ++version_;
   }
 
+  // Adds a variable, which any number of modules may list.
+  void add_variable(const void* address, const instrument::Module::Variable& variable,
+                    unsigned site) {
+    const Live* known = live_.starting_at(reinterpret_cast<uint64_t>(address));
+    if (!known || known->size != variable.size ||
+        (known->row && rows_[known->row].name != variable.name))
+      add(address, variable.size, Origin::variable, site, variable.name);
+  }
+
   // Counts an array under its parameter's name, for all the launches of a module.
   void add_array(const instrument::Array& array, const instrument::Module& module) {
     auto [entry, is_new] = by_name_.try_emplace({&module, array.name});

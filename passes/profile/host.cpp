@@ -87,7 +87,7 @@ class Profiler final : public instrument::Observer {
     for (const Module::Variable& variable : module.variables()) {
       if (variable.is_constant || !variable.size) continue;
       if (void* address = module.address(variable.symbol))
-        allocations_.add(address, variable.size, Origin::variable, site, variable.name);
+        allocations_.add_variable(address, variable, site);
     }
     if (!count) return;
     any_site_ = module.first_device_site();
@@ -120,7 +120,8 @@ class Profiler final : public instrument::Observer {
   }
 
   Verdict before(Event& event) override {
-    if (event.kind != Kind::launch) return Verdict::proceed;
+    // A kernel that has no PTX counts nothing, so it need not wait for every module's table.
+    if (event.kind != Kind::launch || event.argument_sizes) return Verdict::proceed;
     std::lock_guard lock(mutex_);
     Device& device = devices_[current_context()];
     if (event.arrays && device.bindings.count(event.module)) {

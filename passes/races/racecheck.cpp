@@ -17,17 +17,29 @@ using instrument::current_context;
 using instrument::Event;
 using instrument::Kind;
 
+constexpr const char *kOpen = "racecheck_open", *kClose = "racecheck_close";
+
+bool has_checks(const instrument::Module& module) {
+  const std::vector<Json>& archs = module.data("racecheck").items;
+  return std::any_of(archs.begin(), archs.end(),
+                     [](const Json& each) { return !each["kernels"].keys.empty(); });
+}
+
 // racecheck's observer.
 class Racecheck final : public instrument::Observer {
  public:
   void bind(instrument::Module& module) override {
     int number = current_context();
     std::shared_ptr<DeviceState> own = device();
-    if (!module.kernel("racecheck_open")) return;
-    // CUDA loads a kernel at its first use, and may wait for the device to do so.
-    cudaFuncAttributes attributes;
-    for (const char* name : {"racecheck_open", "racecheck_close"})
-      cudaFuncGetAttributes(&attributes, module.kernel(name));
+    if (module.kernel(kOpen)) {
+      // CUDA loads a kernel at its first use, and may wait for the device to do so.
+      cudaFuncAttributes attributes;
+      for (const char* name : {kOpen, kClose})
+        cudaFuncGetAttributes(&attributes, module.kernel(name));
+      if (!module.session()) lender_ = &module;
+    } else if (!has_checks(module)) {
+      return;
+    }
     if (!own) own = std::make_shared<DeviceState>(number);
     State* state = own->state();
     module.set("racecheck_state", &state, sizeof state);
@@ -175,13 +187,15 @@ class Racecheck final : public instrument::Observer {
   void open(LaunchLayout& layout, cudaStream_t stream, Grant grant, ShadowRequest::Timing timing) {
     const Event& launch = layout.launch();
     if (!layout.fit(grant.words)) return skip(launch, "needs more shadow memory than there is");
+    if (!launch.module->kernel(kOpen) && !lender_) instrument::bind_now(kOpen);
+    instrument::Module* module = launch.module->kernel(kOpen) ? launch.module : lender_.load();
+    if (!module) return skip(launch, "needs kernels of racecheck's that could not be loaded");
     ShadowRequest request{grant.shadows, ++serial_, timing};
     void* arguments[] = {&request, &layout.plan, &layout.extents};
     // If this fails, so will the program's own launch, and it will learn why.
-    const void* kernel = launch.module->kernel("racecheck_open");
-    if (cudaLaunchKernel(kernel, 1, helper_threads(), arguments, 0, stream)) return;
+    if (cudaLaunchKernel(module->kernel(kOpen), 1, helper_threads(), arguments, 0, stream)) return;
     if (!opened_) opened_ = new Opened{{}, grant.done};
-    opened_->requests.emplace_back(request, launch.module);
+    opened_->requests.emplace_back(request, module);
   }
 
   void open_kernel(const Event& launch, DeviceState& device) {
@@ -243,7 +257,7 @@ class Racecheck final : public instrument::Observer {
     unsigned blocks = instrument::is_cpu_device() ? 1 : 128;
     for (auto& [request, module] : opened->requests) {
       void* arguments[] = {&request};
-      cudaLaunchKernel(module->kernel("racecheck_close"), blocks, helper_threads(), arguments, 0,
+      cudaLaunchKernel(module->kernel(kClose), blocks, helper_threads(), arguments, 0,
                        launch.stream);
     }
     if (opened->done) cudaEventRecord(opened->done, launch.stream);
@@ -251,6 +265,7 @@ class Racecheck final : public instrument::Observer {
 
   static unsigned helper_threads() { return instrument::is_cpu_device() ? 1 : 512; }
 
+  std::atomic<instrument::Module*> lender_{nullptr};  // of kernels, to modules that lack them
   std::mutex launch_mutex_;
   unsigned serial_ = 0;
   std::unordered_set<size_t> captured_;  // the digests of launches

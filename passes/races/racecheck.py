@@ -21,7 +21,6 @@ from .program import around, i32, is_fence, sites_by_function
 _THREAD, _THREAD_IN_CLUSTER = (ir.ArrayType(n, ir.VectorType(4, ir.I32)) for n in (25, 29))
 _ZERO = ir.Value.integer(ir.I64, 0)
 _LAUNCH_BOUNDS = ('"nvvm.maxntid"', '"nvvm.reqntid"', '"nvvm.maxnreg"')
-_KERNELS = ("racecheck_open(ptr, ptr, ptr)", "racecheck_close(ptr)")
 
 
 class Racecheck(Tool):
@@ -75,6 +74,8 @@ class Racecheck(Tool):
             plan["entry"] = kernel.sites[0].index
             plan["sites"] = list(map(_describe, kernel.checked))
             instrumented.append(kernel)
+        if instrumented or not module.definitions:
+            context.add_kernels("racecheck_open", "racecheck_close")
         if instrumented:
             context.inside_guards(partial(_insert, context, functions, instrumented))
             context.defer(partial(drop_assumptions, module))
@@ -129,8 +130,6 @@ def _insert(
         # The checks always use up a full block's registers. Saying so spares ptxas a second run.
         if not any(each.startswith(_LAUNCH_BOUNDS) for each in code.function.attributes):
             code.function.attributes = [*code.function.attributes, '"nvvm.maxnreg"="64"']
-    module = instrumented[0].function.module
-    module.keep([module.add_function(f"declare ptx_kernel void @{each}") for each in _KERNELS])
 
 
 class _Calls:

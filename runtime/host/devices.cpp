@@ -279,7 +279,7 @@ void forget_devices() { devices_pointer() = new Devices; }
 
 }  // namespace runtime
 
-void bind_now() { runtime::load_tool_kernels(), runtime::bind_modules(); }
+void bind_now(const char* kernel) { runtime::load_tool_kernels(kernel), runtime::bind_modules(); }
 
 void* allocate_on_device(size_t size, int fill) {
   void* memory = nullptr;

@@ -287,12 +287,14 @@ void forget_handles() {
   if (preload::find()) ++preload::find()->changes;
 }
 
-void load_tool_kernels() {
+void load_tool_kernels(const char* wanted) {
   static std::once_flag once;
   if (!preload::find() || current_session()) return;
+  for (const LoadedModule* module : modules())
+    if (module->has_device_code && !module->is_bound_on_demand && !module->session() &&
+        (!wanted || module->kernel(wanted)))
+      return;
   std::call_once(once, [] {
-    for (const LoadedModule* module : modules())
-      if (module->has_device_code && !module->is_bound_on_demand) return;
     if (std::string reason; is_interposing() && !obtain_unit(nullptr, "", reason))
       mark_incomplete("the tools' own kernels are missing: " + reason);
   });

@@ -40,8 +40,8 @@ const UnbuiltKernel* find_unbuilt(const void* function);
 const void* original_of(const void* substitute);
 // Returns the driver's function for a kernel in the current context; a function stands for itself.
 CUfunction as_function(const void* handle);
-// Loads the tools' own kernels, if no unit has brought them yet.
-void load_tool_kernels();
+// Loads the tools' own kernels, unless a unit has brought that one. Null stands for any.
+void load_tool_kernels(const char* wanted);
 void forget_handles();
 
 }  // namespace instrument::runtime

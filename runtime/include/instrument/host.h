@@ -279,7 +279,8 @@ inline bool is_capturing(cudaStream_t stream) {
   return stream != cudaStreamLegacy && (cudaStreamIsCapturing(stream, &status) || status);
 }
 // Binds the modules on the current device now, for a tool that needs its kernels before a launch.
-void bind_now();
+// If none has a kernel that the tool's pass gave to `add_kernels`, naming it loads one that does.
+void bind_now(const char* kernel = nullptr);
 // Takes all messages that the device has sent so far.
 void receive_messages();
 
