@@ -5,9 +5,8 @@ from __future__ import annotations
 from instrument.ptx import instructions
 from instrument.ptx import syntax as ptx
 from instrument.ptx.body import GENERIC_SPACES, names_in
-from instrument.ptx.emitter import Unsupported
 from instrument.ptx.lift_values import PURE, Values, bits_of, split_address
-from instrument.ptx.nodes import CONSTRAINTS, GENERIC, SHARED, Node
+from instrument.ptx.nodes import GENERIC, SHARED, Node
 
 _WITH_HANDLES = ("tex", "tld4", "txq", "suld", "sust", "sured", "suq")
 _CLOSERS = {"{": "}", "(": ")"}
@@ -26,6 +25,8 @@ class _Assembly:
         self._results = list(dict.fromkeys(each.partition(".")[0] for each in written))
         self._arguments: list[tuple[Node, str]] = []
         self._spaces = instructions.state_spaces(operation)
+        self._before: list[str] = []
+        self._after: list[str] = []
 
     def lift(self, guard: ptx.Operand | None) -> None:
         operation, values = self._operation, self._values
@@ -37,20 +38,32 @@ class _Assembly:
         template = f"{'.'.join(words)} {', '.join(operands)}".rstrip() + ";"
         if guard:
             template = f"@{self._spell(guard)} {template}"
-        types = [self._checked(values.type_of(each)) for each in self._results]
+        if self._before:
+            template = " ".join(["{", *self._before, template, *self._after, "}"])
+        types = [values.type_of(each).replace("i8", "i16") for each in self._results]
         keeps = guard or instructions.accumulates(operation)
         ties = range(len(types) if keeps else 0)
-        self._arguments += ((values.get(self._results[each]), types[each]) for each in ties)
+        self._arguments += (self._register(self._results[each]) for each in ties)
         results = values.assembly(template, types, self._arguments, ties, _attributes(operation))
         for register, result in zip(self._results, results, strict=True):
-            values.set(register, result)
+            values.write(ptx.Name(register), result)
 
-    def _checked(self, type: str) -> str:
-        if type not in CONSTRAINTS:
-            raise Unsupported(
-                f"the PTX instruction {self._operation.mnemonic} on an 8-bit register"
-            )
-        return type
+    def _register(self, name: str) -> tuple[Node, str]:
+        """Returns a register as an argument. LLVM has none of 8 bits, so it takes one of 16."""
+        value, type = self._values.get(name), self._values.type_of(name)
+        return (self._values.resize(value, 16), "i16") if type == "i8" else (value, type)
+
+    def _narrowed(self, name: str, placeholder: str, is_written: bool) -> str:
+        """Gives `cvt` the 8-bit register that it insists on. Loads and stores take wider ones."""
+        if self._operation.opcode != "cvt" or self._values.type_of(name) != "i8":
+            return placeholder
+        byte = f"byte{placeholder[1:]}"
+        self._before.append(f".reg .b8 {byte};")
+        if is_written:
+            self._after.append(f"cvt.u16.u8 {placeholder}, {byte};")
+        else:
+            self._before.append(f"cvt.u8.u16 {byte}, {placeholder};")
+        return byte
 
     def _argument(self, value: Node, type: str) -> str:
         self._arguments.append((value, type))
@@ -63,12 +76,13 @@ class _Assembly:
             case ptx.Name(text):
                 name, dot, selector = text.partition(".")
                 if is_written:
-                    return f"${self._results.index(name)}{dot}{selector}"
+                    placeholder = f"${self._results.index(name)}"
+                    return self._narrowed(name, placeholder, True) + dot + selector
                 if name not in self._values.registers:
                     value = self._values.named(text)
                     return self._argument(value, bits_of(value))
-                type = self._checked(self._values.type_of(name))
-                return self._argument(self._values.get(name), type) + dot + selector
+                placeholder = self._argument(*self._register(name))
+                return self._narrowed(name, placeholder, False) + dot + selector
             case ptx.Number(number, text):
                 return text or (str(number) if isinstance(number, int) else f"{number:.17e}")
             case ptx.Negated(inner):
