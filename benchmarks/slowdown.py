@@ -56,7 +56,9 @@ def choose_columns(options: argparse.Namespace) -> list[Column]:
         columns.append(Column(f"no rebuild: {tool}", BASELINE, runner))
     for mode in options.sanitizer:
         variant, tool = (mode, "memcheck") if mode == COMPILE_TIME else (BASELINE, mode)
-        sanitizer = options.sanitizer_program, "--tool", tool, "--error-exitcode", "1"
+        # A launch that it failed to track is an error too, and would look fast.
+        strict = ["--error-exitcode", "1"] if tool == "memcheck" else []
+        sanitizer = options.sanitizer_program, "--tool", tool, *strict
         columns.append(Column(f"sanitizer {mode}", variant, sanitizer, is_sanitizer=True))
     return columns
 
