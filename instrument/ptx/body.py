@@ -32,8 +32,10 @@ from instrument.ptx.syntax import (
     parse_operands,
 )
 
-MAX_BODY_BYTES = 1 << 25
+MAX_BODY_BYTES = 1 << 24
 ENDS_BLOCK = frozenset(["bra", "brx", "ret", "exit", "trap"])
+COMPILER_BARRIER = "clobber"
+"""This opcode of ours stands for an empty asm statement, which no access may be moved across."""
 
 _STATEMENT = re.compile(
     rf"""[\s;]*+(?:
@@ -112,7 +114,7 @@ class Body:
         self._scoped: list[tuple[Statement, _Scope]] = []
         self._resolved: dict[tuple[str, _Scope], str] = {}
         self.entry_location = self._location = lines.start(function)
-        self._is_inline = False
+        self._is_inline, self._inline_start = False, 0
         for found in _STATEMENT.finditer(function.body or ""):
             self._take(found)
         self._add(Operation("ret", (), ()))
@@ -149,6 +151,11 @@ class Body:
             self._scope = _Scope(self._scope, f"#{position}", self._scope.depth + 1)
         elif mark != "}":
             self._is_inline = mark == INLINE_START
+            last = self.blocks[-1].statements[-1:]
+            is_repeated = any(each.operation.opcode == COMPILER_BARRIER for each in last)
+            if not self._is_inline and self._inline_start == len(self._scoped) and not is_repeated:
+                self._add(Operation(COMPILER_BARRIER, (), ()))
+            self._inline_start = len(self._scoped)
         elif self._scope.outer:
             self._scope = self._scope.outer
 
@@ -188,6 +195,8 @@ class Body:
             self.blocks[-1].forbids_unrolling |= '"nounroll"' in directive
             return
         for variable in parse_declaration(directive):
+            if variable.space == "reg" and (variable.dimensions or not variable.type):
+                raise Unsupported(f"the vector register {variable.name[:200]}")
             if variable.count is not None:
                 self._scope.ranges[variable.name] = variable
             elif variable.space not in ("global", "const"):  # which the module has

@@ -7,10 +7,19 @@ from typing import Protocol
 
 from instrument.ptx import anchors, instructions, interfaces, lift_assembly, lift_instructions
 from instrument.ptx import syntax as ptx
-from instrument.ptx.body import ENDS_BLOCK, GENERIC_SPACES, Block, Body, Statement, names_in
+from instrument.ptx.body import (
+    COMPILER_BARRIER,
+    ENDS_BLOCK,
+    GENERIC_SPACES,
+    Block,
+    Body,
+    Statement,
+    names_in,
+)
 from instrument.ptx.declarations import Variable
 from instrument.ptx.emitter import Unsupported
 from instrument.ptx.flow import PIN, Flow
+from instrument.ptx.frames import split_frame
 from instrument.ptx.interfaces import Interface, Passing, Slot, array_type
 from instrument.ptx.lift_values import Shared, Values
 from instrument.ptx.lines import Lines
@@ -41,6 +50,7 @@ class LiftedFunction:
         self._program, self._function = program, function
         self._attributes = interfaces.attributes(function)
         self._body = body = Body(function, program.lines)
+        split_frame(body)
         self._subprogram = program.lines.subprogram
         self.shared_variables = [v for v in body.variables.values() if v.space == "shared"]
         addressed = self._addressed_parameters()
@@ -59,6 +69,7 @@ class LiftedFunction:
         self._values = Values(program, function.module, registers)
         widths = {name: each.type.bits for name, each in registers.items() if each.type}
         self._flow = Flow(body.blocks, widths)
+        self._values.used = {r for b in self._flow.order for s in b.statements for r in s.reads}
         reached = set(self._flow.order)
         self._blocks = {b: BasicBlock(f"b{n}") for n, b in enumerate(body.blocks) if b in reached}
         self._typed_late: list[tuple[Node, list[Node]]] = []
@@ -124,7 +135,7 @@ class LiftedFunction:
     def _take(self, operand: ptx.Operand, slot: Slot) -> Node:
         """Returns an argument or a result, as it is passed."""
         values, node = self._values, slot.node
-        if slot.passing == Passing.SCALAR:
+        if slot.passing == Passing.SCALAR and values.places.keys().isdisjoint(names_in([operand])):
             value = values.read(operand, node.bits)
             node.links.append(value)
             return value
@@ -182,6 +193,8 @@ class LiftedFunction:
             self._end(operation, block)
         elif operation.opcode == "call":
             self._call(operation)
+        elif operation.opcode == COMPILER_BARRIER:
+            values.assembly("", [], [], (), "nounwind")
         elif operation.opcode == PIN:
             (register,) = statement.writes
             type = values.type_of(register)
@@ -294,6 +307,7 @@ class LiftedFunction:
         function = self._function
         parameters = ", ".join(f"{each} {each.node.name}" for each in self.interface.parameters)
         words = ["ptx_kernel"] if function.is_kernel else [] if function.linkage else ["internal"]
+        words[:0] = ["weak_odr"] if function.linkage == "weak" else []
         words += [
             self.interface.result_type,
             f"{self._program.symbols.spelling(function)}({parameters})",

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable
 
 from instrument.ptx import instructions
-from instrument.ptx.body import GENERIC_SPACES
+from instrument.ptx.body import GENERIC_SPACES, names_in
 from instrument.ptx.flow import is_in_parameter
 from instrument.ptx.instructions import TYPES, PtxType
 from instrument.ptx.lift_values import Values, bits_of, split_address
@@ -168,7 +168,7 @@ def _select(values: Values, op: Operation) -> None:
     values.write(op.operands[0], values.select(condition, first, second, type))
 
 
-@_lifts(rf"setp\.\w+(\.(and|or|xor))?\.(f32|f64|{_INTEGER})(?<!ftz\.f32)")
+@_lifts(rf"setp\.\w+(\.(and|or|xor))?\.(f32|f64|{_INTEGER})")
 def _compare(values: Values, op: Operation) -> None:
     type, test, (left, right) = _type(op), op.modifiers[0], _sources(values, op, 2)
     if real := REAL_TYPES.get(type.element):
@@ -383,11 +383,12 @@ def _shuffle(values: Values, op: Operation) -> None:
     destination, (value, lane, limits, mask) = op.operands[0], _sources(values, op, 4)
     arguments = [(each, "i32") for each in (mask, value, lane, limits)]
     name = f"nvvm.shfl.sync.{op.modifiers[1]}.i32"
-    if not isinstance(destination, Group):
-        values.write(destination, values.intrinsic(name, "i32", *arguments))
+    result, *in_range = instructions.leaves([destination])
+    if values.used.isdisjoint(names_in(in_range)):
+        values.write(result, values.intrinsic(name, "i32", *arguments))
         return
     both = values.intrinsic(f"{name}p", "{ i32, i1 }", *arguments)
-    for index, (item, type) in enumerate(zip(destination.items, ("i32", "i1"), strict=True)):
+    for index, (item, type) in enumerate(zip((result, *in_range), ("i32", "i1"), strict=True)):
         values.write(item, values.member(both, index, type))
 
 

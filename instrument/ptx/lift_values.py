@@ -39,6 +39,8 @@ class Values:
         self.shared, self.module, self.registers = shared, module, registers
         self.places: dict[str, Node] = {}
         """These point to the function's own variables that are in memory."""
+        self.used: set[str] = set()
+        """Some instruction reads each of these registers."""
         self.block = BasicBlock("")
         self.location = ""
         self.guard: Node | None = None

@@ -45,7 +45,8 @@ def lift(modules: Sequence[Module], roots: Collection[str] | None = None) -> Lif
     reasons: dict[Symbol, str] = {}
     while True:  # again without those that fail, as functions shape each other's types
         kept = {name: used for name, used in reached.items() if reasons.keys().isdisjoint(used)}
-        program = _Program(symbols, list({each: None for used in kept.values() for each in used}))
+        wanted = {each: None for used in kept.values() for each in used}
+        program = _Program(Symbols(modules), list(wanted))
         text = program.text()
         if not program.reasons:
             break

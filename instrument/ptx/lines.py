@@ -23,8 +23,10 @@ class Lines:
     def __init__(self, metadata: Metadata) -> None:
         self.subprogram = ""
         """This describes the current function. It is empty if that has no lines."""
-        self._metadata, self._module, self._unit, self._name = metadata, Module(), "", ""
-        self._subprograms: dict[tuple[str, str], str] = {}
+        self._metadata, self._module, self._unit = metadata, Module(), ""
+        self._file_number = ""
+        self._subprograms: dict[tuple[Module, str, str], str] = {}
+        self._files: dict[str, str] = {}
         self._latest: dict[tuple[str, ...], str] = {}
         """`inlined_at` names only a place, and means the stack with which that was last named."""
 
@@ -33,7 +35,7 @@ class Lines:
         self._module, self._latest, self.subprogram = function.module, {}, ""
         if not (first := _FIRST_LOC.search(function.body or "")):
             return ""
-        self._file_number, self._name = first[1], function.name
+        self._file_number = first[1]
         self.subprogram = self._describe(function.name, self._file(first[1]), first[2])
         return self._location(*first.groups())
 
@@ -46,9 +48,9 @@ class Lines:
             location = self._location(file, line, column)
         else:
             outer = self._latest.get(tuple(caller)) or self._location(*caller)
-            key = self._module.string_at(label), self._file(file)
-            if key not in self._subprograms:
-                self._subprograms[key] = self._describe(*key, line)
+            if (key := (self._module, label, file)) not in self._subprograms:
+                name = self._module.string_at(label)
+                self._subprograms[key] = self._describe(name, self._file(file), line)
             location = self._add_location(line, column, self._subprograms[key], outer)
         self._latest[file, line, column] = location
         return location
@@ -70,7 +72,10 @@ class Lines:
 
     def _file(self, number: str) -> str:
         path = self._module.files.get(int(number), "unknown")
-        return self._metadata.add(f'!DIFile(filename: {_string(path)}, directory: "")')
+        if path not in self._files:
+            fields = f'filename: {_string(path)}, directory: ""'
+            self._files[path] = self._metadata.add(f"!DIFile({fields})")
+        return self._files[path]
 
     def _describe(self, symbol: str, file: str, line: str) -> str:
         add = self._metadata.add

@@ -27,7 +27,7 @@ INLINE_START, INLINE_END = "\1", "\2"
 
 _MARKS = {"// begin inline asm": INLINE_START, "// end inline asm": INLINE_END}
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_COMMENT = re.compile(rf"//[^\r\n]*|/\*.*?(?:\*/|\Z)|{_STRING}", re.DOTALL)
+_COMMENT = re.compile(rf"//[^\r\n]*|/\*.*?(?:\*/|\Z)|{_STRING}?", re.DOTALL)
 _START = re.compile(r"\ufeff?(?:\s|//[^\n]*+|/\*.*?\*/)*+\.version\s", re.DOTALL)
 _ITEM = re.compile(
     rf"""[\s\0\1\2;]*+(?:
@@ -49,9 +49,9 @@ _ITEM = re.compile(
 _ARCH = re.compile(r"sm_\d{2,4}[af]?")
 _BRACE = re.compile(r"[{}]")
 _STATIC = re.compile(r"\.(?<![\w:]\.)(?:global|const)\s+\.[^;]*")
-_WORD = re.compile(rf"(?<![\w$.%]){NAME}", re.ASCII)
+_WORD = re.compile(rf"(?<![\w$.%]){NAME}+(?!\.)", re.ASCII)
 _CALL = re.compile(rf"call(?<![\w$]call)(?:\.uni)?(?![\w$])\s*(?:\([^()]*\)\s*,\s*)?({NAME})")
-_LABELLED = re.compile(rf"({NAME}):([^:]*)(?=\s{NAME}:|\Z)", re.ASCII)
+_LABELLED = re.compile(rf"(?<![\w$%])({NAME}+):((?:[\s\d,]++|\.b8)*+)", re.ASCII)
 
 _Symbol = TypeVar("_Symbol", "Function", Variable)
 
@@ -229,8 +229,10 @@ def _add_function(module: Module, header: re.Match[str]) -> int:
                 break
         if body is None:
             raise PTXSyntaxError(f"the function {name[:200]} has no end")
-        for declaration in _STATIC.findall(body):
-            _add_variables(module, declaration)
+        for found in _STATIC.finditer(body):
+            before = body[max(0, found.start() - 80) : found.start()].rstrip(" \t")
+            if before[-1:] in ";{}\n":  # or else it qualifies an instruction
+                _add_variables(module, found[0])
     lists = header["results"] or "", header["parameters"] or ""
     is_kernel, linkage = header["kind"] == "entry", header["linkage"] or ""
     function = Function(module, name, is_kernel, linkage, lists, header["directives"], body)

@@ -18,9 +18,7 @@ Symbol = Function | Variable
 MAX_INITIALISED_BYTES = 1 << 28
 
 _ADDRESS_SPACES = {"global": 1, "shared": 3, "const": 4}
-_COMPILERS_OWN = re.compile(
-    r"\$str|_\$_str|__unnamed|__const_\$|__cudart_|\$__|__PRETTY_FUNCTION__"
-)
+_COMPILERS_OWN = re.compile(r"\$str|_\$_str|__unnamed|__const_\$|__cudart_|__PRETTY_FUNCTION__")
 _STRENGTHS = {"extern": 0, "common": 1, "weak": 2, "visible": 3}
 _ADDRESS = re.compile(
     rf"(?:0[xX](?P<mask>[fF]{{2}}0*)\()?(?:generic\((?P<generic>{NAME})\)|(?P<name>{NAME}))"
@@ -96,7 +94,7 @@ class Symbols:
             return f"{head} external {space} global {storage_type(variable)}{tail}"
         if variable.space == "shared":
             return f"{head} internal {space} global {storage_type(variable)} undef{tail}"
-        if _COMPILERS_OWN.match(variable.name) and variable.initialiser and not variable.references:
+        if _COMPILERS_OWN.match(variable.name) and not variable.references:
             return f"{head} private unnamed_addr {space} constant {self._value(variable)}{tail}"
         if self._names[variable] != variable.name:
             raise Unsupported(f"the variable {variable.name}, which two modules define")
