@@ -19,6 +19,8 @@ MAGIC = b"\x7fELF"
 MAX_NAME_BYTES = 1 << 16
 _HOSTS = ("EM_X86_64", "EM_AARCH64", "EM_PPC64", "EM_386")
 _EXTENDED_INDEX = 0xFFFF
+# A relocatable cubin has types of its own for global, local, shared and reserved shared memory.
+_WITHOUT_CONTENT = ("SHT_NOBITS", 0x70000007, 0x70000009, 0x7000000A, 0x70000015)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Section(Record):
     @property
     def has_content(self) -> bool:
         """Whether it has bytes in the file. Intel's OpenCL runtime gives such sections no type."""
-        return self.index > 0 and self["sh_type"] != "SHT_NOBITS"
+        return self.index > 0 and self["sh_type"] not in _WITHOUT_CONTENT
 
     @property
     def is_allocated(self) -> bool:

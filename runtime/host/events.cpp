@@ -1,6 +1,6 @@
 // Passes the program's CUDA calls to hooks and observers.
 #include "callers.h"
-#include "calls.h"
+#include "unbuilt.h"
 
 namespace instrument {
 namespace runtime {
@@ -35,6 +35,7 @@ extern "C" const CallSite* __instrument_enter(const CallSite* call) {
 }
 
 extern "C" void __instrument_register_unbuilt(const CallSite* call) {
+  if (is_interposer_excused()) return;
   unbuilt_call = call;
   hide_binary_of(call);
 }

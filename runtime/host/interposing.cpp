@@ -16,7 +16,9 @@ bool is_interposer_excused() { return is_excused; }
 
 bool is_interposing() { return preload::find() && preload::find()->load_interposer(); }
 
-bool sees_all_launches() { return preload::find() && !is_cpu_device() && !is_excused; }
+bool sees_all_launches() {
+  return preload::find() && !preload::find()->has_failed && !is_cpu_device();
+}
 
 bool excuse_interposer(const void* copy) {
   Dl_info file{};

@@ -1,7 +1,6 @@
 // Takes a program's calls of CUDA, however it finds the functions, and sends each to its wrapper in
 // the runtime, to a hook in this library, or straight on.
 #include <cuda.h>
-#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -38,8 +37,8 @@ constexpr const char* kBelowUs[] = {"libcuda.so", "libcudadebugger", "libcupti",
 
 thread_local Forward next;
 thread_local bool is_loading = false;
-void* interposer = nullptr;
-Route* route_in_runtime = nullptr;
+std::atomic<void*> interposer;
+std::atomic<Route*> route_in_runtime;
 
 Lookup* real_dlsym() {
   static std::atomic<Lookup*> found;
@@ -64,11 +63,12 @@ void open_interposer() {
     interposer = opened;
   }
   free(answer.data);
+  if (!interposer) __instrument_preload.has_failed = true;
 }
 
 bool load_interposer() {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  if (!is_loading) pthread_once(&once, open_interposer);
+  // Threads do not wait for each other here, since one of them may hold the dynamic loader's lock.
+  if (!interposer && !is_loading && !__instrument_preload.has_failed) open_interposer();
   return interposer;
 }
 
@@ -132,7 +132,7 @@ void* __instrument_choose(Entry* entry, const void* caller) {
   if (!entry->wrapper_name || !load_interposer()) return real;
   if (!entry->wrapper.load(std::memory_order_relaxed))
     entry->wrapper = real_dlsym()(interposer, entry->wrapper_name);
-  return route_in_runtime(real, entry->wrapper, entry->flags);
+  return route_in_runtime.load()(real, entry->wrapper, entry->flags);
 }
 
 // Returns where `dlsym` should jump. The real one must see its caller, if the handle is a scope.
@@ -167,7 +167,8 @@ __attribute__((visibility("default"))) void _Exit(int status) noexcept { _exit(s
 
 __attribute__((visibility("default"))) Interface __instrument_preload = {
     load_interposer, image_of, note_image, [](void* real) { return stub_for(real, nullptr); },
-    ask_helper,      {},       nullptr,    nullptr};
+    ask_helper,      {},       {},         nullptr,
+    nullptr};
 
 }  // extern "C"
 }  // namespace instrument::preload

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from support import cli, line_of, nvcc, refusal
 
+from instrument.interposer.lifting import Lifting, Request
+from instrument.pipeline.recipe import Recipe
 from instrument.platforms.cuda.sdk import find_cuda
 from instrument.support.files import cache_folder
 from instrument.toolchain import native
@@ -195,3 +197,48 @@ def test_cublas_and_cupti_work_and_freed_arguments_are_found(run, tmp_path):
     assert (finding["kind"], finding["line"]) == ("use-after-free", line_of(source, "// scales"))
     counts = [(each["launches"], each["checked"]) for each in report["coverage"]]
     assert (report["complete"], [*map(sum, zip(*counts, strict=True))]) == (True, [4, 1])
+
+
+def test_relocatable_code_is_linked_again(run, by_nvcc, cuda_device, tmp_path):
+    (other := tmp_path / "other.cu").write_text(
+        "__device__ int calls, spare[1 << 16];\n"
+        "__device__ void put(int* place) { *place = atomicAdd(&calls, 1) + spare[1]; }\n"
+    )
+    (main := tmp_path / "main.cu").write_text(
+        "extern __device__ int calls;\n"
+        "__device__ void put(int* place);\n"
+        "__global__ void fill(int* values) { put(values + threadIdx.x); }\n"
+        "int main() {\n"
+        "  int *values, count;\n"
+        "  cudaMalloc(&values, 128), fill<<<1, 33>>>(values);\n"
+        "  return cudaMemcpyFromSymbol(&count, calls, 4) || cudaFree(values) || count != 33;\n"
+        "}\n"
+    )
+    report = run(by_nvcc(cuda_device, main, "linked", "-rdc=true", "-lineinfo", other), status=66)
+    assert (errors(report), report["complete"]) == ([("out-of-bounds", "other.cu", 2)], True)
+
+
+def test_a_child_with_other_options_keeps_its_own(run, by_nvcc, cuda_device, tmp_path):
+    theirs = by_nvcc(cuda_device, KERNELS, "fill.o", "-lineinfo", "-DWITH_HOST_CODE", "-c")
+    (tmp_path / "caller.cu").write_text(CALLER)
+    tool = "--tool", "memcheck:variant=general", "--device", cuda_device
+    cli("build", *tool, tmp_path / "caller.cu", theirs, "-o", tmp_path / "app")
+    report = run("--", "env", tmp_path / "app", status=66)
+    assert ("out-of-bounds", "caller.cu", 4) in errors(report)
+    assert (FILLS in errors(report), report["complete"]) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda text: text.replace("st.global.", "st.global.new."), "st.global.new"),
+        (lambda text: text[: text.index("st.global")], "PTX"),
+        (lambda text: text.replace("fill", "other"), "does not have it"),
+    ],
+)
+def test_bad_ptx_is_refused_with_its_cause(by_nvcc, tmp_path, edit, reason):
+    text = edit(by_nvcc("gpu", KERNELS, "k.ptx", "-ptx", "-lineinfo").read_text())
+    lifting = Lifting(Recipe([], "gpu"), tmp_path, None)
+    description, *rest = lifting.answer(Request("fill", "", "sm_90", [text.encode()])).split(b"\n")
+    assert reason in json.loads(description)["reason"]
+    assert rest == [b"", b""]

@@ -37,6 +37,7 @@ struct Interface {
   Bytes (*ask_helper)(const char* line, const Image* image, const char* doing);
 
   std::atomic<uint64_t> changes;  // rises whenever a kernel's handle may come to mean another
+  std::atomic<bool> has_failed;   // to load the interposer
   // The runtime sets these. The first runs after all of the program's destructors.
   void (*at_exit)(int status, void*);
   int (*before_exit)(int status);
