@@ -7,6 +7,7 @@ second, the interposer, which has the runtime and the tools' host code as a buil
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from instrument.dialects import cuda_api
@@ -15,11 +16,12 @@ from instrument.pipeline.recipe import Recipe
 from instrument.platforms import host_runtime
 from instrument.platforms.cuda import components
 from instrument.platforms.cuda.platform import CudaPlatform, cuda_platform
-from instrument.support import cache, process
+from instrument.support import cache
 from instrument.toolchain import native
 from instrument.toolchain.commands import Word
 
 CUDA_RUNTIME, DRIVER = "libcudart.so.13", "libcuda.so.1"
+_MARK = "__instrument_is_interposer"  # runtime/host/interposing.cpp looks for it
 _WITH_LIBC_ALONE = (
     *("-fno-exceptions", "-fno-threadsafe-statics", "-ftls-model=initial-exec"),
     "-fvisibility=hidden",
@@ -65,20 +67,16 @@ def preloaded(device: str) -> Path:
     key = cache.digest("preloaded", cache.own_digest(), [each.name for each in archives + offered])
 
     def make() -> bytes:
-        names = (
-            [each for each in components.runtime_functions(*offered) if _is_cudas(each)]
-            if offered
-            else []
-        )
-        names = names or [*cuda_api.PRELOAD_HOOKS, *cuda_api.driver_wrappers()]
-        stubs = native.assemble("\n".join([_DISPATCH, *_stubs(names, platform)]))
-        inputs: list[Word] = ["-shared", "-Wl,--as-needed", "-Wl,-Bsymbolic", stubs]
+        inputs: list[Word] = ["-shared", "-Wl,--as-needed", "-Wl,-Bsymbolic"]
         inputs += ["-Wl,--whole-archive", *archives, "-Wl,--no-whole-archive"]
-        # A program asks for each of the runtime's functions by the library's name as its version.
-        version = CUDA_RUNTIME if platform.is_emulated else ""
-        inputs += [f"-Wl,-soname,{version}"] if version else []
-        script = f"{version} {{ global: *cuda*; }};" if version else "{ global: *; };"
-        inputs += ["-Xlinker", "--version-script", "-Xlinker", script.encode()]
+        names = [*cuda_api.PRELOAD_HOOKS, *cuda_api.driver_wrappers()]
+        if offered:
+            functions = components.runtime_functions(*offered)
+            names = [each for each in functions if each.startswith(("cu", "__cuda"))]
+            # A program asks for the runtime's functions with the library's name as their version.
+            script = f"{CUDA_RUNTIME} {{ global: *cuda*; }};".encode()
+            inputs += [f"-Wl,-soname,{CUDA_RUNTIME}", "-Wl,--version-script", "-Xlinker", script]
+        inputs.append(native.assemble("\n".join([_DISPATCH, *_stubs(names, platform)])))
         return native.link(inputs, what="linking the library to preload").data
 
     return cache.obtain_file(f"{key}.so", make)
@@ -93,26 +91,16 @@ def driver_stand_in() -> Path:
 
 
 def interposer(recipe: Recipe) -> Path:
-    platform = cuda_platform(recipe.device)
-    runtime, unit, *tools = process.together(
-        lambda: components.runtime(platform),
-        lambda: host_unit(recipe).data,
-        *(lambda each=each: getattr(components.tool(each), "data", b"") for each in recipe.plugins),  # type: ignore[misc]
-    )
-    objects = [unit, *filter(None, tools), runtime]
+    with ThreadPoolExecutor() as pool:
+        runtime = pool.submit(components.runtime, cuda_platform(recipe.device))
+        tools = pool.map(components.tool, recipe.plugins)
+        objects = [host_unit(recipe).data, *(each.data for each in tools if each), runtime.result()]
 
     def make() -> bytes:
-        mark = native.assemble(
-            ".data\n.globl __instrument_is_interposer\n__instrument_is_interposer:"
-        )
-        words: list[Word] = ["-shared", "-Wl,-z,nodelete", *objects, mark]
-        return native.link(words, what="linking the interposer").data
+        mark = native.assemble(f".data\n.globl {_MARK}\n{_MARK}:")
+        return native.link(["-shared", *objects, mark], what="linking the interposer").data
 
     return cache.obtain_file(f"{cache.digest('interposer', *objects)}.so", make)
-
-
-def _is_cudas(name: str) -> bool:
-    return name.startswith(("cu", "__cuda"))
 
 
 def _stubs(names: Sequence[str], platform: CudaPlatform) -> Iterator[str]:

@@ -14,18 +14,19 @@ from typing import Any
 from instrument import ir
 from instrument.analysis.worklist import closure
 from instrument.binary.ptx_sources import NoPtx, ptx_of
-from instrument.jit.building import IMAGE
+from instrument.jit.building import IMAGE, image_pointer
 from instrument.pipeline import device, variables
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
 from instrument.platforms.cuda import lowering
-from instrument.platforms.cuda.platform import DEVICE_CODE, cuda_platform
+from instrument.platforms.cuda.platform import cuda_platform
 from instrument.plugin import loading
 from instrument.ptx import lifter
-from instrument.ptx.module import Module, parse_module
+from instrument.ptx.module import Function, Module, Variable, parse_module
 from instrument.support import cache
 from instrument.support.errors import InstrumentError
 from instrument.toolchain import RUNTIME, native
+from instrument.toolchain.commands import Word
 from instrument.toolchain.flags import Flags
 
 _CONSTANT = 4
@@ -135,8 +136,7 @@ class Lifting:
         }
         image = unit.lower()
         if self._platform.is_emulated:
-            pointer = f".data\n.balign 8\n.globl {IMAGE}\n{IMAGE}: .quad {DEVICE_CODE}"
-            inputs = ["-shared", image, native.assemble(pointer), self._interposer]
+            inputs: list[Word] = ["-shared", image, image_pointer(), self._interposer]
             image = native.link(inputs, exports=[IMAGE]).data
         own = {f for f in job.dependencies if f.is_relative_to(RUNTIME) or job.is_users(str(f))}
         return cache.Product(_answer(description, unit.table.encode(), image), own)
@@ -147,7 +147,8 @@ def common_symbols(modules: Sequence[Module], *, with_all_variables: bool) -> se
     functions = [each for module in modules for each in module.functions.values()]
     held = [v for module in modules for v in module.variables.values() if v.space != "shared"]
     users: dict[str, list[str]] = {}
-    for each in (*functions, *held):
+    symbols: list[Function | Variable] = [*functions, *held]
+    for each in symbols:
         for name in each.references:
             users.setdefault(name, []).append(each.name)
     code, data = {each.name for each in functions}, {each.name for each in held}

@@ -241,8 +241,12 @@ class _Builder:
         image = unit.lower()
         if not self._job.platform.is_emulated:
             return image
-        pointer = f".data\n.balign 8\n.globl {IMAGE}\n{IMAGE}: .quad {DEVICE_CODE}"
-        return self._settings.engine.runtime.link([image, native.assemble(pointer)], [IMAGE])
+        return self._settings.engine.runtime.link([image, image_pointer()], [IMAGE])
+
+
+def image_pointer() -> bytes:
+    """Returns an object that defines `IMAGE`."""
+    return native.assemble(f".data\n.balign 8\n.globl {IMAGE}\n{IMAGE}: .quad {DEVICE_CODE}")
 
 
 def as_library(

@@ -41,8 +41,7 @@ def by_nvcc(tmp_path_factory):
     @functools.cache
     def build(device, source, name, *flags):
         output = tmp_path_factory.mktemp("by nvcc é") / name
-        runtime = find_cuda().library_directory / "libcudart.so.13"
-        shared = ["-cudart", "none", "-Xlinker", runtime] if device == "cpu" else []
+        shared = ["-cudart=none", "-l:libcudart.so.13"] if device == "cpu" else []
         nvcc(*flags, *shared, source, "-o", output)
         return output
 

@@ -139,7 +139,7 @@ void attributes(int* values) {
   REQUIRE(!cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, meet, 128, 0));
   REQUIRE(!cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
   void* arguments[] = {&values};
-  REQUIRE(!cudaLaunchCooperativeKernel(meet, each * multiprocessors, 128, arguments));
+  REQUIRE(!cudaLaunchCooperativeKernel((void*)meet, each * multiprocessors, 128, arguments));
   REQUIRE(read(values + 1) == each * multiprocessors);
 }
 
