@@ -41,7 +41,9 @@ def by_nvcc(tmp_path_factory):
     @functools.cache
     def build(device, source, name, *flags):
         output = tmp_path_factory.mktemp("by nvcc é") / name
-        shared = ["-cudart=none", "-l:libcudart.so.13"] if device == "cpu" else []
+        folder = tmp_path_factory.mktemp("lib")  # NVIDIA's wheels lack this name
+        (folder / "libcudart.so").symlink_to(find_cuda().library_directory / "libcudart.so.13")
+        shared = ["-cudart=shared", f"-L{folder}"] if device == "cpu" else []
         nvcc(*flags, *shared, source, "-o", output)
         return output
 
