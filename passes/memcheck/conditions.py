@@ -17,8 +17,8 @@ ARITHMETIC = (
     *("shl", "lshr", "ashr", "and", "or", "xor"),
 )
 CASTS = ("sext", "zext", "trunc")
-_NEGATED = {"eq": "ne", "slt": "sge", "sle": "sgt", "ult": "uge", "ule": "ugt"}
-_NEGATED |= {second: first for first, second in _NEGATED.items()}
+NEGATED = {"eq": "ne", "slt": "sge", "sle": "sgt", "ult": "uge", "ule": "ugt"}
+NEGATED |= {second: first for first, second in NEGATED.items()}
 SWAPPED = {"slt": "sgt", "sle": "sge", "ult": "ugt", "ule": "uge"}
 SWAPPED |= {second: first for first, second in SWAPPED.items()}
 
@@ -133,7 +133,7 @@ class Conditions:
             return
         opcode, operands = source.opcode, source.operands
         if opcode == "icmp" and isinstance(operands[0].type, ir.IntType):
-            predicate = source.flags[-1] if holds else _NEGATED[source.flags[-1]]
+            predicate = source.flags[-1] if holds else NEGATED[source.flags[-1]]
             left, right = operands
             yield Fact(self.number(left), predicate, right, left)
             yield Fact(self.number(right), SWAPPED.get(predicate, predicate), left, right)

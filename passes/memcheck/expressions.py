@@ -50,6 +50,21 @@ class Expressions:
         bounded = all(each.is_bounded for each in inputs)
         return self.node(op, bits, *inputs, low=bounded, high=bounded)
 
+    def constant(self, bits: int, number: int) -> Range:
+        """Makes the signed number with the same low bits."""
+        half = 1 << bits - 1
+        return self.intern(("constant", bits, (number + half) % (2 * half) - half))
+
+    def plus(self, bits: int, first: Range, second: Range, times: int) -> Range:
+        if times != 1:
+            second = self.strict("mul", bits, second, self.constant(bits, times))
+        return second if first == self.constant(bits, 0) else self.strict("add", bits, first, second)
+
+    def variable(self, whole: Range, bits: int, name: int) -> Range:
+        """Makes a node that stands for one value at a time, whose cases a launch may go through."""
+        low, high = whole.has_low, whole.has_high
+        return self.node("variable", bits, whole, self.constant(64, name), low=low, high=high)
+
     def anything(self, bits: int) -> Range:
         return self.node("any", bits, low=bits <= 8, high=bits <= 8)
 

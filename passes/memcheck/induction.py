@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
 from instrument import ir
 
 from .conditions import SWAPPED, Conditions, Fact, Facts, Part
+from .counted_loops import CountedLoops
 from .expressions import Assumed, Expressions, Range, bits_of
+from .identities import ONE, as_sum
 
 _MOST_STAGES = 100
 _SHRINKING = ("lshr", "ashr", "sdiv", "udiv")
@@ -27,6 +28,7 @@ class Phis:
     ) -> None:
         self._conditions, self._graph, self._kernel = conditions, graph, conditions.function
         self._range, self._refined = range_of, refined
+        self.loops = CountedLoops(conditions, graph, range_of, self._start)
 
     def range_of(self, phi: ir.Instruction, facts: Facts, assumed: Assumed) -> Range:
         assert phi.block
@@ -36,10 +38,18 @@ class Phis:
         if not self._conditions.is_header(phi.block):
             return self._over(self._ways_in(phi, from_inside=False), assumed)
         found = self._inductive(phi, assumed)
-        step = self._step(phi, assumed)
-        if found.is_bounded or not step:
-            return found
-        # No test limits this variable, so it is limited by the rounds that another one allows.
+        if closed := self.loops.closed_form(phi, facts, assumed):
+            return self._graph.strict("eq", bits, closed, found) if found.is_bounded else closed
+        if not found.is_bounded:
+            found = self._by_rounds(phi, facts, assumed) or found
+        return self.loops.as_variable(phi.value, found, assumed)
+
+    def _by_rounds(self, phi: ir.Instruction, facts: Facts, assumed: Assumed) -> Range | None:
+        """Limits a variable that no test limits, by the rounds that another one allows."""
+        assert phi.block
+        bits, step = bits_of(phi.value), self._step(phi, assumed)
+        if not step:
+            return None
         unknown = (*assumed, (phi.value, self._graph.anything(bits)))
         for other in phi.block.phis:
             is_candidate = 1 < bits_of(other.value) <= 64 and other.value not in dict(unknown)
@@ -50,7 +60,7 @@ class Phis:
                 )
                 moved = self._graph.strict("mul", 64, rounds, step)
                 return self._graph.strict("add", bits, self._start(phi, assumed), moved)
-        return found
+        return None
 
     def _ways_in(self, phi: ir.Instruction, *, from_inside: bool) -> list[tuple[ir.Value, Facts]]:
         assert phi.block
@@ -62,8 +72,12 @@ class Phis:
         ]
 
     def _over(self, ways: list[tuple[ir.Value, Facts]], assumed: Assumed) -> Range:
-        parts = [self._range(value, facts, assumed) for value, facts in ways]
-        return self._graph.union(bits_of(ways[0][0]), parts)
+        bits = bits_of(ways[0][0])
+        parts = [
+            self.loops.if_possible(self._range(value, facts, assumed), bits, facts, assumed)
+            for value, facts in ways
+        ]
+        return self._graph.union(bits, parts)
 
     def _travel(self, phi: ir.Instruction, whole: Range, facts: Facts, assumed: Assumed) -> Range:
         """Returns how far a loop's counter has come from its start."""
@@ -77,13 +91,12 @@ class Phis:
             if isinstance(fact, Part) or fact.subject != number:
                 continue
             if fact.predicate in ("slt", "sle"):
-                terms = self._terms(fact.other)
-                terms.subtract(self._terms(ways[0][0]))
-                span = self._graph.intern(("constant", bits, -(fact.predicate == "slt")))
+                terms = as_sum(self._kernel, fact.other)
+                terms.subtract(as_sum(self._kernel, ways[0][0]))
+                span = self._graph.constant(bits, terms.pop(ONE, 0) - (fact.predicate == "slt"))
                 for term, times in terms.items():
-                    part = self._range(term, facts, assumed)
-                    for _ in range(abs(times)):
-                        span = self._graph.strict("add" if times > 0 else "sub", bits, span, part)
+                    if times:
+                        span = self._graph.plus(bits, span, self._range(term, facts, assumed), times)
                 gap = self._graph.strict(
                     "sub", bits, self._range(fact.other, facts, assumed), start
                 )
@@ -91,15 +104,6 @@ class Phis:
                     "within", bits, travel, gap, span, low=travel.has_low, high=travel.has_high
                 )
         return travel
-
-    def _terms(self, value: ir.Value, depth: int = 0) -> Counter[ir.Value]:
-        """Returns a value as a sum of others."""
-        source = self._kernel.definition(value)
-        if not source or source.opcode not in ("add", "sub") or depth > 3:
-            return Counter([value])
-        first, second = (self._terms(each, depth + 1) for each in source.operands)
-        (first.update if source.opcode == "add" else first.subtract)(second)
-        return first
 
     def _start(self, phi: ir.Instruction, assumed: Assumed) -> Range:
         return self._over(self._ways_in(phi, from_inside=False), assumed)
@@ -166,5 +170,6 @@ class Phis:
             guess = self._graph.union(
                 bits, [start, self._graph.intern(("below", bits, _MOST_STAGES))]
             )
-        after = self._over(self._ways_in(phi, from_inside=True), (*assumed, (phi.value, guess)))
+        ways, guessed = self._ways_in(phi, from_inside=True), (*assumed, (phi.value, guess))
+        after = self._graph.union(bits, [self._range(*way, guessed) for way in ways])
         return self._graph.strict("induction", bits, start, after, Range(guess.index, True, True))

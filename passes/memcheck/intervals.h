@@ -31,10 +31,19 @@ inline uint64_t common_stride(uint64_t stride, Wide distance) {
   return size >> 64 ? 1 : uint64_t(size);
 }
 
+inline bool fits_in(Interval value, int bits) {
+  Interval all = Interval::any(bits);
+  return value.low >= all.low && value.high <= all.high;
+}
+
+inline bool is_any(Interval value, int bits) {
+  Interval all = Interval::any(bits);
+  return value.low == all.low && value.high == all.high;
+}
+
 // Narrows a result to a width. Arithmetic wraps, so a result that does not fit could be anything.
 inline Interval fitted(Interval value, int bits) {
-  Interval all = Interval::any(bits);
-  return value.low < all.low || value.high > all.high ? all : value;
+  return fits_in(value, bits) ? value : Interval::any(bits);
 }
 
 inline Interval hull(Interval a, Interval b) {
@@ -70,9 +79,10 @@ inline Interval product(Interval a, Interval b) {
 #define MEMCHECK_OPERATIONS(X)                                                                    \
   X(constant) X(below) X(dimension) X(argument) X(start) X(size) X(shared_bytes) X(any)           \
   X(add) X(sub) X(mul) X(sdiv) X(udiv) X(srem) X(urem) X(shl) X(lshr) X(ashr) X(and) X(or) X(xor) \
-  X(trunc) X(unsigned) X(min) X(max) X(umin) X(umax) X(union)                                     \
+  X(trunc) X(unsigned) X(min) X(max) X(umin) X(umax) X(union) X(natural_rem)                      \
   X(eq) X(ne) X(slt) X(sle) X(sgt) X(sge) X(ult) X(ule) X(ugt) X(uge)                             \
-  X(rising) X(falling) X(induction) X(within) X(rounds) X(unshifted)
+  X(rising) X(falling) X(when) X(variable) X(until_equal)                                         \
+  X(induction) X(within) X(rounds) X(unshifted) X(until)
 // clang-format on
 
 enum class Op {
@@ -91,7 +101,7 @@ inline Op op_named(std::string_view wanted) {
 inline Interval compared(Op op, Interval a, Interval b) {
   switch (op) {
     case Op::eq_:
-      return clipped(a, b.low, b.high);
+      return a.stride == 1 ? clipped(b, a.low, a.high) : clipped(a, b.low, b.high);
     case Op::ne_:
       if (!b.is_point()) return a;
       return clipped(a, a.low + (a.low == b.low), a.high - (a.high == b.low));
@@ -124,13 +134,32 @@ inline Interval powers_of_two(Interval shift) {
   return Interval::between(Wide(1) << shift.low, Wide(1) << shift.high);
 }
 
+// Returns whether `b` lies in the low bits that are clear in all of `a`.
+inline bool is_below_bits_of(Interval a, Interval b) {
+  Wide used = a.low | a.stride;
+  return b.low >= 0 && (!used || b.high < (used & -used));
+}
+
+inline bool are_disjoint(Interval a, Interval b) {
+  return is_below_bits_of(a, b) || is_below_bits_of(b, a);
+}
+
 inline Interval bitwise(Op op, int bits, Interval a, Interval b) {
   if (a.is_point() && b.is_point())
     return Interval::point(op == Op::and_  ? a.low & b.low
                            : op == Op::or_ ? a.low | b.low
                                            : a.low ^ b.low);
+  if (a.is_point()) std::swap(a, b);
+  if (op == Op::xor_ && b.is_point() && b.low == -1) return {~a.high, ~a.low, a.stride};
+  if (op != Op::and_ && are_disjoint(a, b))
+    return {a.low + b.low, a.high + b.high, std::gcd(a.stride, b.stride)};
+  if (op == Op::and_ && b.is_point()) {
+    // A run of ones keeps the order of values that agree in the bits above it.
+    Wide step = b.low & -b.low, end = b.low + step, low = a.low & b.low, high = a.high & b.low;
+    if (step && !(end & (end - 1)) && (a.low & -end) == (a.high & -end))
+      return {low, high, low == high ? 0 : a.stride % step ? uint64_t(step) : a.stride};
+  }
   if (op == Op::and_) {
-    if (a.is_point()) std::swap(a, b);
     if (a.low < 0 && b.low < 0) return Interval::any(bits);
     Wide high = a.low < 0 ? b.high : b.low < 0 ? a.high : std::min(a.high, b.high);
     Wide step = b.is_point() && b.low ? b.low & -b.low : 1;
@@ -155,6 +184,21 @@ inline Interval unshifted(Interval a, Interval shift, Interval result, int bits)
   return clipped(a, (result.low + factor - 1) >> shift.low, result.high >> shift.low);
 }
 
+// Returns how many steps it takes to go a distance or further. `pace` is positive.
+inline Interval steps_to_cover(Interval distance, Interval pace) {
+  auto steps = [](Wide far, Wide step) { return far > 0 ? (far + step - 1) / step : 0; };
+  return Interval::between(steps(distance.low, pace.high), steps(distance.high, pace.low));
+}
+
+// Returns how many steps it takes to go just a distance, if they do not pass it.
+inline Interval steps_to_meet(Interval distance, Interval step) {
+  if (step.low < 0) distance = product(distance, Interval::point(-1));
+  Wide pace = step.low < 0 ? -step.low : step.low;
+  if (!step.is_point() || !pace || distance.low < 0 || distance.low % pace || distance.stride % pace)
+    return Interval::any(64);
+  return divided(distance, Interval::point(pace));
+}
+
 // Applies an operation on two values. `a` and `b` are not empty.
 inline Interval computed(Op op, int bits, Interval a, Interval b) {
   Interval any = Interval::any(bits);
@@ -171,6 +215,9 @@ inline Interval computed(Op op, int bits, Interval a, Interval b) {
       return b.low > 0 ? divided(a, b) : any;
     case Op::udiv_:
       return are_natural && b.low > 0 ? divided(a, b) : any;
+    case Op::natural_rem_:
+      if (!are_natural) return any;
+      [[fallthrough]];
     case Op::srem_:
     case Op::urem_:
       if (b.low <= 0) return any;
@@ -202,6 +249,11 @@ inline Interval computed(Op op, int bits, Interval a, Interval b) {
       [[fallthrough]];
     case Op::max_:
       return clipped(hull(a, b), std::max(a.low, b.low), any.high);
+    case Op::when_:  // a value, and those that pass a test on the way to it
+    case Op::variable_:
+      return a;
+    case Op::until_equal_:
+      return steps_to_meet(a, b);
     case Op::rising_:
     case Op::falling_: {
       Wide step = std::max<uint64_t>(1, common_stride(stride, b.low));
@@ -220,63 +272,69 @@ struct Node {
   int64_t inputs[3];  // earlier nodes, or a leaf's numbers
 };
 
-// Computes the interval of each node. `leaf` gives what the launch decides.
+inline int input_count(Op op) {
+  if (op <= Op::any_) return 0;
+  if (op == Op::trunc_ || op == Op::unsigned_) return 1;
+  return op >= Op::induction_ ? 3 : 2;
+}
+
+// Computes the interval of a node from those of earlier ones. `leaf` gives what the launch decides.
 template <class Leaf>
-void evaluate(const std::vector<Node>& nodes, Leaf leaf, std::vector<Interval>& values) {
-  values.clear();
-  for (const Node& node : nodes) {
-    auto input = [&](int position) { return values[node.inputs[position]]; };
-    Interval any = Interval::any(node.bits), result = any;
-    if (node.op == Op::constant_) {
-      result = Interval::point(node.inputs[0]);
-    } else if (node.op == Op::below_) {
-      result = Interval::between(0, node.inputs[0] - 1);
-    } else if (node.op < Op::any_) {
-      result = leaf(node);
-    } else if (node.op == Op::any_) {
-      result = any;
-    } else if (node.op == Op::union_) {
+Interval value_of(const Node& node, const std::vector<Node>& nodes,
+                  const std::vector<Interval>& values, Leaf leaf) {
+  auto input = [&](int position) { return values[node.inputs[position]]; };
+  Interval any = Interval::any(node.bits), result = any;
+  if (node.op == Op::constant_) {
+    result = Interval::point(node.inputs[0]);
+  } else if (node.op == Op::below_) {
+    result = Interval::between(0, node.inputs[0] - 1);
+  } else if (node.op < Op::any_) {
+    result = leaf(node);
+  } else if (node.op == Op::any_) {
+    result = any;
+  } else if (node.op == Op::union_) {
+    result = hull(input(0), input(1));
+  } else if (input(0).is_empty()) {
+    result = Interval::none();  // no thread gets here
+  } else if (node.op == Op::trunc_) {
+    result = input(0);
+  } else if (node.op == Op::unsigned_) {  // `bits` is the width before extending
+    Interval all = node.bits < 64 ? Interval::between(0, 2 * any.high + 1) : any;
+    return input(0).low >= 0 ? input(0) : all;
+  } else if (node.op == Op::until_) {  // a distance, a pace, and what shows that nothing wraps
+    if (input(1).is_empty() || input(2).is_empty()) return Interval::none();
+    if (input(1).low > 0 && !is_any(input(2), nodes[node.inputs[2]].bits))
+      result = steps_to_cover(input(0), input(1));
+  } else if (node.op == Op::induction_) {  // the start, a round's result, and the guess
+    if (!is_any(input(1), node.bits) && contains(input(2), input(0)) && contains(input(2), input(1)))
       result = hull(input(0), input(1));
-    } else if (input(0).is_empty()) {
-      result = Interval::none();  // no thread gets here
-    } else if (node.op == Op::trunc_) {
-      result = input(0);
-    } else if (node.op == Op::unsigned_) {  // `bits` is the width before extending
-      Interval all = node.bits < 64 ? Interval::between(0, 2 * any.high + 1) : any;
-      values.push_back(input(0).low >= 0 ? input(0) : all);
-      continue;
-    } else if (node.op == Op::induction_) {  // the start, a round's result, and the guess
-      bool has_wrapped = input(1).low == any.low && input(1).high == any.high;
-      if (!has_wrapped && contains(input(2), input(0)) && contains(input(2), input(1)))
-        result = hull(input(0), input(1));
-    } else if (node.op == Op::within_) {  // a distance, and its limit in two forms
-      // The second form is exact, but only if the first shows that nothing has wrapped.
-      bool is_exact = input(0).low > any.low && input(1).low > any.low && !input(2).is_empty();
-      result =
-          is_exact ? clipped(input(0), input(0).low, std::max<Wide>(input(2).high, -1)) : input(0);
-    } else if (node.op == Op::unshifted_) {  // a value, a shift, and what it can be once shifted
-      result = unshifted(input(0), input(1), input(2), node.bits);
-    } else if (node.op == Op::rounds_) {  // a counter's whole range, its distance so far, its step
-      Interval whole = input(0), travel = input(1), step = input(2);
-      Wide least = Interval::any(nodes[node.inputs[0]].bits).low;
-      if (travel.is_empty()) {
-        result = travel;
-      } else if (step.is_empty()) {
-        result = Interval::point(0);  // no round is completed
-      } else if (whole.low > least && travel.low > least && step.low > 0) {
-        result = Interval::between(0, std::max<Wide>(travel.high, 0) / step.low);
-      }
-    } else if (!input(1).is_empty()) {
-      result = computed(node.op, node.bits, input(0), input(1));
-    } else if (node.op == Op::rising_ || node.op == Op::falling_) {
-      result = input(0);  // no round is completed
-    } else if (node.op == Op::mul_ && input(0).is_point() && input(0).low == 0) {
-      result = input(0);  // no rounds, times a step that is never taken
-    } else {
-      result = Interval::none();
+  } else if (node.op == Op::within_) {  // a distance, and its limit in two forms
+    // The second form is exact, but only if the first shows that nothing has wrapped.
+    bool is_exact = input(0).low > any.low && input(1).low > any.low && !input(2).is_empty();
+    result =
+        is_exact ? clipped(input(0), input(0).low, std::max<Wide>(input(2).high, -1)) : input(0);
+  } else if (node.op == Op::unshifted_) {  // a value, a shift, and what it can be once shifted
+    result = unshifted(input(0), input(1), input(2), node.bits);
+  } else if (node.op == Op::rounds_) {  // a counter's whole range, its distance so far, its step
+    Interval whole = input(0), travel = input(1), step = input(2);
+    Wide least = Interval::any(nodes[node.inputs[0]].bits).low;
+    if (travel.is_empty()) {
+      result = travel;
+    } else if (step.is_empty()) {
+      result = Interval::point(0);  // no round is completed
+    } else if (whole.low > least && travel.low > least && step.low > 0) {
+      result = Interval::between(0, std::max<Wide>(travel.high, 0) / step.low);
     }
-    values.push_back(result.is_empty() ? Interval::none() : fitted(result, node.bits));
+  } else if (!input(1).is_empty()) {
+    result = computed(node.op, node.bits, input(0), input(1));
+  } else if (node.op == Op::rising_ || node.op == Op::falling_) {
+    result = input(0);  // no round is completed
+  } else if (node.op == Op::mul_ && input(0).is_point() && input(0).low == 0) {
+    result = input(0);  // no rounds, times a step that is never taken
+  } else {
+    result = Interval::none();
   }
+  return result.is_empty() ? Interval::none() : fitted(result, node.bits);
 }
 
 }  // namespace memcheck

@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "intervals.h"
+#include "relations.h"
 
 namespace memcheck {
 
@@ -25,6 +25,8 @@ class Obligations {
       nodes_.push_back({op_named(node.at(0).text),
                         int(node.at(1).number),
                         {node.at(2).number, node.at(3).number, node.at(4).number}});
+      if (nodes_.back().op > Op::dimension_ && nodes_.back().op < Op::any_)
+        given_.push_back(nodes_.back());
     }
     for (const instrument::Json& obligation : plan["obligations"].items)
       obligations_.push_back({obligation.at(0).number, obligation.at(1).number,
@@ -38,66 +40,116 @@ class Obligations {
   template <class Given>
   const Obligation* unproved(dim3 grid, dim3 block, Given given) {
     const unsigned extents[] = {block.x, block.y, block.z, grid.x, grid.y, grid.z};
-    Interval thread = Interval::between(0, Wide(block.x) - 1);
     auto leaf = [&](const Node& node) {
       int64_t which = node.inputs[0];
       if (node.op != Op::dimension_) return Interval::point(given(node));
-      return which == 0  ? thread
-             : which < 6 ? Interval::between(0, Wide(extents[which]) - 1)
-                         : Interval::point(extents[which - 6]);
+      return which < 6 ? Interval::between(0, Wide(extents[which]) - 1)
+                       : Interval::point(extents[which - 6]);
     };
     // Most launches repeat an earlier one, and then so does the answer.
     std::vector<Wide> inputs(extents, extents + 6);
-    for (const Node& node : nodes_)
-      if (node.op > Op::dimension_ && node.op < Op::any_) inputs.push_back(given(node));
+    for (const Node& node : given_) inputs.push_back(given(node));
     if (verdicts_.size() > kMostVerdicts) verdicts_.clear();
     auto [entry, is_new] = verdicts_.try_emplace(std::move(inputs));
     Verdict& verdict = entry->second;
-    if (is_new) verdict = {first_to_fail(leaf), has_masks_};
-    if (!verdict.unproved || !verdict.may_try_each_thread) return verdict.unproved;
+    if (is_new) verdict = {first_to_fail(leaf), kLeastEvaluations * int64_t(nodes_.size())};
+    if (!verdict.unproved) return nullptr;
 
-    // A mask often ties a thread's index to a loop's counter, which intervals cannot say. Trying
-    // each thread can, but is worth its time only once such launches have cost as much.
-    verdict.blocks_run += uint64_t(grid.x) * grid.y * grid.z;
-    if (verdict.blocks_run < kBlocksPerNode * nodes_.size() && !instrument::is_cpu_device())
-      return verdict.unproved;
-    verdict.may_try_each_thread = false;
-    for (unsigned index = block.x; index-- > 0;) {
-      thread = Interval::point(index);
-      if (first_to_fail(leaf)) return verdict.unproved;
+    // A closer look is worth its time only as far as the kernel's launches have cost as much.
+    credit_ = std::min(credit_ + double(grid.x) * grid.y * grid.z / kBlocksPerStep, kMostSteps);
+    if (instrument::is_cpu_device()) credit_ = kMostSteps;
+    if (credit_ < verdict.steps_needed) return verdict.unproved;
+    double before = credit_;
+    Relations relations(nodes_);
+    for (bool is_declared : {true, false}) {
+      std::vector<const Obligation*> open;
+      for (const Obligation& each : obligations_)
+        if (each.is_declared == is_declared) open.push_back(&each);
+      if ((verdict.unproved = prove_by_cases(relations, open, leaf))) break;
     }
-    return verdict.unproved = nullptr;
+    verdict.steps_needed = int64_t(credit_ < 0 ? 2 * before : 2 * kMostSteps);
+    return verdict.unproved;
   }
 
  private:
-  static constexpr size_t kMostVerdicts = 256, kBlocksPerNode = 4;
+  // A step is the evaluation of one node.
+  static constexpr size_t kMostVerdicts = 256;
+  static constexpr int64_t kLeastEvaluations = 64, kBlocksPerStep = 4;
+  static constexpr double kMostSteps = 2e6;
 
   struct Verdict {
     const Obligation* unproved = nullptr;
-    bool may_try_each_thread = false;
-    uint64_t blocks_run = 0;
+    int64_t steps_needed = 0;  // the credit with which to look closer
   };
 
   template <class Leaf>
   const Obligation* first_to_fail(Leaf leaf) {
-    evaluate(nodes_, leaf, values_);
+    values_.clear();
+    for (const Node& node : nodes_) values_.push_back(value_of(node, nodes_, values_, leaf));
     const Obligation* failed = nullptr;
-    for (const Obligation& obligation : obligations_)
-      if ((!failed || obligation.is_declared > failed->is_declared) && !holds(obligation))
-        failed = &obligation;
+    for (const Obligation& each : obligations_)
+      if ((!failed || each.is_declared > failed->is_declared) && !holds(each, values_))
+        failed = &each;
     return failed;
   }
 
-  bool holds(Obligation obligation) const {
-    Interval offset = values_[obligation.offset], length = values_[obligation.length],
-             size = values_[obligation.size];
+  // Halves the range of a variable, and so on until each part is proved. The threads of a loop go
+  // round in only a few ways, and what holds of those with one count need not hold of all.
+  template <class Leaf>
+  const Obligation* prove_by_cases(Relations& relations, const std::vector<const Obligation*>& open,
+                                   Leaf leaf) {
+    if (open.empty()) return nullptr;
+    credit_ -= nodes_.size();
+    relations.evaluate(leaf);
+    struct Split {
+      Wide middle;
+      std::vector<const Obligation*> open;
+    };
+    std::map<size_t, Split> splits;
+    for (const Obligation* each : open) {
+      if (holds(*each, relations.values)) continue;
+      std::optional<size_t> variable = variable_to_split(relations, *each);
+      if (!variable || credit_ < 0) return each;
+      Interval range = relations.values[*variable];
+      splits[*variable].middle = (range.low + range.high) >> 1;
+      splits[*variable].open.push_back(each);
+    }
+    for (const auto& [variable, split] : splits) {
+      Interval whole = relations.limits[variable];
+      for (Interval half : {Interval::between(split.middle + 1, whole.high),
+                            Interval::between(whole.low, split.middle)}) {
+        relations.limits[variable] = half;
+        const Obligation* failed = prove_by_cases(relations, split.open, leaf);
+        relations.limits[variable] = whole;
+        if (failed) return failed;
+      }
+    }
+    return nullptr;
+  }
+
+  std::optional<size_t> variable_to_split(const Relations& relations, Obligation failed) const {
+    auto [counts, branches] = relations.doubts[failed.offset];
+    if (counts) return relations.variables[__builtin_ctzll(counts)];
+    // A mask often ties a thread's index to a loop's counter.
+    for (size_t index : relations.variables) {
+      bool is_thread = nodes_[index].op == Op::dimension_ && nodes_[index].inputs[0] == 0;
+      if (has_masks_ && is_thread && !relations.values[index].is_point()) return index;
+    }
+    if (branches) return relations.variables[__builtin_ctzll(branches)];
+    return {};
+  }
+
+  static bool holds(Obligation obligation, const std::vector<Interval>& values) {
+    Interval offset = values[obligation.offset], length = values[obligation.length],
+             size = values[obligation.size];
     if (offset.is_empty() || length.is_empty() || size.is_empty()) return true;
     return offset.low >= 0 && length.low >= 0 && offset.high + length.high <= size.low &&
            offset.low % obligation.alignment == 0 && offset.stride % obligation.alignment == 0;
   }
 
   bool has_masks_;
-  std::vector<Node> nodes_;
+  double credit_ = kMostSteps;
+  std::vector<Node> nodes_, given_;
   std::vector<Obligation> obligations_;
   std::vector<Interval> values_;
   std::map<std::vector<Wide>, Verdict> verdicts_;

@@ -11,6 +11,7 @@ from instrument.analysis import GEOMETRY, thread_register
 
 from .conditions import ARITHMETIC, CASTS, MAX_DEPTH, Conditions, Fact, Facts, Part
 from .expressions import Assumed, Expressions, Range, bits_of
+from .identities import divisor_behind
 from .induction import Phis
 
 _MAX_NODES = 20_000
@@ -34,7 +35,9 @@ class Ranges:
         mask = [*self._conditions.implied(given, True)] if given else []
         facts = *self._conditions.facts_at(block), *mask, *self._conditions.parts(mask)
         found = self._range(value, tuple(dict.fromkeys(facts)), ())
-        return found if found.is_bounded else None
+        if not found.is_bounded:
+            return None
+        return self._phis.loops.if_possible(found, 64, self._conditions.facts_at(block), ())
 
     def unwrapped(self, operation: ir.Instruction) -> Range | None:
         """Returns the range that a 32-bit operation on signed operands would have in 64 bits."""
@@ -118,11 +121,13 @@ class Ranges:
         if source.opcode == "freeze":
             return self._range(source.operands[0], facts, assumed)
         if source.opcode not in (*ARITHMETIC, *CASTS):
-            return self.graph.anything(bits)
+            return self._phis.loops.as_variable(value, self.graph.anything(bits), assumed)
         if division := self._division_behind(source):
             inputs = [self._range(each, facts, assumed) for each in division.operands]
             return self.graph.strict(division.opcode.replace("div", "rem"), bits, *inputs)
         inputs = [self._range(each, facts, assumed) for each in source.operands]
+        if divisor := divisor_behind(self._kernel, source):
+            return self.graph.strict("natural_rem", bits, inputs[0], self.graph.constant(bits, divisor))
         if source.opcode == "sext":
             return inputs[0] if bits_of(source.operands[0]) <= bits else self.graph.anything(bits)
         if source.opcode == "zext":
@@ -170,7 +175,8 @@ class Ranges:
         if register == "warpsize":
             return self.graph.intern(("constant", bits, 32))
         if register == "laneid":
-            return self.graph.intern(("below", bits, 32))
+            lane = self.graph.intern(("below", bits, 32))
+            return self._phis.loops.as_variable(call.value, lane, assumed)
         if op := _EXTREMES.get(callee.rpartition(".")[0]):
             first, second = (self._range(each, facts, assumed) for each in call.arguments)
             low, high = (first.has_low, second.has_low), (first.has_high, second.has_high)
@@ -179,4 +185,4 @@ class Ranges:
             if op == "max":
                 return self.graph.node(op, bits, first, second, low=any(low), high=all(high))
             return self.graph.strict(op, bits, first, second)
-        return self.graph.anything(bits)
+        return self._phis.loops.as_variable(call.value, self.graph.anything(bits), assumed)

@@ -1,0 +1,137 @@
+"""Sees through the ways in which optimisers write sums and remainders."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from fractions import Fraction
+from typing import NamedTuple
+
+from instrument import ir
+
+from .expressions import bits_of
+
+Sum = Counter[ir.Value]
+"""Values with their factors. It equals what it stands for only as far as both wrap."""
+ONE = ir.Value.integer(ir.I1, 1)
+"""Its factor is a sum's constant."""
+_MOST_STEPS = 400
+_MOST_DEPTH = 10
+_LARGEST = (1 << 31) - 1
+
+
+def as_sum(
+    function: ir.Function, value: ir.Value, is_whole: Callable[[ir.Value], bool] = lambda _: False
+) -> Sum:
+    """Takes a value apart, but for the parts that `is_whole` accepts."""
+    found, pending, steps = Counter[ir.Value](), [(value, 1)], 0
+    while pending:
+        value, times = pending.pop()
+        if value.as_int is not None and value != ONE:
+            value, times = ONE, times * value.as_int
+        source = function.definition(value) if (steps := steps + 1) < _MOST_STEPS else None
+        if source and (parts := _parts(source)) and not is_whole(value):
+            pending += ((part, times * factor) for part, factor in parts)
+        else:
+            found[value] += times
+    return Counter({value: times for value, times in found.items() if times})
+
+
+def _parts(source: ir.Instruction) -> list[tuple[ir.Value, int]]:
+    if source.opcode not in ("add", "sub", "mul", "shl", "xor"):
+        return []
+    left, right = source.operands
+    if source.opcode in ("add", "sub"):
+        return [(left, 1), (right, 1 if source.opcode == "add" else -1)]
+    if (number := right.as_int) is None:
+        return []
+    if source.opcode == "xor":
+        return [(left, -1), (ONE, -1)] if number == -1 else []
+    if source.opcode == "shl":
+        return [(left, 1 << number)] if 0 <= number < bits_of(left) else []
+    return [(left, number)]
+
+
+def rounded_down(function: ir.Function, terms: Sum) -> list[tuple[ir.Value, int, int]]:
+    """Takes each `n - (n & mask)` out of a sum, and returns `n`, `~mask` and the factor."""
+    found = []
+    for term, times in list(terms.items()):
+        source = function.definition(term)
+        mask = source.operands[1].as_int if source and source.opcode == "and" else None
+        if source and mask and terms[term] == times:
+            whole = as_sum(function, source.operands[0])
+            if all(terms[each] == -times * n for each, n in whole.items() if each != ONE):
+                terms.update({each: times * n for each, n in whole.items()})
+                del terms[term]
+                found.append((source.operands[0], ~mask, -times))
+    return found
+
+
+class _Line(NamedTuple):
+    """A value that is `slope * x` plus something from `low` to `high`."""
+
+    slope: Fraction
+    low: Fraction
+    high: Fraction
+
+    @property
+    def least(self) -> Fraction:
+        return min(self.slope * _LARGEST, Fraction(0)) + self.low
+
+    @property
+    def most(self) -> Fraction:
+        return max(self.slope * _LARGEST, Fraction(0)) + self.high
+
+    def times(self, factor: Fraction | int) -> _Line:
+        return _Line(self.slope * factor, *sorted((self.low * factor, self.high * factor)))
+
+
+def divisor_behind(function: ir.Function, rest: ir.Instruction) -> int | None:
+    """Returns `c` if a difference is `x % c` for each 32-bit `x` that is not negative.
+
+    Optimisers divide by a constant with a product and shifts, or with a mask.
+    """
+    taken = function.definition(rest.operands[1]) if rest.opcode == "sub" else None
+    if not taken or rest.type != ir.I32 or taken.opcode not in ("mul", "shl", "and"):
+        return None
+    x, number = rest.operands[0], taken.operands[1].as_int or 0
+    divisor = {"mul": number, "shl": 1 << number % 31, "and": -number}[taken.opcode]
+    line = _line(function, taken.value, x, 0) if divisor > 1 else None
+    if not line:
+        return None
+    left = _Line(1 - line.slope, -line.high, -line.low)  # an integer, and x less a multiple of c
+    return divisor if left.least > -1 and left.most < divisor else None
+
+
+def _line(function: ir.Function, value: ir.Value, x: ir.Value, depth: int) -> _Line | None:
+    """Describes a value that is made from `x` alone, and is never negative."""
+    zero, source = Fraction(0), function.definition(value)
+    if value == x:
+        return _Line(Fraction(1), zero, zero)
+    if not source or depth > _MOST_DEPTH or not source.operands or not bits_of(value):
+        return None
+    opcode, number = source.opcode, source.operands[-1].as_int
+    is_followed = opcode in ("sext", "zext", "trunc", "add") or (
+        number is not None and opcode in ("mul", "shl", "lshr", "ashr", "and")
+    )
+    if not is_followed or not (found := _line(function, source.operands[0], x, depth + 1)):
+        return None
+    if opcode == "add":
+        if not (other := _line(function, source.operands[1], x, depth + 1)):
+            return None
+        found = _Line(*(a + b for a, b in zip(found, other, strict=True)))
+    elif number is not None:
+        shift = (-number).bit_length() - 1 if opcode == "and" else number
+        if opcode == "mul" and number > 0:
+            found = found.times(number)
+        elif not 0 <= shift < bits_of(value) or (opcode == "and" and number != -1 << shift):
+            return None
+        elif opcode == "shl":
+            found = found.times(1 << shift)
+        else:
+            found = found.times(Fraction(1, 1 << shift))
+            if found.most < 1:  # the sign, which is added to round towards zero
+                return _Line(zero, zero, zero)
+            found = found._replace(low=found.low - 1 + Fraction(1, 1 << shift))
+            found = found.times(1 << shift) if opcode == "and" else found
+    return found if found.most < 1 << bits_of(value) - 1 else None

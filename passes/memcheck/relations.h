@@ -1,0 +1,211 @@
+// Evaluates range descriptions more closely than intervals alone can, at a higher cost. Each value
+// is also kept as a linear form of the launch's variables, so that `(first + n) - first` is `n`.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "intervals.h"
+
+namespace memcheck {
+
+// A sum of multiples of variables, which are nodes, and of some value of an interval.
+struct Linear {
+  struct Term {
+    int64_t variable, factor;
+  };
+  Interval rest;
+  uint64_t rest_varies = 0;  // the set of variables that the interval's width comes from
+  size_t count = 0;
+  std::array<Term, 6> terms{};
+};
+
+// The values of one kernel's nodes, for a part of a launch. A variable is a node that stands for one
+// value at a time, such as `threadIdx.x` or a loop's round, so that its range can be split.
+class Relations {
+ public:
+  // The sets of variables that leave it open how often a loop goes round, and which way a branch goes.
+  struct Doubts {
+    uint64_t counts = 0, branches = 0;
+  };
+
+  explicit Relations(const std::vector<Node>& nodes)
+      : values(nodes.size()),
+        limits(nodes.size(), Interval::any(64)),
+        doubts(nodes.size()),
+        nodes_(nodes),
+        forms_(nodes.size()),
+        bits_(nodes.size()) {
+    auto add_each = [&](auto is_wanted) {
+      for (size_t index = 0; index < nodes.size() && variables.size() < 64; ++index) {
+        if (!is_wanted(nodes[index])) continue;
+        bits_[index] = uint64_t(1) << variables.size();
+        variables.push_back(index);
+      }
+    };
+    for (int which = 5; which >= 0; --which)
+      add_each([&](const Node& n) { return n.op == Op::dimension_ && n.inputs[0] == which; });
+    add_each([](const Node& node) { return node.op == Op::variable_; });
+  }
+
+  template <class Leaf>
+  void evaluate(Leaf leaf) {
+    for (size_t index = 0; index < nodes_.size(); ++index) {
+      const Node& node = nodes_[index];
+      Interval& value = values[index] = value_of(node, nodes_, values, leaf);
+      std::optional<Linear> form;
+      if (node.op == Op::variable_ || node.op == Op::dimension_) {
+        value = clipped(value, limits[index].low, limits[index].high);
+        form = Linear{Interval::point(0), 0, 1, {{{int64_t(index), 1}}}};
+      } else if (node.op > Op::any_ && !value.is_empty()) {
+        form = related(node, value);
+      }
+      uint64_t varies = 0;
+      Doubts& own = doubts[index] = {};
+      for (int position = 0; position < input_count(node.op); ++position) {
+        varies |= variation(forms_[node.inputs[position]]);
+        own.counts |= doubts[node.inputs[position]].counts;
+        own.branches |= doubts[node.inputs[position]].branches;
+      }
+      if (node.op == Op::until_) varies = variation(form_of(node, 0)) | variation(form_of(node, 1));
+      if (value.low >= value.high) varies = 0, form.reset();
+      if (node.op == Op::until_ || node.op == Op::until_equal_) own.counts |= varies;
+      if (node.op == Op::when_) own.branches |= doubt_of_guard(node.inputs[1]);
+      if (value.is_empty()) own = {};
+      forms_[index] = form.value_or(Linear{value, varies});
+    }
+  }
+
+  std::vector<Interval> values;
+  std::vector<Interval> limits;  // the part of each variable's range that is looked at
+  std::vector<Doubts> doubts;
+  std::vector<size_t> variables;  // a set's members: blocks, threads, and then outer loops first
+
+ private:
+  static constexpr Wide kLargest = Wide(1) << 56;  // so that no sum of products overflows
+
+  const Linear& form_of(const Node& node, int position) const {
+    return forms_[node.inputs[position]];
+  }
+
+  uint64_t variation(const Linear& form) const {
+    uint64_t found = form.rest_varies;
+    for (size_t index = 0; index < form.count; ++index) found |= bits_[form.terms[index].variable];
+    return found;
+  }
+
+  uint64_t doubt_of_guard(int64_t index) const {
+    const Node& test = nodes_[index];
+    Interval all = values[test.inputs[0]], other = values[test.inputs[1]], passing = values[index];
+    bool all_pass = test.op == Op::ne_ ? clipped(all, other.low, other.high).is_empty()
+                                       : passing.low == all.low && passing.high == all.high;
+    return all_pass ? 0 : variation(form_of(test, 0)) | variation(form_of(test, 1));
+  }
+
+  Interval span(const Linear& form) const {
+    Interval found = form.rest;
+    for (size_t index = 0; index < form.count; ++index) {
+      auto [variable, factor] = form.terms[index];
+      found = computed(Op::add_, 64, found, product(values[variable], Interval::point(factor)));
+    }
+    return found;
+  }
+
+  // Returns `a + times * b`, unless that is too large to keep.
+  static std::optional<Linear> sum(Linear a, const Linear& b, Wide times) {
+    auto is_small = [](Wide number) { return -kLargest < number && number < kLargest; };
+    for (Wide number : {times, a.rest.low, a.rest.high, b.rest.low, b.rest.high})
+      if (!is_small(number)) return {};
+    a.rest = computed(Op::add_, 64, a.rest, product(b.rest, Interval::point(times)));
+    a.rest_varies |= b.rest_varies;
+    for (size_t index = 0; index < b.count; ++index) {
+      size_t place = 0;
+      while (place < a.count && a.terms[place].variable != b.terms[index].variable) ++place;
+      if (place == a.terms.size()) return {};
+      if (place == a.count) a.terms[a.count++] = {b.terms[index].variable, 0};
+      Wide factor = a.terms[place].factor + times * b.terms[index].factor;
+      if (!is_small(factor)) return {};
+      a.terms[place].factor = int64_t(factor);
+      if (!factor) a.terms[place] = a.terms[--a.count];
+    }
+    return a;
+  }
+
+  // Returns the form that an operation would give if it did not wrap.
+  std::optional<Linear> unwrapped(const Node& node) const {
+    const Linear &a = form_of(node, 0), &b = form_of(node, 1), zero{Interval::point(0)};
+    Interval left = values[node.inputs[0]], right = values[node.inputs[1]];
+    switch (node.op) {
+      case Op::or_:
+        if (!are_disjoint(left, right)) return {};
+        [[fallthrough]];
+      case Op::add_:
+        return sum(a, b, 1);
+      case Op::sub_:
+        return sum(a, b, -1);
+      case Op::xor_:
+        return right.is_point() && right.low == -1 ? sum(b, a, -1) : std::nullopt;
+      case Op::shl_:
+        if (!right.is_point() || right.low < 0 || right.low >= node.bits) return {};
+        return sum(zero, a, Wide(1) << right.low);
+      case Op::mul_:
+        if (left.is_point()) return sum(zero, b, left.low);
+        return right.is_point() ? sum(zero, a, right.low) : std::nullopt;
+      default:
+        return {};
+    }
+  }
+
+  // Returns the form of a node that is not empty, if it has one, and narrows its value by that.
+  std::optional<Linear> related(const Node& node, Interval& value) const {
+    Interval left = values[node.inputs[0]];
+    const Linear& a = form_of(node, 0);
+    if (node.op == Op::when_) return a;
+    if (node.op == Op::trunc_ || node.op == Op::unsigned_) {
+      bool is_kept = node.op == Op::trunc_ ? fits_in(left, node.bits) : left.low >= 0;
+      return is_kept ? std::optional(a) : std::nullopt;
+    }
+    Interval right = values[node.inputs[1]];
+    const Linear& b = form_of(node, 1);
+    if (left.is_empty() || right.is_empty())
+      return node.op == Op::union_ ? std::optional(left.is_empty() ? b : a) : std::nullopt;
+    if (std::optional<Linear> form = unwrapped(node)) {
+      Interval exact = span(*form);
+      if (!fits_in(exact, node.bits) && is_any(value, node.bits)) return {};
+      value = compared(Op::eq_, value, exact);
+      return form;
+    }
+    Op op = left.low >= 0 && right.low >= 0 ? as_signed(node.op) : node.op;
+    bool is_test = op >= Op::eq_ && op <= Op::uge_, is_extreme = op == Op::min_ || op == Op::max_;
+    if (op >= Op::ult_ && op <= Op::uge_) return a;
+    if (!is_test && !is_extreme && op != Op::union_) return {};
+    std::optional<Linear> difference = sum(a, b, -1);
+    if (!difference) return is_test ? std::optional(a) : std::nullopt;
+    Interval gap = span(*difference), zero = Interval::point(0);
+    if (is_test) {
+      if (compared(op, gap, zero).is_empty()) value = Interval::none();
+      return a;
+    }
+    if (is_extreme && (gap.low >= 0 || gap.high <= 0)) {
+      bool is_first = (gap.low >= 0) == (op == Op::max_);
+      value = compared(Op::eq_, value, is_first ? left : right);
+      return is_first ? a : b;
+    }
+    if (difference->count) return {};
+    Linear form = a;
+    form.rest = hull(a.rest, b.rest);
+    form.rest_varies |= b.rest_varies;
+    return form;
+  }
+
+  static Op as_signed(Op op) {
+    if (op >= Op::ult_ && op <= Op::uge_) return Op(int(op) - int(Op::ult_) + int(Op::slt_));
+    return op == Op::umin_ ? Op::min_ : op == Op::umax_ ? Op::max_ : op;
+  }
+
+  const std::vector<Node>& nodes_;
+  std::vector<Linear> forms_;
+  std::vector<uint64_t> bits_;  // each variable's bit in a set
+};
+
+}  // namespace memcheck
