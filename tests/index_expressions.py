@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 EXACT = {"+": operator.add, "-": operator.sub, "*": operator.mul, "<<": operator.lshift}
 MASKING = {"&": operator.and_, "^": operator.xor, ">>": operator.rshift}
 TESTS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, "!=": operator.ne}
+ALL_TESTS = TESTS | {">=": operator.ge}
 REGISTERS = ("threadIdx.x", "threadIdx.x", "blockIdx.x", "blockDim.x", "gridDim.x")
 SMALL = (1, 2, 3, 4, 7, 8, 16, 33)
 LARGE = (1 << 15, 46341, 1 << 16, 1 << 29, 1 << 30, 3 << 29)
@@ -14,6 +15,10 @@ MOST_ROUNDS = 12
 
 class TooManyRoundsError(Exception):
     pass
+
+
+class UndefinedError(Exception):
+    """Signed arithmetic has overflowed, and an optimiser may have made anything of that."""
 
 
 @dataclass(frozen=True)
@@ -86,11 +91,16 @@ def literal(number):
 
 
 def binary(symbol, left, right):
-    return Expression(
-        f"({left.text} {symbol} {right.text})",
-        left.type if symbol in ("<<", ">>") else common_type(left, right),
-        lambda names: apply(symbol, left.evaluate(names), right.evaluate(names)),
-    )
+    type = left.type if symbol in ("<<", ">>") else common_type(left, right)
+
+    def evaluate(names):
+        a, b = left.evaluate(names), right.evaluate(names)
+        is_undefinable = names.get("is_optimised") and type == "int" and symbol in EXACT
+        if is_undefinable and not -(2**31) <= EXACT[symbol](a.actual, b.actual) < 2**31:
+            raise UndefinedError
+        return apply(symbol, a, b)
+
+    return Expression(f"({left.text} {symbol} {right.text})", type, evaluate)
 
 
 def cast(type, inner):
@@ -101,7 +111,7 @@ def comparison(symbol, left, right):
     type = common_type(left, right)
 
     def evaluate(names):
-        return TESTS[symbol](*(each.evaluate(names).seen_as(type) for each in (left, right)))
+        return ALL_TESTS[symbol](*(each.evaluate(names).seen_as(type) for each in (left, right)))
 
     return Expression(f"{left.text} {symbol} {right.text}", "bool", evaluate)
 
@@ -169,10 +179,11 @@ class Kernel:
             f"{guard}atomicAdd(total, p[{self.index.text}]); }}\n}}\n"
         )
 
-    def indices(self, blocks, threads, a, b, u):
+    def indices(self, blocks, threads, a, b, u, is_optimised=False):
         """Those of all the reads that a launch makes."""
         given = {"a": ("int", a), "b": ("int", b), "u": ("unsigned", u)}
         names = {name: Number(*each, is_declared=True) for name, each in given.items()}
+        names["is_optimised"] = is_optimised
         for number in range(blocks * threads):
             places = (number % threads,) * 2 + (number // threads, threads, blocks)
             names |= {n: Number("unsigned", v) for n, v in zip(REGISTERS, places, strict=True)}
@@ -192,6 +203,65 @@ class Kernel:
                 return
             yield
             names["i"] = update.evaluate(names)
+        raise TooManyRoundsError
+
+
+class Loops(Kernel):
+    """It has one or two loops of the kinds that optimisers unroll, and a variable that they bump."""
+
+    def __init__(self, random, name):
+        self.name, self.guard, self.loops = name, None, []
+        a, b, u = variable("a", "int"), variable("b", "int"), variable("u", "unsigned")
+        thread, _, block, threads, blocks = (cast("int", variable(r, "unsigned")) for r in REGISTERS)
+        place = binary("+", binary("*", block, threads), thread)
+        firsts = [literal(0), literal(1), thread, place, binary("*", block, b), b]
+        steps = [literal(1), literal(1), literal(3), literal(4), threads, binary("*", threads, blocks)]
+        for letter in "ij"[: random.choice([1, 1, 2])]:
+            counter = variable(letter, random.choice(["int", "int", "unsigned"]))
+            first, step = random.choice(firsts), random.choice(steps)
+            near = binary("+", first, random.choice([b, literal(9)]))
+            least = choice(comparison("<", near, a), near, a)
+            last = random.choice([a, a, u, near, least, *(each[0] for each in self.loops)])
+            symbol, test = random.choice(["+<", "+<", "+<", ("+", "<="), "->", ("-", ">="), ("+", "!=")])
+            first, last = (first, last) if symbol == "+" else (last, first)
+            update = cast(counter.type, binary(symbol, counter, step))
+            test = comparison(test, counter, last)
+            self.loops.append((counter, cast(counter.type, first), test, update))
+            firsts += [counter] * 4
+        bumped = variable("k", "int")
+        self.bump = binary(random.choice("++-"), bumped, random.choice(steps))
+        self.base = random.choice([counter, counter, bumped])
+        if random.random() < 0.3:
+            self.base = binary(random.choice("%/"), self.base, literal(random.choice(SMALL[2:])))
+        self.index = binary(random.choice("++-*"), self.base, random.choice(firsts[1:]))
+
+    def __str__(self):
+        loops = "".join(
+            f"for ({counter.type} {counter.text} = {first.text}; {test.text}; "
+            f"{counter.text} = {update.text}) "
+            for counter, first, test, update in self.loops
+        )
+        return (
+            f"__global__ void {self.name}(const int* p, int* total, int a, int b, unsigned u) {{\n"
+            f"  int k = 0, sum = 0;\n"
+            f"  {loops}sum += ((volatile int*)p)[{self.index.text}], k = {self.bump.text};\n"
+            f"  atomicAdd(total, sum);\n}}\n"
+        )
+
+    def _rounds(self, names, depth=0):
+        if not depth:
+            names["k"] = Number("int", 0)
+        if depth == len(self.loops):
+            yield
+            names["k"] = self.bump.evaluate(names)
+            return
+        counter, first, test, update = self.loops[depth]
+        names[counter.text] = first.evaluate(names)
+        for _ in range(3 * MOST_ROUNDS):
+            if not test.evaluate(names):
+                return
+            yield from self._rounds(names, depth + 1)
+            names[counter.text] = update.evaluate(names)
         raise TooManyRoundsError
 
 

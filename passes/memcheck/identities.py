@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
 from instrument import ir
+from instrument.analysis import closure
 
 from .expressions import bits_of
 
@@ -18,6 +20,19 @@ ONE = ir.Value.integer(ir.I1, 1)
 _MOST_STEPS = 400
 _MOST_DEPTH = 10
 _LARGEST = (1 << 31) - 1
+_IN_ASSEMBLY = re.compile(r"\s*(shl|shr\.[bsu]|bfe\.u|mul\.hi)[.\w]* \$0, \$1, \$2(, \$3)?;\s*(//.*\s*)?")
+_OPCODES = {"shr.b": "lshr", "shr.u": "lshr", "shr.s": "ashr"}
+_TOWARDS_QUOTIENT = ("add", "sub", "mul", "lshr", "ashr", "trunc", "sext", "zext")
+_MOST_STEPS_TO_REMAINDER = 4
+
+
+def opcode_of(instruction: ir.Instruction) -> str:
+    """Returns the opcode, also of the integer instructions that lifted code keeps as assembly.
+
+    Those are LLVM's, for shifts within the width; or `bfe.u` or `mul.hi`.
+    """
+    found = instruction.assembly and _IN_ASSEMBLY.fullmatch(instruction.assembly.template)
+    return _OPCODES.get(found[1], found[1]) if found else instruction.opcode
 
 
 def as_sum(
@@ -65,6 +80,61 @@ def rounded_down(function: ir.Function, terms: Sum) -> list[tuple[ir.Value, int,
                 del terms[term]
                 found.append((source.operands[0], ~mask, -times))
     return found
+
+
+def remainders(function: ir.Function) -> set[ir.Value]:
+    """Returns the sums that take a multiple of a quotient from its dividend, as `%` may become."""
+    found = set()
+    for multiple in function.instructions:
+        if multiple.opcode not in ("mul", "shl", "and") or multiple.type != ir.I32:
+            continue
+        if not (dividends := _dividends(function, multiple)):
+            continue
+        users = [multiple]
+        for _ in range(_MOST_STEPS_TO_REMAINDER):
+            users = [u for each in users for u in function.users(each.value) if _parts(u)]
+            ends = {u.value for u in users if _is_remainder(function, u, multiple, dividends)}
+            users = [each for each in users if each.value not in ends]
+            found |= ends
+    return found
+
+
+def _dividends(function: ir.Function, multiple: ir.Instruction) -> list[ir.Value]:
+    """Returns what may have been divided, if this multiplies a quotient or rounds a sum with one."""
+    found: list[ir.Value] = []
+    budget = iter(range(2 * _MOST_DEPTH, 0, -1))
+
+    def earlier(step: tuple[ir.Value, bool]) -> list[tuple[ir.Value, bool]]:
+        value, is_divided = step
+        found.extend([value] if is_divided else [])
+        source = function.definition(value)
+        if not source or not next(budget, 0):
+            return []
+        opcode = opcode_of(source)
+        if opcode in ("sdiv", "udiv", "mul.hi", "lshr", "ashr"):
+            return [(source.operands[0], True)]
+        operands = source.operands if opcode in _TOWARDS_QUOTIENT else ()
+        return [(each, is_divided) for each in operands if each.as_int is None]
+
+    closure(((each, False) for each in multiple.operands if each.as_int is None), earlier)
+    return found
+
+
+def _is_remainder(
+    function: ir.Function, total: ir.Instruction, multiple: ir.Instruction, dividends: list[ir.Value]
+) -> bool:
+    terms = as_sum(function, total.value, lambda each: each == multiple.value)
+    factor = multiple.operands[1].as_int if multiple.opcode == "mul" else 1
+    scale = -terms[multiple.value] * (-1 if (factor or 0) < 0 else 1)
+    for term in list(terms):  # a wide remainder may be worked out in its low half
+        if (source := function.definition(term)) and source.opcode == "trunc":
+            terms.update({v: n * terms[term] for v, n in as_sum(function, source.operands[0]).items()})
+
+    def is_whole_in(dividend: ir.Value) -> bool:
+        parts = [each for each in as_sum(function, dividend).items() if each[0] != ONE]
+        return bool(parts) and all((terms[part] - scale * n) % (1 << 32) == 0 for part, n in parts)
+
+    return scale > 0 and any(map(is_whole_in, dividends))
 
 
 class _Line(NamedTuple):

@@ -16,6 +16,7 @@ from instrument import ir
 from instrument.analysis import SHARED_SPACE, closure
 
 from .conditions import Conditions
+from .identities import remainders
 from .index_arrays import IndexArray, index_array
 from .passing import DirectCalls
 from .signs import Sign, sign_of
@@ -55,6 +56,7 @@ class Role(Enum):
 
 
 _MERGING = (Role.CHOICE, Role.PHI, Role.PARAMETER, Role.RESULT, Role.ARRAY, Role.FETCHED)
+_EXACT = (Role.ARITHMETIC, *_MERGING)
 
 
 @dataclass(eq=False)
@@ -70,6 +72,8 @@ class Term:
     array: IndexArray | None = None
     is_signed: bool = False
     """Whether it takes its inputs for signed numbers."""
+    may_be_signed: bool = False
+    """Whether it may, since lifted code shows only that its result is read as signed."""
     can_wrap: bool = False
     is_inexact: bool = False
     """Whether it has 32 bits, and may differ from the value that was wanted."""
@@ -92,6 +96,16 @@ class Term:
         if self.is_signed:
             return Sign.SIGNED
         sign = sign_of(given.function, given.value)
+        if self.function.module.is_lifted:
+            # Optimisers subtract a constant by adding its negative, whatever the type.
+            numbers = [each.value.as_int or 0 for each in self.inputs if self.opcode == "add"]
+            if self.opcode == "add" and (given.value.as_int or 0) < 0:
+                return Sign.SIGNED
+            is_hidden = self.may_be_signed and not sign.is_known
+            if given.value.as_int is None and max(numbers, default=0) >= -_LEAST_LITERAL_STEP:
+                is_hidden = not sign.is_known or not given.instruction
+            if is_hidden:
+                return Sign.UNKNOWN_IN_DIFFERENCE
         if sign == Sign.UNKNOWN and self.opcode == "sub":
             return Sign.UNKNOWN_IN_DIFFERENCE
         return Sign.SIGNED if _LEAST_LITERAL_STEP <= (given.value.as_int or 0) < 0 else sign
@@ -104,7 +118,7 @@ class Term:
 
 def exact_users(term: Term) -> Iterator[Term]:
     """Yields the 32-bit terms whose wanted value is worked out from this one's."""
-    return (each for each in term.users if each.role in (Role.ARITHMETIC, *_MERGING))
+    return (each for each in term.users if each.role in _EXACT)
 
 
 class Indices:
@@ -116,6 +130,7 @@ class Indices:
         self._terms: list[Term] = []
         self._pending: list[Term] = []
         self._searched: set[Term] = set()
+        self._remainders: dict[ir.Function, set[ir.Value]] = {}
         self._arrays: dict[tuple[ir.Instruction, ir.Type], Term | None] = {}
 
     def add(self, function: ir.Function, address: ir.Value, *, may_be_large: bool) -> Term:
@@ -168,6 +183,9 @@ class Indices:
         signed = (term for term in self._terms if term.is_signed)
         for term in closure(signed, lambda term: (i for i in term.inputs if i.role in _MERGING)):
             term.is_signed = True
+        read = (term for term in self._terms if term.role == Role.READING and term.is_signed)
+        for term in closure(read, lambda t: (i for i in t.inputs if i.role in _EXACT)):
+            term.may_be_signed = True
         inexact = closure((term for term in self._terms if term.can_wrap), exact_users)
         for term in inexact:
             term.is_inexact = True
@@ -218,6 +236,13 @@ class Indices:
             return Role.CHOICE, terms(source.arguments)
         if (callee := function.module.function(source.callee)) and callee in self._calls:
             return Role.FETCHED, [self._term(callee, ir.Value(type, callee.value.text))]
+        if function.module.is_lifted:
+            if function not in self._remainders:
+                self._remainders[function] = remainders(function)
+            if term.value in self._remainders[function]:
+                return Role.LEAF, []
+            if opcode == "getelementptr" and operands[-1].type == ir.I32:
+                return Role.CARRIER, terms(operands[:1])  # a 32-bit address wraps to subtract
         if type == ir.I32 and opcode in (*WRAPPING, "or", "freeze"):
             return Role.ARITHMETIC, terms(operands)
         if opcode == "trunc" and _holds_product(function, operands[0]):

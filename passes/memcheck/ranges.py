@@ -11,7 +11,7 @@ from instrument.analysis import GEOMETRY, thread_register
 
 from .conditions import ARITHMETIC, CASTS, MAX_DEPTH, Conditions, Fact, Facts, Part
 from .expressions import Assumed, Expressions, Range, bits_of
-from .identities import divisor_behind
+from .identities import divisor_behind, opcode_of
 from .induction import Phis
 
 _MAX_NODES = 20_000
@@ -149,7 +149,7 @@ class Ranges:
                 value, is_inverted = operands[1], not is_inverted
             elif source.opcode == "xor" and operands[1].as_int == -1:
                 value, is_inverted = operands[0], not is_inverted
-            elif source.opcode in ("shl", *CASTS):
+            elif opcode_of(source) in ("shl", *CASTS):
                 value = operands[0]
             else:
                 break
@@ -177,6 +177,16 @@ class Ranges:
         if register == "laneid":
             lane = self.graph.intern(("below", bits, 32))
             return self._phis.loops.as_variable(call.value, lane, assumed)
+        op: str | None = opcode_of(call)
+        if op and op in ARITHMETIC:
+            inputs = (self._range(each, facts, assumed) for each in call.arguments)
+            return self.graph.strict(op, bits, *inputs)
+        if op == "bfe.u":
+            one, width = self.graph.constant(bits, 1), self._range(call.arguments[2], facts, assumed)
+            end = self.graph.strict("shl", bits, one, width)
+            mask, bounded = self.graph.strict("sub", bits, end, one), width.is_bounded
+            field = self.graph.anything(bits)
+            return self.graph.node("and", bits, field, mask, low=bounded, high=bounded)
         if op := _EXTREMES.get(callee.rpartition(".")[0]):
             first, second = (self._range(each, facts, assumed) for each in call.arguments)
             low, high = (first.has_low, second.has_low), (first.has_high, second.has_high)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from cases import check_cases, marked_faults
+from nvcc_programs import built_by_nvcc
 from support import WORKLOADS, line_of
 
 from instrument.platforms.cuda.sdk import find_cuda
@@ -96,6 +97,15 @@ def test_allocations_frees_and_copies(cuda, tmp_path):
 def test_proofs_hide_no_fault(cuda):
     program = cuda.build(PROGRAMS / "shapes.cu", tools=["memcheck:show_variants=true"])
     run = program.run(timeout=600)  # on a GPU, each launch waits its turn among the other tests'
+    check_shapes(run)
+
+
+def test_proofs_hide_no_fault_from_nvcc(cuda_device, tmp_path):
+    with built_by_nvcc(PROGRAMS / "shapes.cu", cuda_device, tmp_path, "-O3") as program:
+        check_shapes(program.run())
+
+
+def check_shapes(run):
     assert run.exit_code == 0 and run.report.complete, run.report.reasons
     expected = {name: int(count) for name, count in map(str.split, run.stdout.splitlines())}
     found = {
@@ -119,6 +129,9 @@ def test_proofs_hide_no_fault(cuda):
         "BumpedAtLeastOnce",
         "RestByHand",
         "WrappedInSteps",
+        "IntGridStride",
+        "Chunked",
+        "LastTileIsShort",
         "SharedMask",
         "MaskedByArgument",
     }

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from random import Random
 
 import pytest
-from index_expressions import Kernel, TooManyRoundsError, arguments
+from index_expressions import Kernel, Loops, TooManyRoundsError, UndefinedError, arguments
+from nvcc_programs import built_by_nvcc
 
 KERNELS, LAUNCHES, LARGEST = 40, 50, 4096
 MAIN = r"""
@@ -45,13 +46,13 @@ class Launch:
         return self.is_inside(index) and index.wanted == index.actual and not index.has_overflowed
 
 
-def launches_of(random, number, kernel):
+def launches_of(random, number, kernel, is_optimised=False):
     """Each is on an array that just holds the reads near its start, or is one element short."""
     for _ in range(LAUNCHES):
         given = arguments(random)
         try:
-            indices = list(kernel.indices(*given))
-        except TooManyRoundsError:
+            indices = list(kernel.indices(*given, is_optimised))
+        except (TooManyRoundsError, UndefinedError):
             continue
         near = [0, *(each.actual for each in indices if abs(each.actual) < LARGEST // 2)]
         before, after = random.choice([(0, 0), (0, 0), (9, 99), (0, -1), (-1, 0)])
@@ -70,16 +71,21 @@ def outcomes(stderr, launches, kernels):
             yield variants[kernels[next(remaining).kernel].name], int(made)
 
 
+def source_for(kernels, launches, folder):
+    """It makes the launches that it reads from a file in that folder."""
+    lines = (" ".join(map(str, (e.kernel, e.size, e.start, *e.arguments))) for e in launches)
+    (folder / "launches").write_text("\n".join(lines))
+    source = "#include <cstdio>\n#include <vector>\n" + "".join(map(str, kernels))
+    source += f"decltype(&kernel0) kernels[] = {{{', '.join(each.name for each in kernels)}}};"
+    return source + MAIN.replace("LARGEST", str(LARGEST))
+
+
 @pytest.mark.parametrize("seed", [1])
 def test_random_indices(cuda, tmp_path, seed):
     random = Random(seed)
     kernels = [Kernel(random, f"kernel{number}") for number in range(KERNELS)]
     launches = [each for pair in enumerate(kernels) for each in launches_of(random, *pair)]
-    lines = (" ".join(map(str, (e.kernel, e.size, e.start, *e.arguments))) for e in launches)
-    (tmp_path / "launches").write_text("\n".join(lines))
-    source = "#include <cstdio>\n#include <vector>\n" + "".join(map(str, kernels))
-    source += f"decltype(&kernel0) kernels[] = {{{', '.join(each.name for each in kernels)}}};"
-    source += MAIN.replace("LARGEST", str(LARGEST))
+    source = source_for(kernels, launches, tmp_path)
     program = cuda.build(source, tools=["memcheck:show_variants=true"], flags=["-O3", "-w"])
     run = program.run(tmp_path / "launches", timeout=600)  # a GPU may be shared with other tests
     assert run.exit_code == 0 and run.report.complete
@@ -109,3 +115,30 @@ def test_random_indices(cuda, tmp_path, seed):
     # The sample holds all kinds, and proofs are not avoided.
     assert seen["wraps"] >= 20 and seen["outside"] >= 200, seen
     assert seen["proved"] >= 2 * (seen["resolved"] + seen["general"]), seen
+
+
+@pytest.mark.parametrize("seed", [1])
+def test_random_indices_from_nvcc(cuda_device, tmp_path, seed):
+    """Only unsigned arithmetic wraps here. PTX may hide that it did, but not where a read fell."""
+    random = Random(seed)
+    kernels = [(Loops if n % 3 else Kernel)(random, f"kernel{n}") for n in range(KERNELS)]
+    launches = [each for pair in enumerate(kernels) for each in launches_of(random, *pair, True)]
+    (source := tmp_path / "random.cu").write_text(source_for(kernels, launches, tmp_path))
+    with built_by_nvcc(source, cuda_device, tmp_path, "-O3") as program:
+        run = program.run(tmp_path / "launches")
+    assert run.exit_code == 0 and run.report.complete, run
+
+    seen, wrong = Counter(), {}
+    for launch, (variant, made) in zip(
+        launches, outcomes(run.stderr, launches, kernels), strict=True
+    ):
+        kernel, indices = kernels[launch.kernel], launch.indices
+        valid = sum(launch.is_valid(each) for each in indices if not each.is_doubtful)
+        if not valid <= made <= sum(map(launch.is_inside, indices)):
+            story = f"{launch.size=}, {launch.start=}, {launch.arguments=}, {variant=}, {made=}"
+            wrong.setdefault(str(kernel), f"{story}, {valid=}")
+        if indices:
+            seen[variant if made == len(indices) else "faulty"] += 1
+    assert not wrong, "\n".join(map("".join, wrong.items()))
+    assert seen["faulty"] >= 200, seen
+    assert seen["proved"] >= 4 * (seen["resolved"] + seen["general"]), seen

@@ -101,6 +101,25 @@ SHAPE(Triangle) {
 SHAPE(BackAndForth) {
   for (int i = t.thread, round = 0; round < n % 7; ++round) p[i] = 1, i += round % 2 ? -5 : 3;
 }
+SHAPE(IntGridStride) {
+  for (int i = t.block * t.threads + t.thread; i < 9 * n; i += t.threads * t.blocks) p[i] = 1;
+}
+SHAPE(Chunked) {
+  int first = t.block * 11, last = first + 11 < n ? first + 11 : n;
+  for (int i = first; i < last; ++i) p[i] = 1;
+}
+SHAPE(LastTileIsShort) {
+  for (int start = 0; start < n; start += 10)
+    for (int i = 0; i < (n - start < 10 ? n - start : 10); ++i) p[start + i] = 1;
+}
+SHAPE(CountFromMemory) {
+  int count = (p[0] / 2 + 13) & 15;
+  for (int i = 0; i < count; ++i) p[i + n] = 0;
+}
+SHAPE(RestsOfConstants) {
+  int i = t.block * t.threads + t.thread + n;
+  p[i % 7 + 7 * (unsigned(i) % 10u) + (i - 20) % 4 + 3] = 1;
+}
 
 // A predicated store, as Triton makes them.
 template <class Pointer>
@@ -197,6 +216,11 @@ int main() {
   SWEEP(WrappedInSteps);
   SWEEP(Triangle);
   SWEEP(BackAndForth);
+  SWEEP(IntGridStride);
+  SWEEP(Chunked);
+  SWEEP(LastTileIsShort);
+  SWEEP(CountFromMemory);
+  SWEEP(RestsOfConstants);
   SWEEP(SharedMask);
   SWEEP(MaskOfWhatRemains);
   SWEEP(MaskOfTooLittle);
