@@ -207,22 +207,33 @@ class Kernel:
 
 
 class Loops(Kernel):
-    """It has one or two loops of the kinds that optimisers unroll, and a variable that they bump."""
+    """It has one or two loops such as optimisers unroll, and a variable that they bump."""
 
     def __init__(self, random, name):
         self.name, self.guard, self.loops = name, None, []
         a, b, u = variable("a", "int"), variable("b", "int"), variable("u", "unsigned")
-        thread, _, block, threads, blocks = (cast("int", variable(r, "unsigned")) for r in REGISTERS)
+        thread, _, block, threads, blocks = (
+            cast("int", variable(r, "unsigned")) for r in REGISTERS
+        )
         place = binary("+", binary("*", block, threads), thread)
         firsts = [literal(0), literal(1), thread, place, binary("*", block, b), b]
-        steps = [literal(1), literal(1), literal(3), literal(4), threads, binary("*", threads, blocks)]
+        steps = [
+            literal(1),
+            literal(1),
+            literal(3),
+            literal(4),
+            threads,
+            binary("*", threads, blocks),
+        ]
         for letter in "ij"[: random.choice([1, 1, 2])]:
             counter = variable(letter, random.choice(["int", "int", "unsigned"]))
             first, step = random.choice(firsts), random.choice(steps)
             near = binary("+", first, random.choice([b, literal(9)]))
             least = choice(comparison("<", near, a), near, a)
             last = random.choice([a, a, u, near, least, *(each[0] for each in self.loops)])
-            symbol, test = random.choice(["+<", "+<", "+<", ("+", "<="), "->", ("-", ">="), ("+", "!=")])
+            symbol, test = random.choice(
+                ["+<", "+<", "+<", ("+", "<="), "->", ("-", ">="), ("+", "!=")]
+            )
             first, last = (first, last) if symbol == "+" else (last, first)
             update = cast(counter.type, binary(symbol, counter, step))
             test = comparison(test, counter, last)

@@ -121,7 +121,9 @@ class CountedLoops:
                 return None
         if last.terminator.opcode != "br" or loop.blocks.issuperset(last.successors):
             return None
-        held = self._conditions.implied(last.terminator.operands[0], last.successors[0] is following)
+        held = self._conditions.implied(
+            last.terminator.operands[0], last.successors[0] is following
+        )
         tests = [each for each in held if isinstance(each, Fact) and 1 < bits_of(each.value) <= 64]
         return _Loop(loop.blocks, latches[0], tests)
 
@@ -201,7 +203,9 @@ class CountedLoops:
         found = self._total(gap, bits, header, assumed)
         for value, mask, times in rounded:
             whole = self._total(Counter([value]), bits, header, assumed)
-            part = self._graph.strict("and", bits, whole, self._graph.intern(("constant", bits, mask)))
+            part = self._graph.strict(
+                "and", bits, whole, self._graph.intern(("constant", bits, mask))
+            )
             found = self._graph.plus(bits, found, part, times)
         return found
 

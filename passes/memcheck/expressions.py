@@ -58,7 +58,9 @@ class Expressions:
     def plus(self, bits: int, first: Range, second: Range, times: int) -> Range:
         if times != 1:
             second = self.strict("mul", bits, second, self.constant(bits, times))
-        return second if first == self.constant(bits, 0) else self.strict("add", bits, first, second)
+        return (
+            second if first == self.constant(bits, 0) else self.strict("add", bits, first, second)
+        )
 
     def variable(self, whole: Range, bits: int, name: int) -> Range:
         """Makes a node that stands for one value at a time, whose cases a launch may go through."""

@@ -20,7 +20,9 @@ ONE = ir.Value.integer(ir.I1, 1)
 _MOST_STEPS = 400
 _MOST_DEPTH = 10
 _LARGEST = (1 << 31) - 1
-_IN_ASSEMBLY = re.compile(r"\s*(shl|shr\.[bsu]|bfe\.u|mul\.hi)[.\w]* \$0, \$1, \$2(, \$3)?;\s*(//.*\s*)?")
+_IN_ASSEMBLY = re.compile(
+    r"\s*(shl|shr\.[bsu]|bfe\.u|mul\.hi)[.\w]* \$0, \$1, \$2(, \$3)?;\s*(//.*\s*)?"
+)
 _OPCODES = {"shr.b": "lshr", "shr.u": "lshr", "shr.s": "ashr"}
 _TOWARDS_QUOTIENT = ("add", "sub", "mul", "lshr", "ashr", "trunc", "sext", "zext")
 _MOST_STEPS_TO_REMAINDER = 4
@@ -100,7 +102,7 @@ def remainders(function: ir.Function) -> set[ir.Value]:
 
 
 def _dividends(function: ir.Function, multiple: ir.Instruction) -> list[ir.Value]:
-    """Returns what may have been divided, if this multiplies a quotient or rounds a sum with one."""
+    """Returns what may have been divided, if this scales a quotient or rounds a sum with one."""
     found: list[ir.Value] = []
     budget = iter(range(2 * _MOST_DEPTH, 0, -1))
 
@@ -121,14 +123,19 @@ def _dividends(function: ir.Function, multiple: ir.Instruction) -> list[ir.Value
 
 
 def _is_remainder(
-    function: ir.Function, total: ir.Instruction, multiple: ir.Instruction, dividends: list[ir.Value]
+    function: ir.Function,
+    total: ir.Instruction,
+    multiple: ir.Instruction,
+    dividends: list[ir.Value],
 ) -> bool:
     terms = as_sum(function, total.value, lambda each: each == multiple.value)
     factor = multiple.operands[1].as_int if multiple.opcode == "mul" else 1
     scale = -terms[multiple.value] * (-1 if (factor or 0) < 0 else 1)
     for term in list(terms):  # a wide remainder may be worked out in its low half
         if (source := function.definition(term)) and source.opcode == "trunc":
-            terms.update({v: n * terms[term] for v, n in as_sum(function, source.operands[0]).items()})
+            terms.update(
+                {v: n * terms[term] for v, n in as_sum(function, source.operands[0]).items()}
+            )
 
     def is_whole_in(dividend: ir.Value) -> bool:
         parts = [each for each in as_sum(function, dividend).items() if each[0] != ONE]

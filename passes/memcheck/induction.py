@@ -96,7 +96,9 @@ class Phis:
                 span = self._graph.constant(bits, terms.pop(ONE, 0) - (fact.predicate == "slt"))
                 for term, times in terms.items():
                     if times:
-                        span = self._graph.plus(bits, span, self._range(term, facts, assumed), times)
+                        span = self._graph.plus(
+                            bits, span, self._range(term, facts, assumed), times
+                        )
                 gap = self._graph.strict(
                     "sub", bits, self._range(fact.other, facts, assumed), start
                 )

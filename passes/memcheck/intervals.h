@@ -194,7 +194,8 @@ inline Interval steps_to_cover(Interval distance, Interval pace) {
 inline Interval steps_to_meet(Interval distance, Interval step) {
   if (step.low < 0) distance = product(distance, Interval::point(-1));
   Wide pace = step.low < 0 ? -step.low : step.low;
-  if (!step.is_point() || !pace || distance.low < 0 || distance.low % pace || distance.stride % pace)
+  if (!step.is_point() || !pace || distance.low < 0 || distance.low % pace ||
+      distance.stride % pace)
     return Interval::any(64);
   return divided(distance, Interval::point(pace));
 }
@@ -306,7 +307,8 @@ Interval value_of(const Node& node, const std::vector<Node>& nodes,
     if (input(1).low > 0 && !is_any(input(2), nodes[node.inputs[2]].bits))
       result = steps_to_cover(input(0), input(1));
   } else if (node.op == Op::induction_) {  // the start, a round's result, and the guess
-    if (!is_any(input(1), node.bits) && contains(input(2), input(0)) && contains(input(2), input(1)))
+    if (!is_any(input(1), node.bits) && contains(input(2), input(0)) &&
+        contains(input(2), input(1)))
       result = hull(input(0), input(1));
   } else if (node.op == Op::within_) {  // a distance, and its limit in two forms
     // The second form is exact, but only if the first shows that nothing has wrapped.

@@ -127,7 +127,9 @@ class Ranges:
             return self.graph.strict(division.opcode.replace("div", "rem"), bits, *inputs)
         inputs = [self._range(each, facts, assumed) for each in source.operands]
         if divisor := divisor_behind(self._kernel, source):
-            return self.graph.strict("natural_rem", bits, inputs[0], self.graph.constant(bits, divisor))
+            return self.graph.strict(
+                "natural_rem", bits, inputs[0], self.graph.constant(bits, divisor)
+            )
         if source.opcode == "sext":
             return inputs[0] if bits_of(source.operands[0]) <= bits else self.graph.anything(bits)
         if source.opcode == "zext":
@@ -182,7 +184,10 @@ class Ranges:
             inputs = (self._range(each, facts, assumed) for each in call.arguments)
             return self.graph.strict(op, bits, *inputs)
         if op == "bfe.u":
-            one, width = self.graph.constant(bits, 1), self._range(call.arguments[2], facts, assumed)
+            one, width = (
+                self.graph.constant(bits, 1),
+                self._range(call.arguments[2], facts, assumed),
+            )
             end = self.graph.strict("shl", bits, one, width)
             mask, bounded = self.graph.strict("sub", bits, end, one), width.is_bounded
             field = self.graph.anything(bits)

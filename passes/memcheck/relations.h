@@ -20,11 +20,12 @@ struct Linear {
   std::array<Term, 6> terms{};
 };
 
-// The values of one kernel's nodes, for a part of a launch. A variable is a node that stands for one
-// value at a time, such as `threadIdx.x` or a loop's round, so that its range can be split.
+// The values of one kernel's nodes, for a part of a launch. A variable is a node that stands for
+// one value at a time, such as `threadIdx.x` or a loop's round, so that its range can be split.
 class Relations {
  public:
-  // The sets of variables that leave it open how often a loop goes round, and which way a branch goes.
+  // The sets of variables that leave it open how often a loop goes round, and which way a branch
+  // goes.
   struct Doubts {
     uint64_t counts = 0, branches = 0;
   };
