@@ -134,8 +134,8 @@ def _parser() -> argparse.ArgumentParser:
     opt = add(
         "opt",
         commands.opt,
-        "instrument, link and lower LLVM IR",
-        "IN.bc|IN.ll [-O0..3] [-ftz=true] -o OUT.bc|.ll|.ptx|.cubin|.fatbin",
+        "instrument, link and lower LLVM IR or PTX",
+        "IN.bc|.ll|.ptx [-O0..3] [-ftz=true] -o OUT.bc|.ll|.ptx|.cubin|.fatbin",
     )
     link = add("link", commands.link, "link LLVM modules, without duplicate reflect symbols")
     inspect = add("inspect", _binary_command, "list or extract the device code in a binary")

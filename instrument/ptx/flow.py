@@ -20,7 +20,8 @@ class Flow:
 
     def __init__(self, blocks: Sequence[Block], registers: Mapping[str, int]) -> None:
         """`registers` has the width of each."""
-        entry, graph = blocks[0], networkx.DiGraph()
+        entry = blocks[0]
+        graph: networkx.DiGraph[Block] = networkx.DiGraph()
         graph.add_edges_from((block, each) for block in blocks for each in block.successors)
         self.order: list[Block] = list(networkx.dfs_postorder_nodes(graph, entry))[::-1]
         """Each block comes after those that dominate it."""
@@ -87,7 +88,7 @@ class Flow:
         """
         statements = [each for block in self.order for each in block.statements]
         pinned = {r for each in statements if _is_asynchronous(each.operation) for r in each.writes}
-        copies = networkx.Graph()
+        copies: networkx.Graph[str] = networkx.Graph()
         copies.add_nodes_from(pinned)
         for each in statements if pinned else ():
             if each.operation.opcode == "mov" and len(each.reads) == len(each.writes) == 1:

@@ -6,6 +6,7 @@ import struct
 from typing import Protocol
 
 from instrument.ptx import anchors, instructions, interfaces, lift_assembly, lift_instructions
+from instrument.ptx import lift_memory as lift_memory  # which registers its instructions
 from instrument.ptx import syntax as ptx
 from instrument.ptx.body import (
     COMPILER_BARRIER,
@@ -27,7 +28,7 @@ from instrument.ptx.module import Function
 from instrument.ptx.nodes import GENERIC, VOID, BasicBlock, Node, Printer, live_nodes
 from instrument.ptx.symbols import storage_type
 
-MISFITS = (LookupError, ValueError, ArithmeticError, struct.error)
+MISFITS = (LookupError, ValueError, ArithmeticError, StopIteration, struct.error)
 """These are raised by operands that do not suit their instruction, which nothing has checked."""
 _FUSED_IF_OPTIMISED = {f"{name}.f{bits}" for name in ("add", "sub", "mul") for bits in (32, 64)}
 

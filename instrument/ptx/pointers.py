@@ -134,7 +134,8 @@ class _Inference:
             seen.add(node)
             if node.opcode in ("add", "sub"):
                 kinds = [self.kind(each) for each in node.arguments]
-                if kinds[0] != kinds[1] and self._kinds[node] != Kind.MIXED:
+                is_clear = node.opcode == "sub" or kinds[0] != kinds[1]
+                if is_clear and self._kinds[node] != Kind.MIXED:
                     is_second = node.opcode == "add" and kinds[1] > kinds[0]
                     pending.append(node.arguments[is_second])
             elif node.opcode in _MERGES:

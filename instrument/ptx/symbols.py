@@ -37,7 +37,8 @@ class Symbols:
         private: list[Symbol] = []
         for module in modules:
             self._homes |= dict.fromkeys(module.variables.values(), module)
-            for symbol in (*module.functions.values(), *module.variables.values()):
+            own: list[Symbol] = [*module.functions.values(), *module.variables.values()]
+            for symbol in own:
                 if not symbol.linkage:
                     private.append(symbol)
                 elif self._outranks(symbol, self.named.get(symbol.name)):

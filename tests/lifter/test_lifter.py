@@ -1,0 +1,264 @@
+"""What the lifter makes of PTX modules, damaged ones included."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from random_ptx import HEAD
+from support import seeded
+
+from instrument import InstrumentError, ir
+from instrument.analysis import roots
+from instrument.ir import llvm
+from instrument.pipeline import variables
+from instrument.platforms.cuda import lowering
+from instrument.ptx import module as ptx
+from instrument.ptx.lifter import lift
+from instrument.ptx.module import parse_module
+
+SAMPLE = """// a comment with { and "
+.version 8.0
+.target sm_90a
+.address_size 64
+.extern .func (.param .b32 r) vprintf(.param .b64 a, .param .b64 b);
+.global .align 1 .b8 $str[3] = {104, 105};
+.const .align 4 .f32 grid[2][2] = {{0f3F800000}, {2.0, -1.0}};
+.global .attribute(.managed) .align 4 .u32 count = 3;
+.extern .shared .align 16 .b8 sized[];
+.func (.param .b32 r) next(.param .b32 x) {
+  .reg .b32 %r<2>;
+  ld.param.u32 %r0, [x]; add.s32 %r1, %r0, 1; st.param.b32 [r+0], %r1; ret;
+}
+.global .align 8 .u64 table[3] = {next, 0, generic(grid)+4};
+.visible .entry direct(.param .u64 p, .param .align 8 .b8 s[16]) .maxntid 32, 1, 1 {
+  .reg .b32 %r<3>; .reg .b64 %d<3>; .reg .pred %p; .reg .f32 %f<2>;
+  .loc 1 5 1
+  ld.param.u64 %d0, [s+8]; mov.u32 %r0, %tid.x;
+top:
+  .pragma "nounroll";
+  .loc 1 2 3, function_name $L__s, inlined_at 1 5 1
+  { .param .b32 a; .param .b32 b; st.param.b32 [a], %r0;
+    call.uni (b), next, (a); ld.param.b32 %r0, [b]; }
+  ld.const.v2.f32 {%f0, %f1}, [grid+8]; mul.f32 %f0, %f0, %f1;
+  shfl.sync.up.b32 %r1|%p, %r0, 1, 0, -1;
+  @%p st.global.f32 [%d0+4], %f0;
+  atom.shared.add.u32 %r2, [sized], %r1; setp.lt.u32 %p, %r0, 9;
+  @%p bra top;
+  red.global.add.u32 [count], 1;
+}
+.visible .entry indirect() {
+  .reg .b64 %d<2>;
+  ld.global.u64 %d0, [table]; mov.u64 %d1, $str;
+  { .param .b32 a; .param .b32 b; st.param.b32 [a], 1;
+    t: .callprototype (.param .b32 _) _ (.param .b32 _); call (b), %d0, (a), t; }
+  { .param .b64 a; .param .b32 b; st.param.b64 [a], %d1; call (b), vprintf, (a, a); }
+}
+.file 1 "/caf\\303\\251/a.cu"
+.section .debug_str { $L__s: .b8 102,0 }
+"""
+
+
+def kernel(body, parameters=".param .u64 a, .param .u64 b"):
+    registers = ".reg .b32 %r<9>; .reg .b64 %d<9>; .reg .f32 %f<9>; .reg .pred %p<2>;"
+    loads = "ld.param.u64 %d0, [a]; ld.param.u64 %d1, [b]; mov.u32 %r0, %tid.x;"
+    return f"{HEAD}.visible .entry k({parameters}) {{ {registers} {loads}\n{body} }}\n"
+
+
+def lifted(*texts, roots=None):
+    made = lift([parse_module(each) for each in texts], roots)
+    assert not made.refused
+    return ir.Module(llvm.read(made.text))
+
+
+def round_trip(text):
+    machine = lowering.machine("sm_90a")
+    return llvm.emit_assembly(llvm.transform(str(lifted(text)), machine, ["O3"]), machine, 3)
+
+
+def test_the_top_level():
+    module = parse_module(SAMPLE)
+    assert (module.target, module.files) == ("sm_90a", {1: "/café/a.cu"})
+    assert {
+        name: (each.is_kernel, each.is_defined, each.references, each.uses_function_pointers)
+        for name, each in module.functions.items()
+    } == {
+        "vprintf": (False, False, set(), False),
+        "next": (False, True, set(), False),
+        "direct": (True, True, {"next", "grid", "sized", "count"}, False),
+        "indirect": (True, True, {"table", "$str", "vprintf"}, True),
+    }
+    assert {
+        name: (each.space, each.size, each.is_defined, each.is_managed, each.references)
+        for name, each in module.variables.items()
+    } == {
+        "$str": ("global", 3, True, False, set()),
+        "grid": ("const", 16, True, False, set()),
+        "count": ("global", 4, True, True, set()),
+        "sized": ("shared", 0, False, False, set()),
+        "table": ("global", 24, True, False, {"next", "grid"}),
+    }
+
+
+def test_only_what_the_roots_reach_is_lifted():
+    module = lifted(SAMPLE, roots=["indirect"])
+    assert {each.name for each in module.definitions} == {"indirect", "next"}
+    assert {each.name for each in variables.shared(module)} == {"table", "grid"}
+    assert module.variable("$str").data == b"hi\0"
+    assert module.variable("grid").data.hex() == "0000803f" + "00000000" + "00000040" + "000080bf"
+    assert "ptr @next" in str(module.variable("table"))
+
+
+@pytest.mark.parametrize(
+    ("statement", "reason"),
+    [
+        ("levitate.b32 %r0;", "the PTX instruction levitate.b32, which is unknown"),
+        ("ld.global.warm.u32 %r0, [%d0];", "has the unknown qualifier .warm"),
+        ("add.s32 %r0, %r1;", "the PTX instruction add.s32 with such operands"),
+        ("mov.u32 %r0, %r9;", "the name %r9, which is not declared"),
+        ("bra nowhere;", "damaged: there is no label nowhere"),
+        ("ld.local.u32 %r0, [%r0]; st.u32 [%d0], %r0;", "a 32-bit address of local"),
+        ("{" * 65 + "}" * 65, "nested more than 64 deep"),
+    ],
+)
+def test_a_kernel_that_cannot_be_lifted_leaves_the_others(statement, reason):
+    helper = kernel(statement).replace(".visible .entry k", ".func helper")
+    caller = ".entry caller() { call helper, (0, 0); }\n.entry other() { ret; }"
+    made = lift([parse_module(helper + caller)])
+    assert list(made.refused) == ["caller"] and reason in made.refused["caller"]
+    assert [each.name for each in ir.Module(made.text).definitions] == ["other"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "this is not PTX"),
+        (".version 8.0\n.address_size 64", "names no architecture"),
+        (HEAD.replace("64", "32"), "32-bit addresses"),
+        (HEAD + "\n\nnonsense", "line 6: 'nonsense' is not understood"),
+        (HEAD + ".global .u32 x; .global .u32 x;", "x is defined twice"),
+        (HEAD + ".global .u32 x[99999999999999];", "impossible size"),
+        (HEAD + " " * 2000, "has more than"),
+    ],
+    ids=lambda value: value[-20:].strip(),
+)
+def test_damaged_modules(text, cause, monkeypatch):
+    monkeypatch.setattr(ptx, "MAX_BYTES", 2000)
+    with pytest.raises(InstrumentError, match=cause):
+        parse_module(text)
+
+
+TOKENS = re.findall(r"[\w$%]+|\s+|.", SAMPLE)
+POSITIONS = st.integers(0, len(TOKENS) - 1)
+EDITS = st.lists(
+    st.tuples(POSITIONS, st.sampled_from(["", "9" * 30, *sorted({*TOKENS})])), max_size=3
+)
+
+
+@seeded(400)
+@given(EDITS)
+def test_any_damage_is_refused_or_gives_valid_ir(edits):
+    tokens = list(TOKENS)
+    for position, token in edits:
+        tokens[position] = token
+    try:
+        module = parse_module("".join(tokens))
+    except InstrumentError:
+        return
+    made = lift([module])
+    kept = {each.name for each in ir.Module(llvm.read(made.text)).kernels}
+    kernels = {
+        name for name, each in module.functions.items() if each.is_kernel and each.is_defined
+    }
+    assert kept == kernels - made.refused.keys()
+
+
+def test_modules_are_linked_by_name():
+    def module(text, number):
+        return f"""{HEAD}.global .b8 $str[1] = {{{number}}}; .common .global .u32 pool[{number}];
+            .func own() {{ .reg .b64 %d; mov.u64 %d, $str; st.u64 [pool], %d; }}
+            {text} {{ call own; call shared; st.global.u32 [pool], {number}; }}"""
+
+    first = module(".weak .func shared() { trap; } .visible .entry k()", 1)
+    linked = lifted(first, module(".visible .func shared()", 2), roots=["k"])
+    assert len(linked.definitions) == 4 and "store i32 2" in str(linked.function("shared"))
+    assert sorted(each.data for each in linked.variables if each.is_constant) == [b"\1", b"\2"]
+    assert linked.layout.size(linked.variable("pool").type) == 8
+
+
+WIDE = "mul.wide.u32 %d2, %r0, 4;"
+SHARED = ".shared .b32 tile[8]; mov.u32 %r1, tile;"
+
+
+@pytest.mark.parametrize(
+    ("body", "origins"),
+    [
+        (f"{WIDE} add.s64 %d3, %d2, %d1;", {"%1"}),
+        ("mad.wide.u32 %d2, %r0, 4, %d0; sub.s64 %d3, %d2, %d1;", {"%0"}),
+        ("setp.eq.u32 %p0, %r0, 0; selp.b64 %d3, %d0, %d1, %p0;", {"%0", "%1"}),
+        (
+            "mov.b64 %d3, %d0; L: add.s64 %d3, %d3, 4; setp.ne.u64 %p0, %d3, %d1; @%p0 bra L;",
+            {"%0"},
+        ),
+        ("ld.u64 %d4, [%d0]; add.s64 %d3, %d4, 8;", {"load"}),
+        ("cvta.to.global.u64 %d4, %d1; add.s64 %d3, %d0, %d4;", {"%1"}),
+        (
+            f"{SHARED} add.s32 %r2, %r0, %r1; cvt.u64.u32 %d4, %r2; cvta.shared.u64 %d3, %d4;",
+            {"@tile"},
+        ),
+        # Either may be the pointer, and a distance may lead from one object to another.
+        ("add.s64 %d3, %d0, %d1;", {"inttoptr"}),
+        (
+            "st.u8 [%d0], 0; st.u8 [%d1], 0; sub.s64 %d4, %d1, %d0; add.s64 %d3, %d0, %d4;",
+            {"inttoptr"},
+        ),
+    ],
+)
+def test_an_address_leads_to_its_object_or_to_none(body, origins):
+    (function,) = lifted(kernel(f"{body} st.u32 [%d3+4], 7;")).kernels
+    *_, store = (each for each in function.instructions if each.opcode == "store")
+    found = {each: function.definition(each) for each in roots(function, store.operands[1])}
+    assert {made.opcode if made else value.text for value, made in found.items()} == origins
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        ["mul.f32 %f2, %f0, %f1;", "add.f32 %f0, %f2, %f1;"],
+        ["mul.rn.f32 %f2, %f0, %f1;", "add.rn.f32 %f0, %f2, %f1;"],
+        ["fma.rn.ftz.f32 %f2, %f0, %f1, %f1;", "div.rn.f32 %f0, %f2, %f1;"],
+        ["atom.sys.global.add.u32 %r1, [%d1], 1;", "atom.cta.global.exch.b32 %r1, [%d1], 1;"],
+        ["atom.acq_rel.gpu.global.or.b32 %r1, [%d1], 1;", "atom.global.add.u32 %r1, [%d1], 1;"],
+        ["ld.acquire.gpu.global.u32 %r1, [%d1];", "st.global.cs.u32 [%d1], %r1;"],
+        ["ld.volatile.global.b32 %r1, [%d1];", "ld.volatile.global.b32 %r1, [%d1];"],
+        ["ld.global.nc.b32 %f0, [%d1];", "griddepcontrol.wait;", "ld.global.nc.b32 %f1, [%d1];"],
+    ],
+    ids=lambda statements: statements[0].split()[0],
+)
+def test_qualifiers_survive_llvm(statements):
+    load, store = "ld.v2.f32 {%f0, %f1}, [%d0];", "st.v2.f32 [%d0+8], {%f0, %f1};"
+    wanted = [each.split()[0].rstrip(";") for each in statements]
+    found = re.findall(
+        r"^\s*([\w.]+)", round_trip(kernel(load + "".join(statements) + store)), re.M
+    )
+    assert [each for each in found if each in wanted] == wanted
+
+
+@pytest.mark.parametrize("pragma", ["", '.pragma "nounroll";'])
+def test_loops_are_left_for_ptxas_to_unroll(pragma):
+    loop = "st.volatile.u32 [%d0], %r1; add.s32 %r1, %r1, 1; setp.lt.u32 %p0, %r1, 8; @%p0 bra L;"
+    text = round_trip(kernel(f"mov.u32 %r1, 0; L: {pragma} {loop}"))
+    assert (text.count("st.volatile"), "nounroll" in text) == (1, bool(pragma))
+
+
+def test_accumulators_are_read_only_after_their_wait():
+    product = (
+        "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%f0,%f1,%f2,%f3}, %d1, %d1, 1,1,1,0,0;"
+    )
+    body = f"""ld.v4.f32 {{%f0,%f1,%f2,%f3}}, [%d0]; wgmma.fence.sync.aligned; {product}
+        wgmma.commit_group.sync.aligned; mov.f32 %f4, %f0; wgmma.wait_group.sync.aligned 0;
+        st.f32 [%d0], %f4;"""
+    (function,) = lifted(kernel(body)).kernels
+    *_, wait, pin, store, _ = function.instructions
+    assert "wait_group" in wait.text and pin.assembly.has_side_effects
+    assert store.operands[0] == pin.value
