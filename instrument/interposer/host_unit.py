@@ -34,6 +34,7 @@ def host_unit(recipe: Recipe) -> units.FusedObject:
     job = Job(Path(UNBUILT), cuda_platform(recipe.device), Flags(), (lowering.DEFAULT_ARCH,))
 
     def make(table: Table) -> tuple[list[bytes], str]:
+        table.directory = ""  # so that runs in all folders share one interposer
         entries = []
         for plugin in recipe.plugins_for("host"):
             for reason in _gaps(plugin):

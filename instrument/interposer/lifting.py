@@ -63,7 +63,7 @@ class Lifting:
             return _answer({"reason": " ".join(error.cause.split())[:400]})
         description, table, image = made.split(b"\n", 2)
         # These two are not the code's, so the cache need not tell them apart.
-        place = {"source": request.binary or "<loaded code>", "directory": str(Path.cwd())}
+        place = {"source": request.binary or "<loaded code>", "directory": ""}
         return _answer(json.loads(description), table and _encode(json.loads(table) | place), image)
 
     def _lift(self, request: Request) -> cache.Product:

@@ -22,6 +22,8 @@ class Table:
 
     def __init__(self, job: Job, plugins: Sequence[Pass]) -> None:
         self._job = job
+        self.directory = os.getcwd()
+        """Relative paths start here. It is empty if all are to be absolute."""
         self.tools = [loading.describe(plugin) for plugin in plugins]
         self.sites: dict[Side, list[dict[str, Any]]] = {"device": [], "host": []}
         self.counters: list[list[tuple[str, int, int]]] = []
@@ -110,7 +112,7 @@ class Table:
         content = {
             "format": FORMAT,
             "source": str(self._job.source),
-            "directory": os.getcwd(),
+            "directory": self.directory,
             "device": self._job.platform.name,
             "tools": self.tools,
             "kernels": list(kernels),

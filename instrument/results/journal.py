@@ -212,9 +212,15 @@ class Reader:
         if not journal.process.source and not table.get("is_hooks_file"):
             journal.process = replace(journal.process, source=self._rebased(source, table))
 
+    @property
+    def _first_built(self) -> dict[str, Any]:
+        """This table says where relative paths start that are in no table themselves."""
+        return next((each.table for each in self._modules if each.table.get("directory")), {})
+
     def _frames(self, frames: list[list[object]]) -> tuple[Frame, ...]:
-        table = self._modules[0].table if self._modules else {}
-        return tuple(frame_of(self._rebased(file, table), *rest) for file, *rest in frames)
+        return tuple(
+            frame_of(self._rebased(file, self._first_built), *rest) for file, *rest in frames
+        )
 
     def _take_places(self, places: list[list[Any]]) -> None:
         """Takes the sites of calls from code that we did not build, which are in no table."""
@@ -249,7 +255,6 @@ class Reader:
         sites = self._journal.sites
         site = sites.get(entry["site"])
         related = [(str(role), sites[n]) for role, n in entry["related"] if n in sites]
-        table = self._modules[0].table if self._modules else {}
         callers = {role: self._frames(each) for role, each in entry.get("callers", {}).items()}
         return Finding(
             str(entry["tool"]),
@@ -257,7 +262,7 @@ class Reader:
             entry["severity"],
             str(entry["message"]),
             str(entry["kernel"]),
-            site.file if site and self._root else self._rebased(entry["file"], table),
+            site.file if site and self._root else self._rebased(entry["file"], self._first_built),
             must_be(int, entry["line"]),
             must_be(int, entry["count"]),
             site.stack if site else (),

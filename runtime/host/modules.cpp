@@ -127,7 +127,8 @@ std::string as_in_sites(const std::string& file) {
   std::filesystem::path path = std::filesystem::path(file).lexically_normal();
   for (const LoadedModule* module : modules()) {
     const std::string& directory = module->table["directory"].text;
-    if (module->table["source"].text[0] == '/' || !path.is_absolute()) continue;
+    if (module->table["source"].text[0] == '/' || directory.empty() || !path.is_absolute())
+      continue;
     std::string relative = path.lexically_relative(directory);
     auto is_in = [&](const Json& frame) { return frame.at(0).text == relative; };
     const std::vector<Json>& frames = module->table["frames"].items;

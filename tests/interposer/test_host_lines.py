@@ -35,16 +35,11 @@ def compiled(tmp_path_factory):
     @functools.cache
     def build(device, *flags, source=SOURCE, name="app"):
         path = tmp_path_factory.mktemp("by nvcc") / name
-        nvcc(*flags, *(SHARED_RUNTIME if device == "cpu" else ()), source, "-o", path)
+        shared = "-cudart=none", "-Xlinker", find_cuda().library_directory / "libcudart.so.13"
+        nvcc(*flags, *(shared if device == "cpu" else ()), source, "-o", path)
         return path
 
     return build
-
-
-SHARED_RUNTIME = (
-    "-cudart=none",
-    f"-l:{min(find_cuda().library_directory.glob('libcudart.so*')).name}",
-)
 
 
 @pytest.fixture
@@ -54,7 +49,7 @@ def run(cuda_device, tmp_path):
     def run_program(program, *cases, tools=("memcheck",), options=(), status=66, **environment):
         words = [f"--device={cuda_device}", *(f"--tool={each}" for each in tools), *options]
         words += [f"--json={tmp_path / 'r.json'}", f"--results={tmp_path / 'results'}"]
-        done = cli("run", *words, program, "--", *cases, cwd=PROGRAMS, status=status, **environment)
+        done = cli("run", *words, program, "--", *cases, status=status, **environment)
         return json.loads((tmp_path / "r.json").read_text()) | {"stderr": done.stderr}
 
     return run_program
@@ -81,7 +76,7 @@ def test_findings_have_the_users_lines_and_callers(cuda_device, compiled, run, l
     options = f"--sarif={tmp_path / 'r.sarif'}", f"--html={tmp_path / 'r.html'}"
     program = compiled(cuda_device, level, "-g", "-lineinfo")
     report = run(program, "free", "thread", "copy", "leak", "overrun", options=options)
-    assert {each["file"] for each in report["findings"]} == {SOURCE.name}
+    assert {each["file"] for each in report["findings"]} == {str(SOURCE)}
 
     in_main, in_thread = of_kind(report, "double-free")
     assert lines(in_main) == [at("the second free"), at("main frees")]
@@ -102,16 +97,16 @@ def test_findings_have_the_users_lines_and_callers(cuda_device, compiled, run, l
         [at(f"launches {each}"), at("main overruns")] for each in LAUNCHES
     ]
 
-    launch = f"launched at {SOURCE.name}:{at('launches a function')}\n"
-    launch += f"        called from main at {SOURCE.name}:{at('main overruns')}\n"
+    launch = f"launched at {SOURCE}:{at('launches a function')}\n"
+    launch += f"        called from main at {SOURCE}:{at('main overruns')}\n"
     assert launch in report["stderr"]
-    assert launch in cli("report", tmp_path / "results", cwd=PROGRAMS, status=66).stdout
+    assert launch in cli("report", tmp_path / "results", status=66).stderr
     assert "-lineinfo" not in report["stderr"]
     result = json.loads((tmp_path / "r.sarif").read_text())["runs"][0]["results"][0]
     frames = [each["location"]["physicalLocation"] for each in result["stacks"][0]["frames"]]
     assert [each["region"]["startLine"] for each in frames] == lines(in_main)
     assert re.search(
-        f"launched at <a [^>]*>{SOURCE.name}:{at('launches a template')}</a>",
+        f"launched at <a [^>]*>.*{SOURCE.name}:{at('launches a template')}</a>",
         (tmp_path / "r.html").read_text(),
     )
 
@@ -147,7 +142,7 @@ def test_without_debug_information_places_are_functions_and_offsets(
     assert [functions(related(each)["launched"]) for each in overruns] == [
         ["overrun()", "main"]
     ] * 3
-    stored = cli("report", tmp_path / "results", cwd=PROGRAMS, status=66).stdout
+    stored = cli("report", tmp_path / "results", status=66).stderr
     for text in (report["stderr"], stored):
         assert f"    allocated in allocate(unsigned long) at {program}+0x" in text
         assert "\n    in fill(int*, int)\n" in text
