@@ -29,10 +29,12 @@ class Lines:
         self._files: dict[str, str] = {}
         self._latest: dict[tuple[str, ...], str] = {}
         """`inlined_at` names only a place, and means the stack with which that was last named."""
+        self._previous: re.Match[str] | None = None
 
     def start(self, function: Function) -> str:
         """Turns to a function, and returns the location of what comes before its first line."""
         self._module, self._latest, self.subprogram = function.module, {}, ""
+        self._previous = None
         if not (first := _FIRST_LOC.search(function.body or "")):
             return ""
         self._file_number = first[1]
@@ -43,7 +45,11 @@ class Lines:
         """Returns the location that a `.loc` stands for, given what follows that word."""
         if not self.subprogram or not (found := _LOC.match(directive)):
             return ""
-        file, line, column, label, *caller = found.groups()
+        place = found.groups()[:3]
+        # Code that was moved or merged has line 0. It gets the line before, with no column.
+        self._previous = found if int(found[2]) or not self._previous else self._previous
+        file, line, column, label, *caller = self._previous.groups()
+        column = column if self._previous is found else "0"
         if not label:
             location = self._location(file, line, column)
         else:
@@ -52,7 +58,7 @@ class Lines:
                 name = self._module.string_at(label)
                 self._subprograms[key] = self._describe(name, self._file(file), line)
             location = self._add_location(line, column, self._subprograms[key], outer)
-        self._latest[file, line, column] = location
+        self._latest[place] = location
         return location
 
     def _location(self, file: str, line: str, column: str) -> str:

@@ -37,7 +37,7 @@ class Initcheck(Tool):
         accesses = [site for site in context.sites if _TRACKED(site)]
         partial_writes = [site for site in accesses if is_partial_write(site)]
         shared = SharedMemory(module, context, partial_writes)
-        checks = Checks(context, shared, self._is_reported)
+        checks = Checks(module, context, shared, self._is_reported)
         for site in accesses:
             checks.plan(site)
         allocations = [site for site in context.sites if site.is_allocation]

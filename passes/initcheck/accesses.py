@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from instrument import Context, Site, ir
 
+from ..demand import Demand, Demands
 from . import libraries, padding, values
 from .markers import NULL, POISON, Detail, Marker, Piece, i32, with_size
 from .shared import SharedMemory
@@ -45,13 +46,19 @@ class Checks:
     """The checks of a module's accesses to global and shared memory."""
 
     def __init__(
-        self, context: Context, shared: SharedMemory, is_reported: Callable[[Site], bool]
+        self,
+        module: ir.Module,
+        context: Context,
+        shared: SharedMemory,
+        is_reported: Callable[[Site], bool],
     ) -> None:
         self._context, self._shared = context, shared
         self._is_reported = is_reported
         self._silent: set[Site] = set()
         self._objects: dict[Site, ir.Variable] = {}
         self._fields: dict[Site, padding.Fields] = {}
+        self._find_demand = Demands(module, context.sites).of
+        self._demands: dict[Site, tuple[Demand, Detail]] = {}
         self._sites: dict[ir.Instruction, list[Site]] = {}
 
     def plan(self, site: Site) -> None:
@@ -64,6 +71,8 @@ class Checks:
         if not self._is_reported(site):
             self._silent.add(site)
         self._fields[site] = padding.fields_of(site)
+        if demand := self._find_demand(site):
+            self._demands[site] = demand, padding.of_copy(site, demand)
         if self._detail(site) & Detail.SHARED:
             pointer = values.pointer_operand(site)
             if variable := self._shared.object_at(site.function, pointer or NULL):
@@ -107,6 +116,9 @@ class Checks:
                 self._check_range(site, builder)
             return
         values.drop_value_metadata(instruction)
+        if site in self._demands and self._demands[site][0].uses:
+            self._check_at_uses(site, self._demands[site][0])
+            return
         users = site.function.users(instruction.value)
         address, predicate = self._operands(site)
         builder = site.after()
@@ -128,6 +140,16 @@ class Checks:
         for user in users:
             user.rename({instruction.value.text: clean.text})
 
+    def _check_at_uses(self, site: Site, demand: Demand) -> None:
+        assert site.address
+        value = values.past_guards(site.instruction).value
+        for use in demand.uses:
+            builder = ir.Builder.before(use.before)
+            condition, needed = use.condition(builder), value
+            if condition:
+                needed = builder.select(condition, value, ir.Value(value.type, "zeroinitializer"))
+            self._check_values(site, builder, site.address(builder), values.split(builder, needed))
+
     def _operands(self, site: Site) -> tuple[ir.Value, ir.Value | None]:
         builder = site.before()
         assert site.address
@@ -145,6 +167,12 @@ class Checks:
         flags = self._detail(site) & ~(without or Detail(0))
         if is_silent:
             flags |= Detail.SILENT
+        if site in self._demands:
+            demand, copying = self._demands[site]
+            flags |= copying
+            pieces = [
+                dataclasses.replace(p, wanted=demand.wanted >> p.offset & 0xFF) for p in pieces
+            ]
         detail = with_size(flags, site.size or 0)
         number = self._context.site_number(site, builder)
         marker = Marker(True, address, detail, pieces, number, self._object(site, builder))

@@ -27,7 +27,9 @@ struct Detail {
   INSTRUMENT_DEVICE bool is_silent() const { return bits >> 14 & 1; }
   INSTRUMENT_DEVICE bool is_opaque() const { return bits >> 15 & 1; }
   INSTRUMENT_DEVICE bool is_silent_in_shared() const { return bits >> 16 & 1; }
-  INSTRUMENT_DEVICE unsigned access_size() const { return bits >> 17; }
+  // Returns the largest alignment of a struct that the read may be copying; less than 2 if none.
+  INSTRUMENT_DEVICE unsigned padded_to() const { return bits >> 18 & 1 ? 16 : bits >> 15 & 4; }
+  INSTRUMENT_DEVICE unsigned access_size() const { return bits >> 19; }
 
   INSTRUMENT_DEVICE Space space_of(const void* address) const {
     Space space = is_shared(address) ? Space::shared : instrument::space_of(address);
@@ -121,6 +123,23 @@ __device__ __noinline__ Bytes unwritten(uint64_t word, uint32_t content, Bytes b
   }
 }
 
+// Returns whether alignment can explain an unwritten byte: it lies in the unwritten end of an
+// aligned range that starts written.
+__device__ __noinline__ bool may_be_padding(uint64_t byte, Detail detail) {
+  auto is_unwritten = [&](uint64_t at) {
+    return unwritten(at & -4ull, load_word(at & -4ull), kWord, detail) >> at % 4 & 1;
+  };
+  uint64_t checked = byte;
+#pragma nounroll
+  for (uint64_t size = 2; size <= detail.padded_to(); size *= 2) {
+#pragma nounroll
+    while (checked < (byte | (size - 1)))
+      if (!is_unwritten(++checked)) return false;
+    if (!is_unwritten(byte & -size)) return true;
+  }
+  return false;
+}
+
 __device__ __noinline__ uint32_t judge_read(uint32_t value, const void* address, const void* object,
                                             unsigned site, Detail detail) {
   Bytes faulty = 0;
@@ -129,8 +148,12 @@ __device__ __noinline__ uint32_t judge_read(uint32_t value, const void* address,
     faulty |= unwritten(word, value >> 8 * done << 8 * phase, bytes, detail) >> phase << done;
   });
   if (!(faulty &= detail.wanted())) return value;
-  report(pointer_to(number_of(address) + lowest(faulty)), object, site, detail,
-         detail.access_size());
+  Bytes left = faulty;
+#pragma nounroll
+  while (left && detail.padded_to() && may_be_padding(number_of(address) + lowest(left), detail))
+    left &= left + (left & -left);  // the rest of its run is padding too
+  if (!left) return value & ~bits_of(faulty);
+  report(pointer_to(number_of(address) + lowest(left)), object, site, detail, detail.access_size());
   return value & ~bits_of(faulty);
 }
 

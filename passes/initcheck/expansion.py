@@ -32,6 +32,9 @@ class _Word:
     slot: ir.Value | None = None
     """The stack slot that holds it during the exact checks."""
 
+    def is_wanted(self) -> bool:
+        return bool((self.detail.as_int or 0) >> 3 & 15)
+
     def get(self, builder: ir.Builder) -> ir.Value:
         return builder.emit(f"load volatile i32, {self.slot}", ir.I32) if self.slot else self.value
 
@@ -59,7 +62,7 @@ class Expander:
         accesses = [(marker, list(_words(hot, marker))) for marker in markers]
         is_suspect = ir.Value.integer(ir.I1, 0)
         for marker, words in accesses:
-            for word in words:
+            for word in filter(_Word.is_wanted, words):
                 arguments = [word.value, hot.offset(marker.address, word.offset), word.detail]
                 test = hot.call("initcheck_is_suspect", arguments, ir.I1)
                 is_suspect = hot.binary("or", test, is_suspect)
@@ -101,14 +104,15 @@ def _words(builder: ir.Builder, marker: Marker) -> Iterator[_Word]:
 def _check(builder: ir.Builder, marker: Marker, words: Sequence[_Word]) -> None:
     base, constant = _recompute(builder, marker.address)
     silence = i32(0)  # an access counts once, however many of its words are unwritten
-    for word in words:
+    for word in filter(_Word.is_wanted, words):
         value = word.get(builder)
         place = [value, base, i32(constant + word.offset)]
         if marker.is_read:
             about = [marker.shared_object, marker.site, builder.binary("or", word.detail, silence)]
             clean = builder.call("initcheck_read", [*place, *about], ir.I32)
-            is_faulty = builder.compare("ne", clean, word.get(builder))
-            silence = builder.select(is_faulty, i32(Detail.SILENT), silence)
+            if not marker.detail & Detail.COPIES_PADDING:  # whose zeros may be no fault
+                is_faulty = builder.compare("ne", clean, word.get(builder))
+                silence = builder.select(is_faulty, i32(Detail.SILENT), silence)
             word.set(builder, clean)
         else:
             builder.call("initcheck_write", [*place, word.detail])

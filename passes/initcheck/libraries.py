@@ -50,8 +50,15 @@ def is_under_warp_algorithm(stack: Sequence[ir.Frame]) -> bool:
     return any(_is_in(frame.file, ("cub/warp",)) for frame in stack)
 
 
+def stack_of(instruction: ir.Instruction) -> Sequence[ir.Frame]:
+    """Returns its frames. Where there are no lines, the libraries' kernels are known by name."""
+    is_theirs = instruction.function.name.startswith(("_ZN3cub", "_ZN6thrust"))
+    return instruction.stack or [ir.Frame("/cub/agent/", 0, 0, "")] * is_theirs
+
+
 def _library_frames(site: Site) -> list[ir.Frame]:
-    return list(takewhile(lambda frame: _is_in(frame.file, _CCCL), site.stack))
+    stack = site.stack or stack_of(site.instruction)
+    return list(takewhile(lambda frame: _is_in(frame.file, _CCCL), stack))
 
 
 def is_speculative(read: Site) -> bool:
@@ -63,6 +70,11 @@ def is_speculative(read: Site) -> bool:
     return is_under_tiled_algorithm(inner) and not any(
         "load" in PurePath(frame.file).stem for frame in inner
     )
+
+
+def loads_words(read: Site) -> bool:
+    """Returns whether CUB loads an object as words. Lifted code does not show of what type."""
+    return any(f"{frame.function}<" in _WORD_LOADS for frame in _library_frames(read))
 
 
 def loads_class_as_words(read: Site) -> bool:

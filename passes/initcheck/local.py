@@ -15,7 +15,7 @@ from instrument import Context, Site, ir
 from instrument.analysis import is_bulk
 from instrument.sites import Kind
 
-from . import libraries, values
+from . import libraries, padding, values
 from .markers import NULL, POISON, i32
 from .slots import Slots
 from .taint import CLEAN, COPIED, UNKNOWN_ORIGIN, Source, Taints, is_aggregate, lifetime_starts
@@ -59,6 +59,10 @@ class _Function:
             if site.kind not in ("entry", "block"):
                 self._sites[site.instruction].append(site)
         self._slots = Slots(function, self._is_hook)
+        self._is_lifted = function.module.is_lifted
+        accesses = [each.instruction for slot in self._slots.all for each in slot.accesses]
+        if self._is_lifted and [*filter(values.repeat_by_element, dict.fromkeys(accesses))]:
+            self._slots = Slots(function, self._is_hook)
         self._unwritten = self._slots.maybe_unwritten()
         self._exposed = self._slots.exposed()
         self.poisoned = [slot for slot in self._unwritten if slot in self._exposed]
@@ -140,7 +144,7 @@ class _Function:
             each.opcode == "load"
             and self._may_hold_poison(each, 0, "read")
             and not is_aggregate(self._layout, each.type)
-            and not libraries.is_library_code(each.stack)
+            and not libraries.is_library_code(libraries.stack_of(each))
         )
 
     def _load_poison(self, load: ir.Instruction, _: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -181,11 +185,30 @@ class _Function:
         taint = self._taints.of(value)
         return taint if taint and taint.type == ir.I32 else None
 
+    def _taint_of_members(self, store: ir.Instruction) -> ir.Value | None:
+        """Builds the taint of a store in code with no types, which may be a part of a struct's.
+
+        A struct may be copied partly written, so past its start only what is computed counts.
+        """
+        value, builder = store.operands[0], ir.Builder.before(store)
+        if isinstance(value.type, ir.VectorType) and self._slots.at(store.operands[1]):
+            return None  # it is repeated for each element
+        worst = None
+        for index, element in (values.elements(self._function, value) or {0: value}).items():
+            if taint := self._scalar_taint(element):
+                if index or (
+                    not self._slots.at(store.operands[1]) and padding.is_later_member(store)
+                ):
+                    taint = builder.select(builder.compare("ult", taint, COPIED), taint, CLEAN)
+                worst = builder.call("llvm.umax.i32", [worst, taint], ir.I32) if worst else taint
+        return worst
+
     def _store(self, store: ir.Instruction, has_poison: bool) -> None:
         value, pointer = store.operands
         if self._taints.shadow(pointer):
             return
-        builder, taint = ir.Builder.before(store), self._scalar_taint(value)
+        builder = ir.Builder.before(store)
+        taint = self._taint_of_members(store) if self._is_lifted else self._scalar_taint(value)
         may_be_local = self._may_hold_poison(store, 1, "write")
         size = self._layout.store_size(value.type)
         is_scalar = not is_aggregate(self._layout, value.type)

@@ -33,6 +33,8 @@ class Detail(enum.IntFlag):
     SILENT = 1 << 14
     OPAQUE = 1 << 15
     SILENT_IN_SHARED = 1 << 16
+    COPIES_PADDED_WORDS = 1 << 17
+    COPIES_PADDING = 1 << 18
 
 
 def i32(number: int) -> ir.Value:
@@ -40,7 +42,7 @@ def i32(number: int) -> ir.Value:
 
 
 def with_size(detail: Detail, access_size: int) -> int:
-    return int(detail) | access_size << 17
+    return int(detail) | access_size << 19
 
 
 @dataclass(frozen=True)

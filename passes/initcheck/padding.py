@@ -7,10 +7,13 @@ from dataclasses import dataclass
 
 from instrument import Site, ir
 
+from ..demand import Demand
 from . import libraries
+from .markers import Detail
 
 _LARGEST_OBJECT = 1 << 16
 _LARGEST_ELEMENT = 1 << 12
+_NEARBY = 48
 _ANY_HOLE = (1, 0, 0)  # see `Hole` in protocol.h
 _STRUCT = re.compile(r'^(%[-\w.$]+|%"[^"]*") = type [<{]', re.MULTILINE)
 
@@ -59,6 +62,51 @@ def fields_of(read: Site) -> Fields:
     if listed:
         return Fields(listed, listed)
     return Fields(is_opaque=is_of_object and "tbaa" not in call.metadata)
+
+
+def of_copy(read: Site, demand: Demand) -> Detail:
+    """Returns how much padding a load may bring along, in code that has no types left.
+
+    nvcc copies padding as integers: as bytes, in a wide load, or in a word beside other fields.
+    """
+    load = read.instruction
+    element = load.type.element if isinstance(load.type, ir.VectorType) else load.type
+    element = element.fields[0] if isinstance(element, ir.StructType) else element
+    if not demand.copied or element in (ir.FLOAT, ir.DOUBLE):
+        return Detail(0)
+    if element == ir.I8 or (read.size or 0) > 4 or libraries.loads_words(read):
+        return Detail.COPIES_PADDING
+    others = {each.type for each in siblings(load)} if load.opcode == "load" else set()
+    if others - {load.type}:
+        return Detail.COPIES_PADDING
+    return Detail.COPIES_PADDED_WORDS if others else Detail(0)
+
+
+def is_later_member(store: ir.Instruction) -> bool:
+    """Returns whether a store is like a struct's, in that one of another type goes before it."""
+    offset = ir.decompose(store.function, store.operands[1]).constant
+    return any(
+        each.operands[0].type != store.operands[0].type
+        and ir.decompose(each.function, each.operands[1]).constant < offset
+        for each in siblings(store)
+    )
+
+
+def siblings(access: ir.Instruction) -> list[ir.Instruction]:
+    """Returns the like accesses nearby that may be to other members of the same object."""
+
+    def place(each: ir.Instruction) -> object:
+        address = ir.decompose(each.function, each.operands[-1])
+        return address.base, address.terms
+
+    found, own = [], place(access)
+    for way in ("previous", "next"):
+        each = access
+        for _ in range(_NEARBY):
+            if not (each := getattr(each, way)):
+                break
+            found += [each] * (each.opcode == access.opcode and place(each) == own)
+    return found
 
 
 def field_bits(layout: ir.Layout, type: ir.Type) -> int:

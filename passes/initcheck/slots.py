@@ -42,7 +42,7 @@ class Slot:
     @property
     def is_users(self) -> bool:
         uses = [*self.starts, *(each.instruction for each in self.accesses), *self.escapes]
-        stack = next((each.stack for each in uses if each.stack), ())
+        stack = next(filter(None, map(libraries.stack_of, uses)), ())
         is_libdevices = self.alloca.function.name.startswith(("__nv_", "__internal_"))
         return not (self.is_foreign or is_libdevices or libraries.is_library_code(stack))
 

@@ -145,7 +145,7 @@ class Taints:
         """Returns where a branch's ways meet, if they only compute, as in `x > 0 ? x : 0`."""
         assert branch.block
         join = self._flow.post_dominator(branch.block)
-        if not join or libraries.is_under_tiled_algorithm(branch.stack):
+        if not join or libraries.is_under_tiled_algorithm(libraries.stack_of(branch)):
             return None
         if libraries.is_libdevice(branch.stack):
             return join

@@ -61,6 +61,38 @@ def _is_split(layout: ir.Layout, type: ir.Type) -> bool:
     return is_of_words or isinstance(body, ir.StructType | ir.ArrayType)
 
 
+def elements(function: ir.Function, vector: ir.Value) -> dict[int, ir.Value]:
+    """Returns the values that were put into a vector, by their places."""
+    found: dict[int, ir.Value] = {}
+    while (source := function.definition(vector)) and source.opcode == "insertelement":
+        vector, element, place = source.operands
+        if place.as_int is None:
+            return {}
+        found.setdefault(place.as_int, element)
+    return found
+
+
+def repeat_by_element(access: ir.Instruction) -> bool:
+    """Does a vector's load or store again for each element, since a taint is of a whole value."""
+    function, type = access.function, access.element_type
+    if access.opcode not in ("load", "store") or not isinstance(type, ir.VectorType):
+        return False
+    builder, size = ir.Builder.after(access), function.module.layout.store_size(type.element)
+
+    def place(index: int) -> str:
+        return f"{builder.offset(access.operands[-1], index * size)}, align {size}"
+
+    if access.opcode == "store":
+        for index, element in elements(function, access.operands[0]).items():
+            builder.emit(f"store {element}, {place(index)}")
+        return True
+    for user in function.users(access.value):
+        if user.opcode == "extractelement" and (at := user.operands[1].as_int) is not None:
+            again = builder.emit(f"load {type.element}, {place(at)}", type.element)
+            function.replace_uses(user.value, again)
+    return True
+
+
 def drop_value_metadata(load: ir.Instruction) -> None:
     load.metadata = {kind: node for kind, node in load.metadata.items() if kind not in _HINTS}
 
@@ -85,14 +117,18 @@ def pointer_operand(site: Site) -> ir.Value | None:
     return instruction.operands[int(site.transfer == "copy")]
 
 
-def _users(instruction: ir.Instruction) -> list[ir.Instruction]:
+def past_guards(instruction: ir.Instruction) -> ir.Instruction:
     """Looks past the phi that another tool's guard has put after an access."""
     users = instruction.function.users(instruction.value)
     if len(users) == 1 and users[0].opcode == "phi":
         (first, _), *others = users[0].incoming
         if first == instruction.value and [v.text for v, _ in others] == ["zeroinitializer"]:
-            return _users(users[0])
-    return users
+            return past_guards(users[0])
+    return instruction
+
+
+def _users(instruction: ir.Instruction) -> list[ir.Instruction]:
+    return instruction.function.users(past_guards(instruction).value)
 
 
 def _only_user(instruction: ir.Instruction | None, opcode: str) -> ir.Instruction | None:

@@ -7,6 +7,7 @@ from enum import IntFlag
 
 from instrument import Site
 
+from ..demand import Demand
 from .flags import Flags
 from .roots import Root
 
@@ -79,6 +80,7 @@ class Access:
     """A volatile write, or a strong read whose value the thread acts on."""
     root: Root | None
     root_number: int = UNKNOWN_ROOT
+    demand: Demand | None = None
 
     @classmethod
     def of(cls, site: Site, flags: Flags) -> Access:

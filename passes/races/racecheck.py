@@ -10,6 +10,7 @@ from typing import Any
 from instrument import Context, Site, Tool, demangle, ir
 from instrument.analysis import SHARED_SPACE, CallGraph
 
+from ..demand import Demand, Demands, Use
 from ..undefined import drop_assumptions
 from . import barriers, kernels
 from .accesses import Access, Detail, can_race, ordering_of
@@ -74,6 +75,9 @@ class Racecheck(Tool):
             plan["entry"] = kernel.sites[0].index
             plan["sites"] = list(map(_describe, kernel.checked))
             instrumented.append(kernel)
+        demands = Demands(module, context.sites)
+        for access in (*common, *(each for code in instrumented for each in code.checked)):
+            access.demand = demands.of(access.site)
         if instrumented or not module.definitions:
             context.add_kernels("racecheck_open", "racecheck_close")
         if instrumented:
@@ -170,6 +174,9 @@ class _Calls:
     def _check(self, access: Access, number: int) -> None:
         site, detail = access.site, access.detail
         assert site.address
+        if access.demand and access.demand.wanted:
+            self._check_wanted(access, access.demand, number)
+            return
         with site.when_active() as builder:
             words = None
             if site.value and detail & Detail.HAS_VALUE and not access.is_atomic:
@@ -184,6 +191,19 @@ class _Calls:
                 i32(detail if words else detail & ~int(Detail.HAS_VALUE)),
                 *(words or (_ZERO, _ZERO)),
             )
+
+    def _check_wanted(self, access: Access, demand: Demand, number: int) -> None:
+        """Checks only the bytes of a load that the program asked for, and only if it did."""
+        assert access.site.address
+        mark = ir.Value.integer(ir.I64, access.mark(number))
+        for use in demand.uses or [Use(access.site.instruction)]:
+            builder, predicate = ir.Builder.before(use.before), access.site.predicate
+            with builder.when((predicate or use.condition)(builder)) as inner:
+                address = access.site.address(inner)
+                for offset, size in _aligned_runs(demand.wanted):
+                    place = inner.offset(address, offset), ir.Value.integer(ir.I64, size)
+                    detail = i32(access.detail)
+                    self._call(inner, "access", self._needs, mark, *place, detail, _ZERO, _ZERO)
 
     def _signal_by(self, access: Access) -> None:
         site, detail = access.site, i32(access.detail)
@@ -213,6 +233,14 @@ class _Calls:
         identity = site.barrier_id if self._code.tells_barriers_apart else None
         key = identity(builder) if identity else i32(0)
         self._call(builder, name, i32(barriers.detail_of(site)), key)
+
+
+def _aligned_runs(mask: int, start: int = 0, size: int = 32) -> list[tuple[int, int]]:
+    """Returns a set of bytes as the fewest aligned ranges, each a start and a size."""
+    part = mask >> start & (1 << size) - 1
+    if part in (0, (1 << size) - 1):
+        return [(start, size)] * bool(part)
+    return [run for at in (0, size // 2) for run in _aligned_runs(mask, start + at, size // 2)]
 
 
 def _words(builder: ir.Builder, value: ir.Value) -> tuple[ir.Value, ir.Value] | None:

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from instrument import Site, ir
+from instrument.analysis import closure
 
 _WORK = ("write", "atomic", "barrier", "warp", "call")
 
 
-def early_returns(kernel: ir.Function, sites: Sequence[Site]) -> Iterator[ir.Block]:
-    """Yields the blocks that start a way out of their own, on which no barrier lies."""
+def early_returns(
+    kernel: ir.Function, sites: Sequence[Site]
+) -> Iterator[tuple[ir.Instruction, int]]:
+    """Yields each way out of its own on which no barrier lies, as a branch and a successor."""
     flow = ir.ControlFlow(kernel)
     working = {
         site.instruction.block for site in sites if site.kind in _WORK and site.space != "local"
@@ -18,6 +21,17 @@ def early_returns(kernel: ir.Function, sites: Sequence[Site]) -> Iterator[ir.Blo
     meeting = {site.instruction.block for site in sites if site.kind in ("barrier", "warp")}
     # Another tool may have put in branches of its own.
     branches = {site.instruction for site in sites if site.kind == "branch"}
+    if kernel.module.is_lifted:
+        # Its compiler has merged each `return` into the kernel's end, so only the edge is left.
+        waiting = meeting | {site.instruction.block for site in sites if site.kind == "call"}
+        busy, ahead = (
+            closure(filter(None, each), flow.predecessors) for each in (working, waiting)
+        )
+        for source in (each for each in flow.order if each.terminator in branches):
+            for way, target in enumerate(source.successors):
+                skips = target not in busy and any(each in ahead for each in source.successors)
+                if skips and not _ends_loop(flow, source, target):
+                    yield source.terminator, way
     for block in flow.order:
         sources = flow.predecessors(block)
         if len(sources) != 1 or sources[0].terminator not in branches:
@@ -28,7 +42,7 @@ def early_returns(kernel: ir.Function, sites: Sequence[Site]) -> Iterator[ir.Blo
             each not in meeting and (each not in working or flow.dominates(block, each))
             for each in _onward(block)
         ):
-            yield block
+            yield sources[0].terminator, sources[0].successors.index(block)
 
 
 def _ends_loop(flow: ir.ControlFlow, source: ir.Block, target: ir.Block) -> bool:
@@ -36,6 +50,10 @@ def _ends_loop(flow: ir.ControlFlow, source: ir.Block, target: ir.Block) -> bool
     loop = flow.loop_of(source)
     if not loop or target in loop.blocks:
         return False
+    if source is loop.header and source.function.module.is_lifted:
+        latches = (each for each in flow.predecessors(source) if each in loop.blocks)
+        # A rotated loop has its condition at the end.
+        return all(each is source or loop.blocks.issuperset(each.successors) for each in latches)
     return source is loop.header or loop.header in source.successors
 
 

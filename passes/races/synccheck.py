@@ -67,15 +67,17 @@ def _meetings(sites: Sequence[Site]) -> dict[Site, Site]:
 def _insert(
     context: Context,
     sites: dict[ir.Function, list[Site]],
-    kernels: dict[ir.Function, list[ir.Block]],
+    kernels: dict[ir.Function, list[tuple[ir.Instruction, int]]],
     meetings: dict[Site, Site],
 ) -> None:
     sites = {f: own for f, own in sites.items() if f in kernels or not f.is_kernel}
     checks = {function: _Checks(context, function) for function in sites}
     for function, own in sites.items():
         check = checks[function]
-        for block in kernels.get(function, ()):
-            ir.Builder.at_start(block).call("synccheck_return_early", [check.statuses])
+        for branch, way in kernels.get(function, ()):
+            assert branch.block
+            builder = ir.Builder.on_edge(branch.block, branch.successors[way])
+            builder.call("synccheck_return_early", [check.statuses])
         for site in own:
             if site.ends_thread:
                 check.exit(site)
