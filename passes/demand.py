@@ -111,7 +111,8 @@ def _may_be_speculated(load: ir.Instruction) -> bool:
     return has_lost_place or (address.base.is_global and not address.terms)
 
 
-def _is_pure(each: ir.Instruction) -> bool:
+def is_pure(each: ir.Instruction) -> bool:
+    """Returns whether it only computes, as arithmetic that stayed assembly does too."""
     if not each.is_call:
         return each.opcode not in _HAS_EFFECT and not each.is_terminator
     callee = each.function.module.function(each.callee)
@@ -134,7 +135,7 @@ def _uses(load: ir.Instruction) -> Iterator[Use]:
             elif user.opcode == "phi":
                 ways = (block for value, block in user.incoming if value == source.value)
                 found |= {_on_edge(block, user): None for block in ways}
-            elif user.block is not load.block or not _is_pure(user):
+            elif user.block is not load.block or not is_pure(user):
                 found[Use(user)] = None
             elif user not in values and not _is_stored_back(user, load):
                 values.append(user)
@@ -177,7 +178,7 @@ def _follow(load: ir.Instruction, size: int) -> tuple[int, int]:
             if source is load and _is_stored_back(user, load):
                 continue
             for index in (n for n, each in enumerate(user.operands) if each == source.value):
-                if user.opcode == "store" and not index:
+                if user.opcode == "store" and not index and source.opcode != "zext":
                     copied |= _union(held[source])
                 elif (moved := _move(user, index, held[source])) is None:
                     computed |= _union(held[source])

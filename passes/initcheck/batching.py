@@ -9,8 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from instrument import ir
-from instrument.analysis import SHARED_SPACE
+from instrument.analysis import GLOBAL_SPACE, SHARED_SPACE
 
+from ..demand import is_pure
 from .expansion import MOST_WORDS, Expander
 from .markers import Detail, Marker, Piece, is_marker_name
 
@@ -82,19 +83,16 @@ def _may_move(instruction: ir.Instruction) -> bool:
         return not instruction.ordering and "volatile" not in instruction.flags
     if not instruction.is_call:
         return instruction.opcode not in _IMMOVABLE
-    callee = instruction.function.module.function(instruction.callee)
-    if not callee:
-        return False
-    attributes = callee.attributes
-    is_pure = "memory(none)" in attributes and "convergent" not in attributes
-    return is_pure or is_marker_name(callee.name)
+    return is_pure(instruction) or is_marker_name(instruction.callee)
 
 
 def _spaces(instruction: ir.Instruction, pointer: ir.Value) -> set[str]:
     function = instruction.function
     base = ir.decompose(function, pointer).base
-    if base.type == ir.PointerType(SHARED_SPACE):
+    if ir.PointerType(SHARED_SPACE) in (base.type, pointer.type):
         return {"shared"}
+    if ir.PointerType(GLOBAL_SPACE) in (base.type, pointer.type):
+        return {"global"}
     if function.is_kernel and any(
         each.reference == base.text and not each.by_value for each in function.parameters
     ):

@@ -28,7 +28,9 @@ struct Detail {
   INSTRUMENT_DEVICE bool is_opaque() const { return bits >> 15 & 1; }
   INSTRUMENT_DEVICE bool is_silent_in_shared() const { return bits >> 16 & 1; }
   // Returns the largest alignment of a struct that the read may be copying; less than 2 if none.
-  INSTRUMENT_DEVICE unsigned padded_to() const { return bits >> 18 & 1 ? 16 : bits >> 15 & 4; }
+  INSTRUMENT_DEVICE unsigned padded_to() const {
+    return bits >> 18 & 1 ? 16 : bits >> 17 & 1 ? access_size() : 0;
+  }
   INSTRUMENT_DEVICE unsigned access_size() const { return bits >> 19; }
 
   INSTRUMENT_DEVICE Space space_of(const void* address) const {

@@ -18,6 +18,7 @@ FUNCTIONS = {
 MOST_WORDS = 16
 """The most words in one run, since each holds a register until the test."""
 _UNSPILLED_WORDS = 2
+_PADDED = Detail.HOLDS_PADDING | Detail.AMID_PADDING
 
 
 @dataclass(eq=False)
@@ -110,7 +111,7 @@ def _check(builder: ir.Builder, marker: Marker, words: Sequence[_Word]) -> None:
         if marker.is_read:
             about = [marker.shared_object, marker.site, builder.binary("or", word.detail, silence)]
             clean = builder.call("initcheck_read", [*place, *about], ir.I32)
-            if not marker.detail & Detail.COPIES_PADDING:  # whose zeros may be no fault
+            if not marker.detail & _PADDED:  # where zeros may be no fault
                 is_faulty = builder.compare("ne", clean, word.get(builder))
                 silence = builder.select(is_faulty, i32(Detail.SILENT), silence)
             word.set(builder, clean)

@@ -33,8 +33,8 @@ class Detail(enum.IntFlag):
     SILENT = 1 << 14
     OPAQUE = 1 << 15
     SILENT_IN_SHARED = 1 << 16
-    COPIES_PADDED_WORDS = 1 << 17
-    COPIES_PADDING = 1 << 18
+    HOLDS_PADDING = 1 << 17
+    AMID_PADDING = 1 << 18
 
 
 def i32(number: int) -> ir.Value:

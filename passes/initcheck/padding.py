@@ -74,12 +74,10 @@ def of_copy(read: Site, demand: Demand) -> Detail:
     element = element.fields[0] if isinstance(element, ir.StructType) else element
     if not demand.copied or element in (ir.FLOAT, ir.DOUBLE):
         return Detail(0)
-    if element == ir.I8 or (read.size or 0) > 4 or libraries.loads_words(read):
-        return Detail.COPIES_PADDING
     others = {each.type for each in siblings(load)} if load.opcode == "load" else set()
-    if others - {load.type}:
-        return Detail.COPIES_PADDING
-    return Detail.COPIES_PADDED_WORDS if others else Detail(0)
+    if element == ir.I8 or others - {load.type} or libraries.loads_words(read):
+        return Detail.AMID_PADDING
+    return Detail.HOLDS_PADDING if others or (read.size or 0) > 4 else Detail(0)
 
 
 def is_later_member(store: ir.Instruction) -> bool:

@@ -124,7 +124,8 @@ class Slots:
 
     def _mixes(self, slot: Slot) -> bool:
         """Returns whether some pointer leads either into it or into other memory."""
-        return any(not self.at(source) for each in slot.derived for source in sources(each))
+        origins = (source for each in slot.derived for source in sources(each))
+        return any(not self.at(each) and each.text not in ("undef", "poison") for each in origins)
 
     def _sweep(self, access: PointerAccess) -> Sweep | None:
         if access not in self._sweeps:

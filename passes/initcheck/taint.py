@@ -190,7 +190,7 @@ class Taints:
     def _derive(self, pointer: ir.Instruction) -> ir.Value:
         builder, (first, *others) = ir.Builder.after(pointer), pointer.operands
         if pointer.opcode == "select":
-            return builder.select(first, *(self._shadows[each.text] for each in others))
+            return builder.select(first, *(self._shadows.get(each.text, each) for each in others))
         return builder.compute(pointer, [self._shadows[first.text], *others])
 
     def _write(self, write: ir.Instruction) -> None:
