@@ -11,6 +11,8 @@ SLOW = {
     "test_a_workload_is_clean[cpu-thrust_sort]",
     "test_a_trace_adds_up_to_what_count_gives[cpu-thrust_sort]",
     "test_cases[cpu-libraries.cu-default]",
+    "test_lifted_cases[cpu-libraries.cu--O3]",
+    "test_lifted_cases[cpu-threads.cu--G]",
     "test_pointers_are_followed[cpu--O0-proved]",
     "test_pointers_are_followed[cpu--O3-general]",
     "test_barriers[cpu--O0]",

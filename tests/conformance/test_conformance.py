@@ -1,6 +1,7 @@
 """CUDA's semantics and its runtime API, checked by the same programs on both devices.
 
-The programs also build with plain nvcc, which is how their expected values were confirmed.
+The programs also build with plain nvcc, which is how their expected values were confirmed. Run with
+no rebuild, they then test the lifter.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pytest
+from nvcc_programs import built_by_nvcc
 
 from instrument.testing import Harness, Run
 
@@ -69,11 +71,35 @@ def test_other_schedules(cuda: Harness, program: str) -> None:
         assert_all_cases_pass(built.run(environment=environment), program)
 
 
-def test_arithmetic_matches_a_gpu_bit_for_bit(cuda: Harness) -> None:
-    run = cuda.run(PROGRAMS / "arithmetic.cu").assert_clean()
+def assert_matches_a_gpu(run: Run) -> None:
     expected = (PROGRAMS / "arithmetic.txt").read_text().splitlines()
-    pairs = zip(run.stdout.splitlines(), expected, strict=True)
+    pairs = zip(run.assert_clean().stdout.splitlines(), expected, strict=True)
     assert not (wrong := [want for got, want in pairs if got != want]), wrong
+
+
+def test_arithmetic_matches_a_gpu_bit_for_bit(cuda: Harness) -> None:
+    assert_matches_a_gpu(cuda.run(PROGRAMS / "arithmetic.cu"))
+
+
+@pytest.mark.parametrize(
+    ("program", "flag"),
+    [
+        ("memory.cu", "-O3"),
+        ("memory.cu", "-G"),
+        ("threads.cu", "-O3"),
+        ("threads.cu", "-G"),
+        ("libraries.cu", "-O3"),
+        ("maths.cu", "-O3"),
+    ],
+)
+def test_lifted_cases(cuda_device: str, tmp_path: Path, program: str, flag: str) -> None:
+    with built_by_nvcc(PROGRAMS / program, cuda_device, tmp_path, flag, tool="none") as built:
+        assert_all_cases_pass(built.run(), program)
+
+
+def test_lifted_arithmetic_matches_a_gpu_bit_for_bit(cuda_device: str, tmp_path: Path) -> None:
+    with built_by_nvcc(PROGRAMS / "arithmetic.cu", cuda_device, tmp_path, tool="none") as built:
+        assert_matches_a_gpu(built.run())
 
 
 def test_printf(cuda: Harness) -> None:

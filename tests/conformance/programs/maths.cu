@@ -101,6 +101,16 @@ CASE(half_and_bfloat16_atomics) {
   EXPECT(float(sums.one_half) == 32 && float(sums.one_bfloat) == 512);
 }
 
+// CUDA's headers make these conversions in registers of 8 bits.
+__global__ void convert_to_bytes(float small, float large) {
+  EXPECT_EQ(__half2char_rz(small), -5);
+  EXPECT_EQ(__half2char_rz(large), 127);
+  EXPECT_EQ(__bfloat162uchar_rz(small), 0);
+  EXPECT_EQ(__bfloat162uchar_rz(large), 200);
+}
+
+CASE(conversions_to_bytes) { convert_to_bytes<<<1, 1>>>(-5.75f, 200); }
+
 // C++ leaves these undefined, and on x86 they would trap or wrap. Programs count on the GPU's way.
 __global__ void go_out_of_range(int zero, int thirty_two, float huge, int* results) {
   results[0] = 1u << thirty_two;
