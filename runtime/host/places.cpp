@@ -57,10 +57,10 @@ std::string plain_name(std::string signature) {
   std::string name;
   int depth = 0;
   for (char each : signature) {
-    if (each == '(' && !depth) break;
-    depth += each == '<';
+    if (each == '(' && !depth && name != "decltype ") break;
+    depth += each == '<' || each == '(';
     if (!depth) name += each;
-    depth -= each == '>' && depth;
+    depth -= (each == '>' || each == ')') && depth;
   }
   return name.substr(name.rfind(' ') + 1);
 }
