@@ -122,9 +122,10 @@ _WRAPPERS: dict[Kind | None, _Wrappers] = {
         "primary_context_reset": ("cuDevicePrimaryCtxReset", "cuDevicePrimaryCtxReset_v2"),
         "context_destroy": ("cuCtxDestroy_v2",),
         "device_synchronize": ("cudaDeviceSynchronize", "cuCtxSynchronize"),
+        "context_synchronize": ("cuCtxSynchronize_v2",),
         "stream_synchronize": (
             *("cudaStreamSynchronize", "cudaEventSynchronize"),
-            *("cuStreamSynchronize", "cuEventSynchronize", "cuCtxSynchronize_v2"),
+            *("cuStreamSynchronize", "cuEventSynchronize"),
         ),
         "get_address_range": ("cuMemGetAddressRange_v2",),
         "get_function": ("cudaGetFuncBySymbol", "cudaGetKernel"),
