@@ -29,8 +29,7 @@ def add(module: ir.Module) -> None:
     """Gives each marked value a use in its own block. Tools would take that for the program's."""
     for function in module.definitions:
         for instruction in function.instructions if _MARK in str(function) else ():
-            if _MARK in instruction.text:
-                constraint = CONSTRAINTS[str(instruction.type)]
+            if _MARK in instruction.text and (constraint := CONSTRAINTS.get(str(instruction.type))):
                 ir.Builder.after(instruction).emit(
                     f'call void asm sideeffect "", "{constraint}"({instruction.value}) '
                     "nounwind willreturn memory(inaccessiblemem: readwrite)"

@@ -80,6 +80,9 @@ class _Assembly:
                     return self._narrowed(name, placeholder, True) + dot + selector
                 if name not in self._values.registers:
                     value = self._values.named(text)
+                    if value.type in (GENERIC, SHARED):  # an address is as wide as its instruction
+                        bits = instructions.types(self._operation)[-1].bits
+                        value = self._values.read(operand, bits)
                     return self._argument(value, bits_of(value))
                 placeholder = self._argument(*self._register(name))
                 return self._narrowed(name, placeholder, False) + dot + selector

@@ -119,6 +119,7 @@ class _Inference:
             mask = node.arguments[1].number
             if opcode == "and" and mask is not None and mask < 1 << node.bits // 2:
                 return Kind.OFFSET
+            kinds = kinds if mask is None else kinds[:1]  # a mask is no address, however large
             return Kind.MIXED if Kind.SHARED in kinds else min(max(kinds), Kind.UNKNOWN)
         is_high_half = opcode == "shl" and node.arguments[1].number == 32
         is_offset = opcode in _OFFSETS or opcode == "shl" or node.bits < 64

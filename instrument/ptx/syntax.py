@@ -19,7 +19,7 @@ _TOKEN = re.compile(
     r"""(?P<skip>\s+|//[^\n]*|/\*.*?\*/)
       | (?P<placeholder>\$\d+|\$\{\d+(?::\w+)?\})
       | (?P<number>0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}|0[xX][0-9a-fA-F]+U?|0[bB][01]+U?
-                  |\d+\.\d*(?:[eE][-+]?\d+)?|\d+U?)
+                  |\d+\.\d*(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+|\d+U?)
       | (?P<word>(?:[%.A-Za-z_]|\$\$)(?:[\w.]|::|\$\$|\$\{:uid\})*)
       | (?P<string>"[^"]*")
       | (?P<mark><<|>>|.)""",
@@ -175,7 +175,7 @@ def _number(text: str) -> int | float:
     if text[:2].lower() in ("0f", "0d"):
         layout = ">f" if text[1] in "fF" else ">d"
         return float(struct.unpack(layout, bytes.fromhex(text[2:]))[0])
-    if "." in text:
+    if "." in text or ("e" in text.lower() and text[:2].lower() != "0x"):
         return float(text)
     digits = text.removesuffix("U")
     try:

@@ -195,6 +195,7 @@ SHARED = ".shared .b32 tile[8]; mov.u32 %r1, tile;"
     [
         (f"{WIDE} add.s64 %d3, %d2, %d1;", {"%1"}),
         ("mad.wide.u32 %d2, %r0, 4, %d0; sub.s64 %d3, %d2, %d1;", {"%0"}),
+        (f"{WIDE} and.b64 %d2, %d2, 0xFFFFFFFFF0; add.s64 %d3, %d2, %d1;", {"%1"}),
         ("setp.eq.u32 %p0, %r0, 0; selp.b64 %d3, %d0, %d1, %p0;", {"%0", "%1"}),
         (
             "mov.b64 %d3, %d0; L: add.s64 %d3, %d3, 4; setp.ne.u64 %p0, %d3, %d1; @%p0 bra L;",
@@ -262,3 +263,16 @@ def test_accumulators_are_read_only_after_their_wait():
     *_, wait, pin, store, _ = function.instructions
     assert "wait_group" in wait.text and pin.assembly.has_side_effects
     assert store.operands[0] == pin.value
+
+
+def test_unusual_operands_still_assemble():
+    body = """.shared .b64 tile[2]; .reg .b128 %q; .reg .f64 %x; .reg .b16 %h;
+        mapa.shared::cluster.u32 %r1, tile, 1; ld.shared::cluster.f64 %x, [%r1+8];
+        mul.f64 %x, %x, 1e3; st.f64 [%d0+-8], %x; elect.sync _|%p0, -1;
+        mov.b128 %q, {%d0, %d1}; @!%p0 atom.exch.b128 %q, [%d0], %q; st.b128 [%d1], %q;
+        vadd.s32.u32.s32 %r2, %r0.b1, %r1.h0; cvt.u64.u32 %d2, %clock;
+        st.v2.u32 [%d2], {%r2, WARP_SZ};"""
+    original = kernel(body).replace("8.0", "8.3").replace("sm_75", "sm_90")
+    for text in (original, round_trip(original)):
+        assert lowering.run_ptxas(text.encode(), "sm_90a", [], "ptxas").data
+    assert all(each in text for each in ("1e3", ".b1", ".h0", "%clock", "atom.exch.b128"))
