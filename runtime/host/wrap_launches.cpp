@@ -252,6 +252,12 @@ cudaError_t __instrument_device_synchronize() {
   if (!status) wait.succeeded();
   return status;
 }
+cudaError_t __instrument_context_synchronize(void* context) {
+  DeviceWait wait;
+  cudaError_t status = wait_and_receive(context);
+  if (!status) wait.succeeded();
+  return status;
+}
 cudaError_t __instrument_stream_synchronize(void* stream_or_event) {
   return wait_and_receive(stream_or_event);
 }
