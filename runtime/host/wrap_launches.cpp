@@ -140,6 +140,14 @@ cudaError_t wait_and_receive(Arguments... arguments) {
   return call.status;
 }
 
+template <class... Arguments>
+cudaError_t wait_for_device(Arguments... arguments) {
+  DeviceWait wait;
+  cudaError_t status = wait_and_receive(arguments...);
+  if (!status) wait.succeeded();
+  return status;
+}
+
 // Asks about the kernel that will run, since a grid that must be resident is sized by the answer.
 template <class... Rest>
 cudaError_t ask_occupancy(void* result, const void* function, Rest... rest) {
@@ -246,18 +254,8 @@ cudaError_t __instrument_get_function(void** handle, const void* function) {
   return call.status;
 }
 
-cudaError_t __instrument_device_synchronize() {
-  DeviceWait wait;
-  cudaError_t status = wait_and_receive();
-  if (!status) wait.succeeded();
-  return status;
-}
-cudaError_t __instrument_context_synchronize(void* context) {
-  DeviceWait wait;
-  cudaError_t status = wait_and_receive(context);
-  if (!status) wait.succeeded();
-  return status;
-}
+cudaError_t __instrument_device_synchronize() { return wait_for_device(); }
+cudaError_t __instrument_context_synchronize(void* context) { return wait_for_device(context); }
 cudaError_t __instrument_stream_synchronize(void* stream_or_event) {
   return wait_and_receive(stream_or_event);
 }
