@@ -170,6 +170,8 @@ def _retyped(node: Node, inference: _Inference) -> list[Node]:
             offset = Node("sub", node.type, "sub {type} 0, {0.name}", [offset], [node.type])
             added.append(offset)
         node.form, node.wants = "getelementptr i8, {0}, {1}", [type, node.type]
+        if node.bits == 32 and offset.number == 1 << 31:  # it undoes a base just past 2**31
+            offset, node.wants = constant(1 << 31, 64), [type, "i64"]
         node.arguments = [base, offset]
     elif node.opcode in ("zext", "sext", "trunc"):
         node.form, node.wants = "", [type]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from instrument import Site, ir
+from instrument.analysis import closure
 
 _LARGEST = 16  # the hardware asks for no more
 
@@ -18,6 +19,31 @@ def required_alignment(site: Site, roots: Iterable[ir.Value]) -> int:
     is_punned = all(_is_array_of_scalars(site.function, root) for root in roots)
     wanted = _of_type(site.instruction) if is_punned else 1
     return min(max(site.alignment, wanted if wanted == site.size else 1), _LARGEST)
+
+
+def unaligned_parts(function: ir.Function, offset: ir.Value, alignment: int) -> list[ir.Value]:
+    """Returns the values that must be multiples of an alignment for an offset to be one."""
+    found = []
+
+    def is_multiple(value: ir.Value) -> bool:
+        return value.as_int is not None and value.as_int % alignment == 0
+
+    def parts(value: ir.Value) -> Iterable[ir.Value]:
+        source = function.definition(value)
+        opcode, operands = (source.opcode, source.operands) if source else ("", ())
+        if opcode in ("add", "sub", "phi", "select", "sext"):
+            return operands[opcode == "select" :]
+        if opcode in ("mul", "and") and any(map(is_multiple, operands)):
+            return ()
+        if opcode == "shl" and alignment.bit_length() - 1 <= (operands[1].as_int or 0) < 32:
+            return ()
+        if opcode in ("mul", "shl"):
+            return operands[:1]
+        found.extend([] if is_multiple(value) else [value])
+        return ()
+
+    closure([offset], parts)
+    return found
 
 
 def _is_array_of_scalars(function: ir.Function, root: ir.Value) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from instrument import Context, Site, ir
 from instrument.analysis import roots
 
-from .alignment import required_alignment
+from .alignment import required_alignment, unaligned_parts
 from .conditions import Conditions
 from .index_proofs import Proof, prove
 from .indices import Indices, Term
@@ -138,6 +138,12 @@ class FunctionChecks:
                 alignment = check.alignment if check.is_alignment_provable else 1
                 obligation = *(each.index for each in found), alignment, check.is_expected_to_hold
                 obligations.setdefault(obligation, check.site.index)
+            elif starts := self._starts_that_align(check):
+                check.is_alignment_provable = self._plan_alignment(check, alignments)
+                for start in starts if check.is_alignment_provable else ():
+                    triple = ranges.as_aligned(start, check.alignment)
+                    obligation = *(each.index for each in triple), 1, False
+                    obligations.setdefault(obligation, check.site.index)
         accesses = (
             (term, check.site, check.is_provable and check.is_expected_to_hold)
             for check in checks
@@ -164,6 +170,14 @@ class FunctionChecks:
                 for obligation, site in obligations.items()
             ],
         }
+
+    def _starts_that_align(self, check: _Check) -> list[ir.Value]:
+        """Returns where arguments stand in their objects, if only that can misalign an access."""
+        if check.alignment == 1 or any(map(self._origins.extent, check.roots)):
+            return []
+        parts = unaligned_parts(self._function, check.bounds.offset, check.alignment)
+        leaves = (self._origins.leaves.get(each, ("",)) for each in parts)
+        return parts if all(leaf[0] == "start" for leaf in leaves) else []
 
     def _plan_alignment(self, check: _Check, alignments: list[int]) -> bool:
         """Returns whether an aligned offset will do, asking the host for an aligned start."""
@@ -208,7 +222,7 @@ class FunctionChecks:
         else:
             is_certain, slots = _FALSE, self._origins.slots
         overflow = overflows.of(builder, check.terms)
-        is_aligned = proved if check.is_alignment_provable else _FALSE
+        is_aligned = self._placeholder(proof) if check.is_alignment_provable else _FALSE
         conditions = check.predicate or _TRUE, is_certain, proved, is_aligned, *overflow[:2]
         arguments = [
             self._context.site_number(site, builder),

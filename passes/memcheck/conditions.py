@@ -139,6 +139,10 @@ class Conditions:
             yield Fact(self.number(right), SWAPPED.get(predicate, predicate), left, right)
             if predicate in ("eq", "ne") and operands[1].as_int == 0:
                 yield from self._implied_by_widened(operands[0], predicate == "ne")
+        elif opcode == "icmp" and operands[0] in self.leaves and operands[1].text == "null":
+            if (predicate := source.flags[-1]) in ("eq", "ne"):
+                predicate = predicate if holds else NEGATED[predicate]
+                yield Fact(self.number(operands[0]), predicate, operands[1], operands[0])
         elif opcode == "trunc":
             yield from self._implied_by_widened(operands[0], holds)
         elif opcode == "xor" and operands[1].as_int == 1:

@@ -68,7 +68,7 @@ class CountedLoops:
 
     def if_possible(self, found: Range, bits: int, facts: Facts, assumed: Assumed) -> Range:
         """Empties a range in a launch that cannot get there, as when no remainder is left."""
-        for fact in facts if self._loops else ():
+        for fact in facts:
             if isinstance(fact, Fact) and (guard := self._guard(fact, assumed)):
                 low, high = found.has_low, found.has_high
                 found = self._graph.node("when", bits, found, guard, low=low, high=high)
@@ -97,6 +97,12 @@ class CountedLoops:
 
     def _guard(self, fact: Fact, assumed: Assumed) -> Range | None:
         """Returns the values that pass a comparison. Each has two facts, and one will do."""
+        if isinstance(fact.value.type, ir.PointerType):
+            op, *place = self._conditions.leaves[fact.value]
+            sides = [self._graph.intern((op, 8, *place)), self._graph.constant(8, 0)]
+            return self._graph.strict(fact.predicate, 8, *sides)
+        if not self._loops:
+            return None
         bits, key = bits_of(fact.value), (fact, assumed)
         is_first = fact.other.as_int is not None or (
             fact.value.as_int is None and fact.subject < self._conditions.number(fact.other)

@@ -9,7 +9,7 @@ from instrument.analysis import closure
 
 Node = tuple[str | int, ...]
 """An operation, its width in bits, and the indices of its inputs or a leaf's own numbers."""
-_LEAVES = ("constant", "below", "dimension", "argument", "start", "size", "shared_bytes")
+_LEAVES = ("constant", "below", "dimension", "argument", "start", "size", "is_set", "shared_bytes")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from instrument import ir
 from instrument.analysis import SHARED_SPACE, closure
 
 from .conditions import Conditions
-from .identities import remainders
+from .identities import as_sum, remainders
 from .index_arrays import IndexArray, index_array
 from .passing import DirectCalls
 from .signs import Sign, sign_of
@@ -73,7 +73,7 @@ class Term:
     is_signed: bool = False
     """Whether it takes its inputs for signed numbers."""
     may_be_signed: bool = False
-    """Whether it may, since lifted code shows only that its result is read as signed."""
+    """Whether lifted code may: it is read as signed, or it may subtract a large number."""
     can_wrap: bool = False
     is_inexact: bool = False
     """Whether it has 32 bits, and may differ from the value that was wanted."""
@@ -98,13 +98,12 @@ class Term:
         sign = sign_of(given.function, given.value)
         if self.function.module.is_lifted:
             # Optimisers subtract a constant by adding its negative, whatever the type.
-            numbers = [each.value.as_int or 0 for each in self.inputs if self.opcode == "add"]
             if self.opcode == "add" and (given.value.as_int or 0) < 0:
                 return Sign.SIGNED
-            is_hidden = self.may_be_signed and not sign.is_known
-            if given.value.as_int is None and max(numbers, default=0) >= -_LEAST_LITERAL_STEP:
-                is_hidden = not sign.is_known or not given.instruction
-            if is_hidden:
+            is_argument = not given.instruction and given.value.as_int is None
+            if self.may_be_signed and (
+                not sign.is_known or (is_argument and sign == Sign.UNSIGNED)
+            ):
                 return Sign.UNKNOWN_IN_DIFFERENCE
         if sign == Sign.UNKNOWN and self.opcode == "sub":
             return Sign.UNKNOWN_IN_DIFFERENCE
@@ -183,7 +182,8 @@ class Indices:
         signed = (term for term in self._terms if term.is_signed)
         for term in closure(signed, lambda term: (i for i in term.inputs if i.role in _MERGING)):
             term.is_signed = True
-        read = (term for term in self._terms if term.role == Role.READING and term.is_signed)
+        read = [term for term in self._terms if term.role == Role.READING and term.is_signed]
+        read += closure(filter(_adds_large_number, self._terms), exact_users)
         for term in closure(read, lambda t: (i for i in t.inputs if i.role in _EXACT)):
             term.may_be_signed = True
         inexact = closure((term for term in self._terms if term.can_wrap), exact_users)
@@ -242,7 +242,9 @@ class Indices:
             if term.value in self._remainders[function]:
                 return Role.LEAF, []
             if opcode == "getelementptr" and operands[-1].type == ir.I32:
-                return Role.CARRIER, terms(operands[:1])  # a 32-bit address wraps to subtract
+                found = _element_index(function, operands[-1])
+                read = [self._reading(source, found, is_signed=True)] if found else []
+                return Role.CARRIER, [*terms(operands[:1]), *read]
         if type == ir.I32 and opcode in (*WRAPPING, "or", "freeze"):
             return Role.ARITHMETIC, terms(operands)
         if opcode == "trunc" and _holds_product(function, operands[0]):
@@ -273,6 +275,20 @@ def returns(function: ir.Function) -> list[ir.Instruction]:
     return [block.terminator for block in function.blocks if block.terminator.opcode == "ret"]
 
 
+def _element_index(function: ir.Function, offset: ir.Value) -> ir.Value | None:
+    """Returns a sum with a product that was scaled into a 32-bit address, which wraps to subtract.
+
+    Scaling drops an index's top bits, so an optimiser may have changed those of its constants.
+    """
+    source = function.definition(offset)
+    if not source or source.opcode not in ("shl", "mul") or source.operands[1].as_int is None:
+        return None
+    terms = as_sum(function, source.operands[0])
+    has_product = any(each and each.opcode == "mul" for each in map(function.definition, terms))
+    is_plain = all(abs(n) < -_LEAST_LITERAL_STEP for n in terms.values())
+    return source.operands[0] if has_product and is_plain else None
+
+
 def _holds_product(function: ir.Function, value: ir.Value, depth: int = 0) -> bool:
     """Returns whether a 64-bit value is a product, or a sum with one.
 
@@ -285,6 +301,12 @@ def _holds_product(function: ir.Function, value: ir.Value, depth: int = 0) -> bo
         return all(abs(each.as_int or 0) < 1 << 32 for each in source.operands)
     is_sum = source.opcode in ("add", "sub")
     return is_sum and any(_holds_product(function, each, depth + 1) for each in source.operands)
+
+
+def _adds_large_number(term: Term) -> bool:
+    numbers = (each.value.as_int or 0 for each in term.inputs)
+    is_sum = term.role == Role.ARITHMETIC and term.opcode == "add"
+    return is_sum and max(numbers) > -_LEAST_LITERAL_STEP
 
 
 def _has_ambiguous_input(term: Term) -> bool:

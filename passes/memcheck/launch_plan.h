@@ -103,6 +103,8 @@ class LaunchPlan {
       switch (leaf.op) {
         case Op::argument_:
           return read(launch, which, leaf.inputs[1], leaf.bits);
+        case Op::is_set_:
+          return read(launch, which, leaf.inputs[1], 64) != 0;
         case Op::start_:
           return int64_t(pointers[which].start);
         case Op::size_:

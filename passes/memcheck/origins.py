@@ -81,7 +81,10 @@ class Origins:
             for value, place in self._loaded_arguments.items()
             if isinstance(value.type, ir.IntType) and value.type.bits in (8, 16, 32, 64)
         }
-        """The integers that the host knows at launch."""
+        """The integers that the host knows at launch, and the pointers that it can test."""
+        for value, place in self._loaded_arguments.items():
+            if isinstance(value.type, ir.PointerType):
+                self.leaves[value] = "is_set", place.index, place.offset
 
     def _find_loaded_arguments(self) -> dict[ir.Value, Argument]:
         return kernel_arguments(self._function)

@@ -45,6 +45,13 @@ class Ranges:
         left, right = (self.at(each, operation.block) for each in operation.operands)
         return self.graph.strict(operation.opcode, 64, left, right) if left and right else None
 
+    def as_aligned(self, leaf: ir.Value, alignment: int) -> tuple[Range, Range, Range]:
+        """Returns an access that fits just if a value is a multiple of an alignment."""
+        mask = self.graph.constant(64, alignment - 1)
+        return self.graph.as_access(
+            self.graph.strict("and", 64, self._range(leaf, (), ()), mask), 0, 1
+        )
+
     def _range(self, value: ir.Value, facts: Facts, assumed: Assumed) -> Range:
         bits = bits_of(value)
         if value.as_int is not None and 1 < bits <= 64:

@@ -80,8 +80,11 @@ def _fill(
     is_proved: bool,
 ) -> None:
     for call in kernel.instructions:
-        if call.callee in (START, SIZE):
-            call.replace_with(bounds[call.arguments[0].as_int or 0][call.callee == SIZE])
-        elif call.callee in (RESOLVED, DECLARED_PROVED, PROVED):
-            answer = is_proved if call.callee == PROVED else is_resolved
-            call.replace_with(ir.Value.integer(ir.I1, answer))
+        if (callee := call.callee) in (START, SIZE):
+            value = bounds[call.arguments[0].as_int or 0][callee == SIZE]
+        elif callee in (RESOLVED, DECLARED_PROVED, PROVED):
+            value = ir.Value.integer(ir.I1, is_proved if callee == PROVED else is_resolved)
+        else:
+            continue
+        # Every check uses these, and the optimiser replaces them far sooner than we could.
+        call.text = f"{call.reference} = bitcast {value} to {value.type}"

@@ -75,6 +75,25 @@ def test_indices_that_overflow(cuda, level):
     assert runs["negative_hash"].findings[0].count == negative
 
 
+@pytest.mark.parametrize(
+    ("name", "hidden"),
+    [
+        ("habits", set()),
+        # PTX has a shift for the division, a vector for the array, an integer for the pointer, and
+        # no trace of the constants.
+        ("indices", {"divided", "via_array", "handed_on", "constants"}),
+    ],
+)
+def test_cases_from_nvcc(cuda_device, tmp_path, name, hidden):
+    source = PROGRAMS / f"{name}.cu"
+    faults, cases = marked_faults(source), re.findall(r"CASE\((\w+)\)", source.read_text())
+    with built_by_nvcc(source, cuda_device, tmp_path, "-O3", "-lineinfo") as program:
+        program.run(*(f"ok_{case}" for case in cases)).assert_clean()
+        run = program.run(*faults)
+    found = {(each.line, each.kind) for each in run.report.errors}
+    assert found == {fault for case, fault in faults.items() if case not in hidden}
+
+
 def test_allocations_frees_and_copies(cuda, tmp_path):
     foreign = tmp_path / "foreign.o"
     include = f"-I{find_cuda().root / 'include'}"

@@ -204,9 +204,9 @@ def _fit_debug_info_to_ptxas(module: ir.Module, job: Job) -> None:
 
 def _assemble(ptx: str, arch: str, job: Job, *more: str) -> tuple[bytes, dict[str, int]]:
     """Returns the cubin, and each kernel's registers."""
-    made = run_ptxas(
-        ptx.encode(), arch, ["-v", *_ptxas_options(job), *more], f"ptxas for {job.source}"
-    )
+    # A tool's variants of one kernel are then assembled at once, to the same code.
+    options = ["-v", "--split-compile=4", *_ptxas_options(job), *more]
+    made = run_ptxas(ptx.encode(), arch, options, f"ptxas for {job.source}")
     cubin, said = made.data, made.messages
     verbose = "-v" in job.flags.ptxas
     job.messages.extend(line for line in said.splitlines(True) if verbose or "warning" in line)

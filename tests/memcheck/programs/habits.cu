@@ -78,6 +78,12 @@ __global__ void narrow(int* a, const Pixel* pixels, const float3* points, int n,
   a[i] = pixel.red + pixel.green + pixel.blue + point.x + point.y + point.z;
 }
 
+// Indices from memory keep their checks, but a launch can still show that they are aligned.
+__global__ void gathered(int* a, const int* given, const int* optional) {
+  if (optional) a[0] = optional[threadIdx.x];  // BUG optional out-of-bounds
+  for (int* at = a + given[4]; at < a + 9; at += 2) *at = 1;  // BUG gathered misaligned
+}
+
 int run_case(int argc, char** argv) {
   int k = choose_twin(argc, argv);
   int *a = zeroed(N), *b = zeroed(N), *given = zeroed(5), **table = zeroed<int*>(1);
@@ -92,6 +98,8 @@ int run_case(int argc, char** argv) {
   CASE(ping_pong) ping_pong<<<1, 1>>>(a, b, table, 10, k);
   CASE(frames) frames<<<1, 1>>>(a, 8, k);
   CASE(narrow) narrow<<<1, 32>>>(a, pixels, points, 5, k);
+  CASE(gathered) gathered<<<1, 1>>>(reinterpret_cast<int*>(uintptr_t(a) + 2 * k), given, nullptr);
+  CASE(optional) gathered<<<1, 6>>>(a, given, k ? given : nullptr);
   int status = cudaDeviceSynchronize() + cudaGetLastError();
   for (void* each : {(void*)a, (void*)b, (void*)given, (void*)table, (void*)pixels, (void*)points})
     cudaFree(each);
