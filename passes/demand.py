@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from instrument import Site, ir
@@ -30,6 +30,8 @@ class Use:
     """A place where the program comes to need a value."""
 
     before: ir.Instruction
+    bytes: int
+    """A bit for each byte of the load that is needed."""
     if_condition_is: bool | None = None
     """If this is set, the instruction is a select or a branch, which may drop the value."""
 
@@ -48,11 +50,12 @@ class Demand:
     copied: int
     """These are only moved to other memory."""
     uses: Sequence[Use] = ()
-    """If there are any, the load may have been speculated, and counts only at these."""
+    """The bytes of these may have been speculated, so they count only there."""
 
     @property
-    def wanted(self) -> int:
-        return self.computed | self.copied
+    def certain(self) -> int:
+        """The bytes that count at the load itself."""
+        return (self.computed | self.copied) & ~_union(each.bytes for each in self.uses)
 
 
 class Demands:
@@ -77,11 +80,13 @@ class Demands:
         if not load.function.users(load.value):
             return None
         computed, copied = _follow(load, size)
-        uses = list(_uses(load)) if load.opcode == "load" and _may_be_speculated(load) else []
-        is_certain = any(_is_beside(each, load) for each in uses) or any(
-            self._is_ordered(load, each) for each in uses
-        )
-        return Demand(computed, copied & ~computed, () if is_certain else uses)
+        uses: list[Use] = []
+        for part, bytes in _parts(load, size) if _may_be_speculated(load) else ():
+            own = _uses(load, part, bytes & (computed | copied))
+            is_certain = any(_is_beside(each, load) for each in own)
+            if not is_certain and not any(self._is_ordered(load, each) for each in own):
+                uses += own
+        return Demand(computed, copied & ~computed, uses)
 
     def _is_ordered(self, load: ir.Instruction, use: Use) -> bool:
         """Returns whether threads may synchronise between a load and a use.
@@ -106,6 +111,8 @@ def _is_beside(use: Use, load: ir.Instruction) -> bool:
 
 def _may_be_speculated(load: ir.Instruction) -> bool:
     """Returns whether it is at a fixed place in a variable, or was hoisted, and lost its column."""
+    if load.opcode != "load":
+        return False
     address = ir.decompose(load.function, load.operands[0])
     has_lost_place = bool(load.stack) and not load.stack[0].column
     return has_lost_place or (address.base.is_global and not address.terms)
@@ -120,34 +127,48 @@ def is_pure(each: ir.Instruction) -> bool:
     return "memory(none)" in attributes and "convergent" not in attributes
 
 
-def _uses(load: ir.Instruction) -> Iterator[Use]:
-    """Yields the uses of a value, past the little arithmetic that may have been moved with it."""
-    values, found = [load], {}
+def _parts(load: ir.Instruction, size: int) -> list[tuple[ir.Instruction, int]]:
+    """Returns the values that a load gives, with their bytes. A vector gives its elements."""
+    if not isinstance(load.type, ir.VectorType):
+        return [(load, (1 << size) - 1)]
+    width, users = size // load.type.count, load.function.users(load.value)
+    places = [
+        each.operands[1].as_int if each.opcode == "extractelement" else None for each in users
+    ]
+    if None in places or len({*places}) < len(places):
+        return []
+    return [
+        (each, (1 << width) - 1 << width * (at or 0))
+        for each, at in zip(users, places, strict=True)
+    ]
+
+
+def _uses(load: ir.Instruction, part: ir.Instruction, bytes: int) -> list[Use]:
+    """Returns the uses of a value, past the little arithmetic that may have been moved with it."""
+    values, found = [part], []
     for source in values:
         for user in load.function.users(source.value):
-            operands = user.operands
-            if (
-                user.opcode == "select"
-                and operands[0].type == ir.I1
-                and source.value not in operands[:1]
-            ):
-                found |= {Use(user, not n): None for n in (0, 1) if operands[1 + n] == source.value}
+            condition, *ways = user.operands
+            if _is_stored_back(user, load):
+                continue
+            if user.opcode == "select" and condition.type == ir.I1 and condition != source.value:
+                found += [Use(user, bytes, not n) for n in (0, 1) if ways[n] == source.value]
             elif user.opcode == "phi":
-                ways = (block for value, block in user.incoming if value == source.value)
-                found |= {_on_edge(block, user): None for block in ways}
+                edges = (block for value, block in user.incoming if value == source.value)
+                found += [_on_edge(block, user, bytes) for block in edges]
             elif user.block is not load.block or not is_pure(user):
-                found[Use(user)] = None
-            elif user not in values and not _is_stored_back(user, load):
+                found.append(Use(user, bytes))
+            elif user not in values:
                 values.append(user)
         if len(values) + len(found) > _MOST_SPECULATED:
-            return
-    yield from (each for each in found if not _is_stored_back(each.before, load))
+            return []
+    return list(dict.fromkeys(found))
 
 
-def _on_edge(block: ir.Block, phi: ir.Instruction) -> Use:
+def _on_edge(block: ir.Block, phi: ir.Instruction, bytes: int) -> Use:
     jump = block.terminator
     is_choice = jump.opcode == "br" and len({*jump.successors}) == 2
-    return Use(jump, jump.successors[0] is phi.block if is_choice else None)
+    return Use(jump, bytes, jump.successors[0] is phi.block if is_choice else None)
 
 
 def _is_stored_back(cleared: ir.Instruction, load: ir.Instruction) -> bool:

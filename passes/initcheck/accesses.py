@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from instrument import Context, Site, ir
 
-from ..demand import Demand, Demands
+from ..demand import Demand, Demands, Use
 from . import libraries, padding, values
 from .markers import NULL, POISON, Detail, Marker, Piece, i32, with_size
 from .shared import SharedMemory
@@ -116,8 +116,11 @@ class Checks:
                 self._check_range(site, builder)
             return
         values.drop_value_metadata(instruction)
-        if site in self._demands and self._demands[site][0].uses:
-            self._check_at_uses(site, self._demands[site][0])
+        demand, copying = self._demands.get(site, (None, Detail(0)))
+        value = values.past_guards(instruction).value
+        for use in demand.uses if demand else ():
+            self._check_at(use, site, value, copying)
+        if demand and not demand.certain:
             return
         users = site.function.users(instruction.value)
         address, predicate = self._operands(site)
@@ -130,7 +133,9 @@ class Checks:
                 first = inner.convert(pieces[0].value, ir.I32)
                 with inner.when(inner.compare("eq", first, i32(POISON)), likely=False) as cold:
                     self._check_range(site, cold)
-            pieces = self._check_values(site, inner, address, pieces, is_silent=is_opaque)
+            pieces = _only(demand.certain, pieces) if demand else pieces
+            more = copying | Detail.SILENT if is_opaque else copying
+            pieces = self._check_values(site, inner, address, pieces, more=more)
             if not values.is_whole_result(site):
                 return
             clean = values.join(inner, instruction.type, iter(pieces))
@@ -140,15 +145,14 @@ class Checks:
         for user in users:
             user.rename({instruction.value.text: clean.text})
 
-    def _check_at_uses(self, site: Site, demand: Demand) -> None:
+    def _check_at(self, use: Use, site: Site, value: ir.Value, copying: Detail) -> None:
         assert site.address
-        value = values.past_guards(site.instruction).value
-        for use in demand.uses:
-            builder = ir.Builder.before(use.before)
-            condition, needed = use.condition(builder), value
-            if condition:
-                needed = builder.select(condition, value, ir.Value(value.type, "zeroinitializer"))
-            self._check_values(site, builder, site.address(builder), values.split(builder, needed))
+        builder = ir.Builder.before(use.before)
+        if condition := use.condition(builder):
+            value = builder.select(condition, value, ir.Value(value.type, "zeroinitializer"))
+        pieces = [each for each in _only(use.bytes, values.split(builder, value)) if each.wanted]
+        if pieces:
+            self._check_values(site, builder, site.address(builder), pieces, more=copying)
 
     def _operands(self, site: Site) -> tuple[ir.Value, ir.Value | None]:
         builder = site.before()
@@ -162,17 +166,9 @@ class Checks:
         address: ir.Value,
         pieces: list[Piece],
         without: Detail | None = None,
-        is_silent: bool = False,
+        more: Detail | None = None,
     ) -> list[Piece]:
-        flags = self._detail(site) & ~(without or Detail(0))
-        if is_silent:
-            flags |= Detail.SILENT
-        if site in self._demands:
-            demand, copying = self._demands[site]
-            flags |= copying
-            pieces = [
-                dataclasses.replace(p, wanted=demand.wanted >> p.offset & 0xFF) for p in pieces
-            ]
+        flags = self._detail(site) & ~(without or Detail(0)) | (more or Detail(0))
         detail = with_size(flags, site.size or 0)
         number = self._context.site_number(site, builder)
         marker = Marker(True, address, detail, pieces, number, self._object(site, builder))
@@ -274,6 +270,10 @@ class Checks:
         after = ir.Builder.after(call)
         for piece in pieces:
             after.emit(f"store {piece.value}, {place(after, 0, piece.offset)}")
+
+
+def _only(bytes: int, pieces: list[Piece]) -> list[Piece]:
+    return [dataclasses.replace(each, wanted=bytes >> each.offset & 0xFF) for each in pieces]
 
 
 def _without_padding(builder: ir.Builder, piece: Piece, listed: bytes, size: int) -> Piece:

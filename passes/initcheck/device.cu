@@ -72,19 +72,28 @@ INSTRUMENT_DEVICE bool has_poison_byte(uint32_t value, const void* address, Deta
   return has_zero(difference_from_poison(value, address, detail), kEachByte);
 }
 
+INSTRUMENT_DEVICE bool is_lone_poison(uint64_t word) {
+#pragma nounroll
+  for (uint64_t at = word - kLoneBytes; at <= word + kLoneBytes; at += 4)
+    if (!global_marks(at) || holds_poison(at) != (at == word)) return false;
+  return true;
+}
+
 // Reports an unwritten byte. `object` is the start of the shared variable, if the compiler knew
 // which it is.
 __device__ __noinline__ void report(const void* address, const void* object, unsigned site,
                                     Detail detail, unsigned size) {
   bool is_shared = initcheck::is_shared(address);
   if (detail.is_silent() || (is_shared && detail.is_silent_in_shared())) return;
-  Fault fault;
+  Fault fault{};
   if (is_shared) {
     fault.address = int(shared_offset(address) - (object ? shared_offset(object) : 0));
     fault.owner = kSharedMemory;
   } else {
     fault.address = number_of(address);
     fault.owner = global_marks(fault.address).owner;
+    fault.is_lone =
+        (fault.owner & ~kOwnerSite) <= kHostVisible && is_lone_poison(fault.address & -4ull);
   }
   fault.size = size, fault.is_atomic = detail.is_atomic();
   send_fault(fault, site);

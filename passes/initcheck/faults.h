@@ -70,7 +70,18 @@ class Faults {
         (fault.is_atomic ? "atomic" : "read") + thread + ": nothing wrote the byte at " +
         (is_shared ? shared_place(site, fault.address) : global_place(fault.address, fault.owner));
     add_allocation(finding, fault.owner);
+    if (may_be_chance(fault)) {
+      finding.severity = instrument::Severity::warning;
+      finding.message += ", unless an unchecked kernel gave that one word the poison's value";
+    }
     return finding;
+  }
+
+  // Returns whether a fault may be data that looks like poison, as a word in 2^32 random ones does.
+  bool may_be_chance(const Fault& fault) const {
+    auto object = fault.is_lone ? objects_.blame(fault.address, fault.owner) : std::nullopt;
+    return object && object->is_exposed &&
+           object->holds(fault.address - kLoneBytes, 2 * kLoneBytes + 1);
   }
 
   static void add_allocation(instrument::Finding& finding, Owner owner) {

@@ -44,6 +44,7 @@ class Initcheck final : public instrument::Observer {
     if (event.kind == Kind::copy && !event.is_graph_node) before_copy(event);
     if (event.nodes)
       for (const Event& node : *event.nodes) before_node(node, event.stream);
+    expose_arguments(event);
     if (event.kind == Kind::launch)
       if (auto shadow = shadow_of(current_context())) shadow->cover_heap();
     return Verdict::proceed;
@@ -121,6 +122,14 @@ class Initcheck final : public instrument::Observer {
     std::lock_guard lock(mutex_);
     auto found = shadows_.find(device);
     return found == shadows_.end() ? nullptr : found->second;
+  }
+
+  // A kernel with no PTX needs no marks, as its writes replace poison, unless they are poison too.
+  void expose_arguments(const Event& launch) {
+    if (!launch.argument_sizes || !launch.arguments) return;
+    void** argument = launch.arguments;
+    for (size_t size : *launch.argument_sizes)
+      objects_.expose(static_cast<char*>(*argument++), size);
   }
 
   void note_unshadowed(const UnshadowedRead& read) {
@@ -348,6 +357,7 @@ class Initcheck final : public instrument::Observer {
   // made or changed by hand. Poison that is copied whole and in step tells by itself what was
   // written, so it is enough to get the marks out of its way.
   void before_node(const Event& node, cudaStream_t stream) {
+    expose_arguments(node);
     if ((node.kind != Kind::copy && node.kind != Kind::allocate) || was_captured(node)) return;
     if (node.kind == Kind::allocate)
       return instrument::mark_incomplete("initcheck cannot follow a hand-made allocation node");

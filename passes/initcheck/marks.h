@@ -68,7 +68,7 @@ INSTRUMENT_DEVICE void report_gap(Gap gap) { instrument::send(kGapMessage, {0}, 
 INSTRUMENT_DEVICE void send_fault(Fault& fault, unsigned site) {
   if (!initcheck_state.tallies) return;
   unsigned long long key = uint64_t(unsigned(instrument::Site{site}) + 1) << 32 | fault.owner;
-  fault.tallied = instrument::tally(initcheck_state.tallies, key);
+  fault.tallied = instrument::tally(initcheck_state.tallies, key | uint64_t(fault.is_lone) << 62);
   if (!fault.tallied.is_worth_sending()) return;
   fault.device = initcheck_state.device;
   fault.block[0] = blockIdx.x, fault.block[1] = blockIdx.y, fault.block[2] = blockIdx.z;

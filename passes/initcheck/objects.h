@@ -3,6 +3,7 @@
 
 #include <instrument/address_map.h>
 
+#include <cstring>
 #include <deque>
 #include <mutex>
 #include <optional>
@@ -19,6 +20,7 @@ struct Object {
   int device;           // the number of its context, which for a primary one is the device's
   uint64_t serial = 0;  // tells it from a later object at the same address
   std::string name = "";
+  bool is_exposed = false;  // to a kernel that we cannot see into
 
   bool holds(uint64_t address, uint64_t bytes) const {
     return address - start < size && bytes <= size - (address - start);
@@ -43,13 +45,23 @@ class Objects {
     return std::prev(found.last)->second;
   }
 
+  // Notes the objects that some bytes may point to.
+  void expose(const char* bytes, size_t size) {
+    std::lock_guard lock(mutex_);
+    for (uint64_t pointer; size >= sizeof pointer;
+         bytes += sizeof pointer, size -= sizeof pointer) {
+      memcpy(&pointer, bytes, sizeof pointer);
+      if (Object* found = live_.holding(pointer)) found->is_exposed = true;
+    }
+  }
+
   // Removes an object. Returns false if it was gone already.
   bool remove(const Object& object) {
     std::lock_guard lock(mutex_);
     const Object* found = live_.starting_at(object.start);
     if (!found || found->serial != object.serial) return false;
+    freed_.push_front(*found);
     live_.erase(object.start);
-    freed_.push_front(object);
     if (freed_.size() > kRemembered) freed_.pop_back();
     return true;
   }

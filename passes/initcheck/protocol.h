@@ -122,6 +122,8 @@ enum MessageType : unsigned {
   kUnshadowedReadMessage
 };
 
+constexpr unsigned kLoneBytes = 16;
+
 struct Fault {
   // Of the first unwritten byte; for shared memory, its offset. For a local variable, the way in
   // which its value was used, above the site of that use.
@@ -129,7 +131,8 @@ struct Fault {
   instrument::Tallied tallied;
   unsigned device;
   Owner owner;
-  unsigned size, is_atomic;
+  unsigned size;
+  bool is_atomic, is_lone;  // lone, if no other poison lies within `kLoneBytes`
   unsigned block[3], thread[3];
 };
 

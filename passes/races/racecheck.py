@@ -174,7 +174,7 @@ class _Calls:
     def _check(self, access: Access, number: int) -> None:
         site, detail = access.site, access.detail
         assert site.address
-        if access.demand and access.demand.wanted:
+        if access.demand:
             self._check_wanted(access, access.demand, number)
             return
         with site.when_active() as builder:
@@ -196,11 +196,11 @@ class _Calls:
         """Checks only the bytes of a load that the program asked for, and only if it did."""
         assert access.site.address
         mark = ir.Value.integer(ir.I64, access.mark(number))
-        for use in demand.uses or [Use(access.site.instruction)]:
+        for use in (Use(access.site.instruction, demand.certain), *demand.uses):
             builder, predicate = ir.Builder.before(use.before), access.site.predicate
             with builder.when((predicate or use.condition)(builder)) as inner:
                 address = access.site.address(inner)
-                for offset, size in _aligned_runs(demand.wanted):
+                for offset, size in _aligned_runs(use.bytes):
                     place = inner.offset(address, offset), ir.Value.integer(ir.I64, size)
                     detail = i32(access.detail)
                     self._call(inner, "access", self._needs, mark, *place, detail, _ZERO, _ZERO)

@@ -1,6 +1,5 @@
 """`instrument run` on programs that nvcc built."""
 
-import functools
 import json
 import shlex
 import sys
@@ -32,34 +31,6 @@ int main(int count, char**) {
   if (count == 1) cudaFree(values);
 }
 """
-
-
-@pytest.fixture(scope="session")
-def by_nvcc(tmp_path_factory):
-    """Builds as a user would for that device: without a GPU, with CUDA's runtime shared."""
-
-    @functools.cache
-    def build(device, source, name, *flags):
-        output = tmp_path_factory.mktemp("by nvcc é") / name
-        folder = tmp_path_factory.mktemp("lib")  # NVIDIA's wheels lack this name
-        (folder / "libcudart.so").symlink_to(find_cuda().library_directory / "libcudart.so.13")
-        shared = ["-cudart=shared", f"-L{folder}"] if device == "cpu" else []
-        nvcc(*flags, *shared, source, "-o", output)
-        return output
-
-    return build
-
-
-@pytest.fixture
-def run(cuda_device, tmp_path):
-    def run(*words, tool="memcheck", **options):
-        report = tmp_path / "report.json"
-        done = cli(
-            "run", "--device", cuda_device, "--tool", tool, "--json", report, *words, **options
-        )
-        return json.loads(report.read_text()) | {"stdout": done.stdout, "stderr": done.stderr}
-
-    return run
 
 
 @pytest.fixture
