@@ -24,7 +24,9 @@ Ordering = Literal["plain", "volatile", "relaxed", "acquire", "release", "acq_re
 Scope = Literal["none", "thread", "block", "cluster", "device", "system"]
 Side = Literal["device", "host"]
 
-Transfer = Literal["value", "copy", "fill", "argument", "async_copy", "bulk"]
+Transfer = Literal[
+    "value", "copy", "fill", "argument", "async_copy", "bulk", "tile", "texture", "surface",
+]  # fmt: skip
 Completion = Literal["immediate", "group", "mbarrier"]
 Issuer = Literal["thread", "warp"]
 Update = Literal[
@@ -38,6 +40,8 @@ Collective = Literal["sync", "shuffle", "vote", "match", "reduce", "elect"]
 ShuffleMode = Literal["up", "down", "xor", "index"]
 
 ACCESS_KINDS = frozenset[Kind](["read", "write", "atomic"])
+EXTRA_TRANSFERS = frozenset[Transfer](["tile", "texture", "surface"])
+"""A plugin has sites for those that its `extra_transfers` names. To it, the rest are undecoded."""
 RUNTIME_KINDS = frozenset[Kind](["launch", "allocate", "free", "copy"])
 
 Operand = Callable[[ir.Builder], ir.Value]
@@ -64,6 +68,17 @@ class Shuffle:
     """The source lane, or the distance to it."""
     clamp: Operand | None
     """PTX's last lane and segment mask, in one word."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The rows that a warp moves together. The site's own `address` and `size` are one lane's."""
+
+    address: Operand
+    rows: int
+    row_bytes: int
+    stride: Operand
+    """An i64: the bytes from the start of one row to that of the next."""
 
 
 @dataclass(eq=False)
@@ -93,7 +108,9 @@ class Site:
     """Whether it has a cache operator that goes past the multiprocessor's own cache."""
     transfer: Transfer = "value"
     """What an access moves: a `value` in registers; bytes, as `memcpy` (`copy`), `memset` (`fill`)
-    or `cp.async` does; a struct `argument`; or a `bulk` range, which hardware moves at once."""
+    or `cp.async` does; a struct `argument`; a `bulk` range, which hardware moves at once; a row of
+    a `tile`; or texels of the `texture` or `surface` object whose handle is the `value`."""
+    tile: Tile | None = None
     completion: Completion = "immediate"
     """How a thread learns that an asynchronous access is done."""
     is_multicast: bool = False

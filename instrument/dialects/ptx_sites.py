@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from instrument import ir
-from instrument.dialects import clusters
+from instrument.dialects import clusters, ptx_tiles
 from instrument.dialects.core import Sites, Undecodable
 from instrument.dialects.ptx_fallback import Fallback, GuardedAccess, TransactionCount
 from instrument.dialects.ptx_flow import Flow, conjunction
@@ -220,16 +220,23 @@ class _Decoder:
         space = self._spaces[access.space] if self._spaces else ""
         site.space = _SPACES.get(space.partition("::")[0], "generic")
         memory = self._operands[access.address]
+        if operation.predicate:
+            conditions.append(registers.read(operation.predicate, ir.I1))
+        if isinstance(memory, Memory) and self._entry.category == "image":
+            ptx_tiles.describe_image(site, operation, memory, registers)
+            site.predicate = conjunction(conditions) if conditions else None
+            return site, None
         if not isinstance(memory, Memory) or len(memory.items) != 1 or site.space == "param":
             raise Undecodable
         site.address, origin = registers.address(memory.items[0], site.space)
         if self._may_be_remote(space, origin):
             site.address, origin = registers.address_in_cluster(memory.items[0]), None
             clusters.mark(site)
-        if operation.predicate:
-            conditions.append(registers.read(operation.predicate, ir.I1))
         if self._entry.category == "matrix":
-            self._move_matrix(site, conditions)
+            site.size = 16
+            self._move_rows(site, instructions.matrix_rows(operation), conditions)
+        elif self._entry.category == "tile":
+            self._move_rows(site, ptx_tiles.describe_tile(site, operation, registers), conditions)
         elif access.size is None:
             self._move_value(site, access)
         else:
@@ -277,8 +284,8 @@ class _Decoder:
         elif access.result is not None:
             site.result = lambda _: call.value
 
-    def _move_matrix(self, site: Site, conditions: list[Operand]) -> None:
-        if not (rows := instructions.matrix_rows(self._operation)):
+    def _move_rows(self, site: Site, rows: int | None, conditions: list[Operand]) -> None:
+        if not rows:
             raise Undecodable
 
         def supplies_row(builder: ir.Builder) -> ir.Value:
@@ -286,7 +293,7 @@ class _Decoder:
             return builder.compare("ult", lane, rows)
 
         conditions.append(supplies_row)
-        site.size, site.agreement = 16, _in_all_lanes
+        site.agreement = _in_all_lanes
 
     def _move_bytes(self, site: Site, amount: syntax.Operand, conditions: list[Operand]) -> None:
         registers = self._registers

@@ -19,7 +19,7 @@ from instrument.plugin import codegen, hooks
 from instrument.plugin.hooks import Hook
 from instrument.plugin.loading import blaming
 from instrument.plugin.tool import Pass, Tool
-from instrument.sites import ACCESS_KINDS, RUNTIME_KINDS, Side, Site, skip_unless
+from instrument.sites import ACCESS_KINDS, EXTRA_TRANSFERS, RUNTIME_KINDS, Side, Site, skip_unless
 from instrument.support.errors import InstrumentError
 from instrument.support.names import demangle
 
@@ -265,23 +265,27 @@ class _PluginContext:
     def __init__(self, owner: Instrumenter, plugin: Pass) -> None:
         self._owner = owner
         self._plugin = plugin
+        self._unseen = EXTRA_TRANSFERS.difference(plugin.extra_transfers)
         self.side, self.device, self.arch = owner.side, owner.device, owner.arch
 
     def site_number(self, site: Site, builder: ir.Builder) -> ir.Value:
         self._owner.table.hooked.add(self._plugin.name)
         return self._owner.site_number(site, builder)
 
-    @property
+    @cached_property
     def sites(self) -> Sequence[Site]:
-        return self._owner.discovery.sites
+        return [site for site in self._owner.discovery.sites if site.transfer not in self._unseen]
 
     @property
     def data(self) -> dict[str, Any]:
         return self._owner.table.data.setdefault(self._plugin.name, {})
 
-    @property
+    @cached_property
     def undecoded(self) -> Sequence[Site]:
-        return self._owner.discovery.undecoded
+        found = self._owner.discovery
+        unseen = (site for site in found.sites if site.transfer in self._unseen)
+        calls = (self.adopt(Site("call", site.instruction, site.operation)) for site in unseen)
+        return [*found.undecoded, *calls]
 
     def adopt(self, site: Site) -> Site:
         site._registry = self._owner
@@ -326,7 +330,7 @@ class _PluginContext:
             self._owner.table.add_gap(reason)
 
     def require_all_accesses(self) -> None:
-        for site in self._owner.discovery.undecoded:
+        for site in self.undecoded:
             if not isinstance(self._plugin, Tool) or self._plugin.selects(site):
                 place = self._owner.table.place(site)
                 reason = f"{place}: cannot decode the access made by {site.operation}"

@@ -14,7 +14,7 @@ from instrument import ir, sites
 from instrument.plugin.context import Context
 from instrument.plugin.hooks import Hook
 from instrument.plugin.state import State
-from instrument.sites import Side, Site
+from instrument.sites import Side, Site, Transfer
 from instrument.support.errors import InstrumentError
 
 if TYPE_CHECKING:
@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 Placement = Literal["source", "optimized"]
 _Member = TypeVar("_Member")
-_SETTINGS = ("name", "placement", "sides", "cuda", "cpp", "keeps_files", "is_checker", "devices")
+_SETTINGS = (
+    "name", "placement", "sides", "cuda", "cpp", "keeps_files", "is_checker", "devices",
+    "extra_transfers",
+)  # fmt: skip
 DEVICE_NAMES = {
     "gpu": "NVIDIA GPUs",
     "cpu": "the CPU device",
@@ -51,6 +54,8 @@ class Pass:
     """Whether a run with no findings is taken for a verdict, so that an incomplete one fails."""
     devices: ClassVar[tuple[str, ...]] = tuple(DEVICE_NAMES)
     """Those that it works on. A build for any other is refused."""
+    extra_transfers: ClassVar[tuple[Transfer, ...]] = ()
+    """Which of `tile`, `texture` and `surface` it has sites for. To it, the rest are undecoded."""
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -60,6 +65,11 @@ class Pass:
         if cls.placement not in typing.get_args(Placement):
             raise InstrumentError(
                 f"unknown placement {cls.placement!r}", "choose 'source' or 'optimized'"
+            )
+        if not sites.EXTRA_TRANSFERS.issuperset(cls.extra_transfers):
+            known = ", ".join(sorted(sites.EXTRA_TRANSFERS))
+            raise InstrumentError(
+                f"unknown extra_transfers {cls.extra_transfers!r}", f"give a tuple of {known}"
             )
         annotations = inspect.get_annotations(cls)
         cls.__annotations__ = {

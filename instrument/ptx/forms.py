@@ -33,7 +33,7 @@ class Access:
 
 Category = Literal[
     "compute", "hint", "control", "jump", "exit", "barrier", "mbarrier", "warp", "fence",
-    "access", "matrix", "async_copy", "bulk", "opaque",
+    "access", "matrix", "async_copy", "bulk", "tile", "image", "opaque",
 ]  # fmt: skip
 """`compute` touches only registers, `hint` only caches and timing, and `control` only the state of
 the thread. `opaque` touches memory in a way that no site describes."""
@@ -191,9 +191,12 @@ _OTHERS = {
     "createpolicy": Entry("hint", f"range fractional cvt global L2 {_CACHE} b64"),
     "txq suq": Entry("hint", _QUERY),
     "call": Entry("opaque", "uni"),
-    "tex tld4": Entry("opaque", f"{_IMAGE} base level grad [rgba]"),
-    "suld sust sured": Entry("opaque", f"{_SURFACE} add min max and or"),
-    "wmma.load wmma.store": Entry("opaque", f"[abcd] {_FRAGMENT} global {_SHARED}"),
+    "tex tld4": Entry("image", f"{_IMAGE} base level grad [rgba]", _LOAD),
+    "suld": Entry("image", _SURFACE, _LOAD),
+    "sust": Entry("image", _SURFACE, _STORE),
+    "sured": Entry("image", f"{_SURFACE} add min max and or", _REDUCTION),
+    "wmma.load": Entry("tile", f"[abc] {_FRAGMENT} global {_SHARED}", _LOAD),
+    "wmma.store": Entry("tile", f"d {_FRAGMENT} global {_SHARED}", _STORE),
     "wgmma.mma_async": Entry("opaque", _PRODUCT),
     "cp.async.bulk.tensor": Entry("opaque", f"{_BULK} {_TENSOR}"),
     "cp.reduce.async.bulk.tensor": Entry("opaque", f"{_BULK} {_TENSOR} {_UPDATE}"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from instrument import ir
@@ -75,6 +76,8 @@ _HARMLESS = (
     "texsurf.handle",
 )
 _TEXTURES = ("tex.", "tld4.", "suld.", "sust.")
+_TEXEL = re.compile(r"\.(v[24])?[isuf](\d+)\b")
+_TILE = re.compile(r"wmma\.(\w+)\.((?:load|store)\.[abcd])\.(row|col)(\.stride)?\.(\w+)")
 
 
 def special_register(name: str) -> str | None:
@@ -123,6 +126,8 @@ def _template(call: ir.Instruction, results: Sequence[ir.Type]) -> str | None:
     for index, type in enumerate(arguments, len(results)):
         if isinstance(type, ir.PointerType) and not name.startswith("isspacep"):
             operands[index] = f"[${index}]"
+    if spelled := _tile_or_image(name, operands[: len(results)], operands[len(results) :]):
+        return spelled
     mnemonic = _arithmetic(name) or _memory(name, results) or _threads(name)
     if name.startswith("ldmatrix"):
         operands[: len(results)] = ["{" + ", ".join(operands[: len(results)]) + "}"]
@@ -139,6 +144,21 @@ def _template(call: ir.Instruction, results: Sequence[ir.Type]) -> str | None:
     elif name.startswith(("cp.async.ca", "cp.async.cg")):
         operands.insert(2, name.split(".")[5])
     return mnemonic and f"{mnemonic} {', '.join(operands)}"
+
+
+def _tile_or_image(name: str, results: list[str], arguments: list[str]) -> str | None:
+    """An image's geometry and coordinates change nothing that we describe, and are left out."""
+    loaded = ["{" + ", ".join(results) + "}"] if results else []
+    if tile := _TILE.match(name):
+        shape, action, layout, has_stride, type = tile.groups()
+        stride = [arguments.pop()] if has_stride else []
+        stored = [] if results else ["{" + ", ".join(arguments[1:]) + "}"]
+        operands = ", ".join([*loaded, arguments[0], *stored, *stride])
+        return f"wmma.{action}.sync.aligned.{layout}.{shape}.{type} {operands}"
+    if name.startswith(_TEXTURES) and (texel := _TEXEL.search(name)):
+        mnemonic = ".".join(filter(None, [name.partition(".")[0], texel[1], f"b{texel[2]}"]))
+        return f"{mnemonic} {', '.join([*loaded, f'[{arguments[0]}]'])}"
+    return None
 
 
 def _arithmetic(name: str) -> str | None:

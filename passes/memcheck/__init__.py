@@ -22,6 +22,7 @@ from .passing import add_bounds_parameters, direct_calls, pass_bounds_on, rewrit
 from .scopes import late_uses, watch_scopes
 from .slots import list_slots
 from .strings import strings_printed
+from .textures import check_objects
 from .variants import PLACEHOLDERS, make_variants, useful_variants
 
 _HEAP_FUNCTIONS = ("malloc", "free", "__nv_aligned_device_malloc")
@@ -37,6 +38,7 @@ class Memcheck(Tool):
 
     is_checker = True
     devices = ("gpu", "cpu", "opencl")
+    extra_transfers = ("tile", "texture", "surface")
     cuda = Path("memcheck.cu")
     cpp = Path("memcheck.cpp")
 
@@ -101,6 +103,7 @@ class Memcheck(Tool):
         overflows = Overflows(context, objects, direct, lambda t: checks[t.function].proof_of(t))
         overflows.build(term for own in checks.values() for term in own.addresses)
         verdicts = [verdict for own in checks.values() for verdict in own.verdicts(overflows)]
+        verdicts += check_objects(filter(self.selects, context.sites), context)
         list_slots(module, calls, objects, origins)
         skip_unless(verdicts)
         _define_variable_test(module)

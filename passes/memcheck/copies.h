@@ -37,6 +37,11 @@ class CopyCheck {
            (copy_.is_from_array || check("copy's read", copy_.source, read, from_device));
   }
 
+  // Checks the memory that a texture lies over, which is the event's destination.
+  bool passes_as_texture() {
+    return !copy_.size || check("texture", copy_.address, copy_.size, false);
+  }
+
  private:
   // Finds the object that one side of a copy is measured against. A pool's owner may copy or fill
   // the whole of it, and what lies between its pieces.

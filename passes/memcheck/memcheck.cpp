@@ -10,6 +10,7 @@
 #include "frees.h"
 #include "launch_plan.h"
 #include "nvtx.h"
+#include "textures.h"
 
 namespace memcheck {
 namespace {
@@ -55,13 +56,17 @@ class Memcheck final : public instrument::Observer {
     if (event.kind == Kind::free)
       return event.is_asynchronous ? frees_.in_stream_order(event) : frees_.now(event);
     if (event.nodes && !replay(event)) return Verdict::refuse;
-    if (event.kind == Kind::launch) before_launch(event);
+    if (event.kind == Kind::launch) textures_.before_launch(event), before_launch(event);
     if (event.kind != Kind::copy) return Verdict::proceed;
     std::lock_guard lock(mutex_);
     return CopyCheck(tracker_, event).passes() ? Verdict::proceed : Verdict::refuse;
   }
 
   void after(const Event& event) override {
+    if (event.kind == Kind::launch) textures_.after_launch(event);
+    if (event.kind == Kind::free && textures_.is_in_use() && !event.is_graph_node &&
+        !(event.is_asynchronous && is_capturing(event.stream)))
+      textures_.freed(event.address, event.site);
     if (event.kind == Kind::launch && std::exchange(launch_reads_table_, false)) {
       std::lock_guard lock(mutex_);
       device().readers.add(event.stream);
@@ -86,6 +91,14 @@ class Memcheck final : public instrument::Observer {
                    (change.what == PoolChange::add_piece && !change.needs_heap);
     bool is_new = may_cut && !tracker_.pools.holding(address);
     if (follows_pools_) tracker_.pools.apply(change, is_new ? tracker_.resolve(address) : nullptr);
+  }
+
+  bool on_texture(const TextureChange& change) override {
+    if (change.what == TextureChange::destroy) return textures_.destroyed(change);
+    if (change.what == TextureChange::free_array) textures_.freed(change.array, change.site);
+    if (change.what == TextureChange::get_level) textures_.got_level(change);
+    if (change.what == TextureChange::create) textures_.created(change, check_memory_of(change));
+    return false;
   }
 
   bool release_memory() override {
@@ -119,6 +132,7 @@ class Memcheck final : public instrument::Observer {
   }
 
   void unbind(Module& module) override {
+    textures_.unbind(module);
     std::lock_guard lock(mutex_);
     arrays_.put_in_table({}, tracker_.allocations);
     for (auto& [number, own] : devices_) {
@@ -144,7 +158,7 @@ class Memcheck final : public instrument::Observer {
 
   void collect(bool is_reset) override {
     bool is_readable = instrument::is_cpu_device() || cudaDeviceSynchronize() == cudaSuccess;
-    if (is_reset) frees_.empty_quarantine();
+    if (is_reset) frees_.empty_quarantine(), textures_.forget_context(current_context());
     std::lock_guard lock(mutex_);
     int number = current_context();
     if (devices_.count(number) && is_readable && !reported_.empty()) collect_counts(device());
@@ -167,6 +181,18 @@ class Memcheck final : public instrument::Observer {
   Device& device() {
     int number = current_context();
     return devices_.try_emplace(number, number).first->second;
+  }
+
+  // Checks that a new texture fits its allocation, and returns the start of that.
+  const void* check_memory_of(const TextureChange& texture) {
+    if (!texture.address) return nullptr;
+    Event use;
+    use.site = texture.site, use.address = texture.address, use.size = texture.size;
+    std::lock_guard lock(mutex_);
+    CopyCheck(tracker_, use).passes_as_texture();
+    const Allocation* known = tracker_.pools.holding(uint64_t(use.address));
+    if (!known) known = tracker_.resolve(uint64_t(use.address));
+    return known ? reinterpret_cast<const void*>(known->start) : nullptr;
   }
 
   // Takes a graph's nodes in order. False if one is faulty, and cannot be skipped as an access can.
@@ -337,6 +363,7 @@ class Memcheck final : public instrument::Observer {
   }
 
   instrument::Finding explain_fault(const Fault& fault, unsigned site) {
+    if (fault.problem == Problem::dead_object) return textures_.explain(fault, site);
     auto holds_site = [&](Module* each) { return each->has_site(site); };
     Module* module = *std::find_if(modules_.begin(), modules_.end(), holds_site);
     bool is_measured = fault.problem != Problem::stray;
@@ -382,6 +409,7 @@ class Memcheck final : public instrument::Observer {
   bool follows_pools_ = true;
   static inline thread_local bool launch_reads_table_ = false;
   Arrays arrays_;
+  Textures textures_;
   std::map<int, Device> devices_;
   std::map<const void*, LaunchPlan> plans_;
   std::vector<Module*> modules_;

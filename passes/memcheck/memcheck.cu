@@ -11,6 +11,7 @@ using instrument::pack;
 
 extern "C" {
 __constant__ State __memcheck_state;
+__constant__ DeadObjects __memcheck_dead_objects;
 // The pass defines these three.
 __device__ unsigned __memcheck_is_in_variable(const void* address, uint64_t length);
 __device__ void __memcheck_call_report(unsigned, unsigned, uint64_t, uint64_t, uint64_t, uint64_t,
@@ -230,7 +231,7 @@ OUT_OF_LINE __attribute__((cold)) void __memcheck_report(unsigned site, unsigned
                                                          uint64_t offset, uint64_t size,
                                                          int object) {
   Failure failed{site, description, address, length, offset, size, object};
-  record(classify(failed), failed, false);
+  record(description & kDeadObject ? Problem::dead_object : classify(failed), failed, false);
 }
 
 // Handles a failed test of a pointer that was looked up by its value, and returns whether the
@@ -323,6 +324,23 @@ INLINED bool __memcheck_check(unsigned site, unsigned description, const void* p
     return __memcheck_call_decide(site, description, uint64_t(pointer), length, offset, size,
                                   object, slots);
   __memcheck_call_report(site, description, uint64_t(pointer), length, offset, size, object);
+  return false;
+}
+
+// Tests the object behind an access to a texture or surface, and returns whether it may go ahead.
+INLINED bool __memcheck_check_object(unsigned site, unsigned kind, uint64_t handle, bool is_surface,
+                                     bool is_active) {
+  uint64_t table = __memcheck_dead_objects.table, key = object_key(handle, is_surface);
+  if (__builtin_expect(!table | !is_active, true)) return true;
+  auto* slots = reinterpret_cast<const unsigned long long*>(table >> kSizeBits);
+  unsigned mask = (1u << table % (1 << kSizeBits)) - 1;
+#pragma nounroll
+  for (unsigned at = first_slot(key);; ++at) {
+    uint64_t found = __ldg(slots + (at & mask));
+    if (!found) return true;
+    if (found == key) break;
+  }
+  __memcheck_call_report(site, kind | kDeadObject, key, 0, __memcheck_dead_objects.context, 0, -1);
   return false;
 }
 

@@ -50,6 +50,11 @@ inline std::string position(int64_t offset, uint64_t length, uint64_t size) {
   return "is at offset " + std::to_string(offset) + " in ";
 }
 
+inline std::string kind_of(const Fault& fault) {
+  constexpr const char* kKinds[] = {"read", "write", "atomic"};
+  return kKinds[fault.description & kKindBits];
+}
+
 inline std::string by_thread(const Fault& fault) {
   return " by thread " + coordinates(fault.thread) + " of block " + coordinates(fault.block);
 }
@@ -103,9 +108,7 @@ inline instrument::Finding explain_overflow(int64_t wanted, unsigned site,
 inline instrument::Finding explain(const Fault& fault, unsigned site,
                                    const instrument::Json& objects, const Allocation* known,
                                    bool is_in_pool) {
-  constexpr const char* kKinds[] = {"read", "write", "atomic"};
-  std::string access =
-      kKinds[fault.description & kKindBits] + (" of " + bytes(fault.length)) + by_thread(fault);
+  std::string access = kind_of(fault) + " of " + bytes(fault.length) + by_thread(fault);
   if (fault.problem == Problem::overflow)
     return explain_overflow(fault.offset, site, access, objects.at(fault.object), fault.first_site);
   if (fault.object >= 0 && objects.at(fault.object).at(0).text == "ended")

@@ -71,6 +71,18 @@ struct State {
   Heap heap;
 };
 
+// The texture and surface objects that must not be used: a hash table of keys, probed in order.
+struct DeadObjects {
+  uint64_t table;  // its address, above the logarithm of its size; 0 while there are none
+  uint64_t context;
+};
+constexpr unsigned kSizeBits = 6;
+constexpr uint64_t kSurface = 1ull << 63;
+INSTRUMENT_ANYWHERE uint64_t object_key(uint64_t handle, bool is_surface) {
+  return is_surface ? handle | kSurface : handle;
+}
+INSTRUMENT_ANYWHERE unsigned first_slot(uint64_t key) { return unsigned(key) * 2 + (key >> 63); }
+
 enum class Problem : uint32_t {
   outside,
   freed,
@@ -84,10 +96,11 @@ enum class Problem : uint32_t {
   in_neighbour,  // which the pointer may have come from
   overflow,      // `offset` is then the wanted index, and `object` describes it
   dangling,      // in the stack, but in none of its variables
+  dead_object,   // `address` is then its key, and `offset` its context
   count
 };
 
-constexpr unsigned kKindBits = 3, kOverflowed = 4;  // in a description's low byte
+constexpr unsigned kKindBits = 3, kOverflowed = 4, kDeadObject = 8;  // in a description's low byte
 constexpr unsigned kFaultMessage = 0x100;
 struct Fault {     // `record`, in memcheck.cu, writes it two fields to a word
   uint64_t count;  // so far, for this site and problem

@@ -155,6 +155,18 @@ struct PoolChange {
 };
 void announce(const PoolChange& change);
 
+// A call that concerns texture and surface objects. `destroy` and `free_array` are yet to be
+// made, and the others have succeeded.
+struct TextureChange {
+  enum What { create, destroy, free_array, get_level } what;
+  uint64_t handle = 0;
+  bool is_surface = false;
+  const void* array = nullptr;    // a CUDA array, mipmapped or not
+  const void* address = nullptr;  // of linear or pitched memory; for a level, its mipmapped array
+  size_t size = 0;                // from the first texel to the end of the last
+  unsigned site = kNoSite;
+};
+
 // A message that a tool's device code sent; see <instrument/messages.h>.
 struct Message {
   unsigned type, site;
@@ -210,6 +222,8 @@ class Observer {
   // Is called when a signal is ending the program, and kernels may still be running. It runs in the
   // runtime's own thread, and has about a second to store what it has.
   virtual void salvage() {}
+  // Returns true to keep CUDA from destroying the object, which is then the observer's to do.
+  virtual bool on_texture(const TextureChange&) { return false; }
 
   std::string_view owning_tool;  // `observe` sets it
 
