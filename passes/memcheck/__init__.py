@@ -19,6 +19,7 @@ from .objects import Objects
 from .origins import Origins
 from .overflow import Overflows
 from .passing import add_bounds_parameters, direct_calls, pass_bounds_on, rewrite_call
+from .repeats import Repeats
 from .scopes import late_uses, watch_scopes
 from .slots import list_slots
 from .strings import strings_printed
@@ -60,8 +61,10 @@ class Memcheck(Tool):
         objects = Objects(module, calls, context.data.setdefault("objects", []))
         context.defer(objects.erase_markers)
         accesses: dict[ir.Function, list[Site]] = {each: [] for each in module.definitions}
+        repeats = Repeats(filter(self.selects, context.sites))
         for site in context.sites:
-            if site.address and self.selects(site) and not _is_grid_barrier(site):
+            is_wanted = site.address and self.selects(site) and site not in repeats
+            if is_wanted and not _is_grid_barrier(site):
                 accesses[site.function].append(site)
             if site.mbarrier and self.selects(site):
                 accesses[site.function].append(context.adopt(_word_of_barrier(site)))
@@ -105,7 +108,7 @@ class Memcheck(Tool):
         verdicts = [verdict for own in checks.values() for verdict in own.verdicts(overflows)]
         verdicts += check_objects(filter(self.selects, context.sites), context)
         list_slots(module, calls, objects, origins)
-        skip_unless(verdicts)
+        skip_unless(list(repeats.verdicts(verdicts)))
         _define_variable_test(module)
         _define_failure_calls(module)
         context.defer(partial(_remove_placeholders, module))

@@ -47,7 +47,7 @@ class _Check:
 
         If such a obligation fails, the slowest variant runs. A mask often hides why one holds.
         """
-        return self.is_declared and not self.predicate
+        return self.is_declared and (not self.predicate or self.site.transfer == "tile")
 
     @property
     def is_of_barrier(self) -> bool:

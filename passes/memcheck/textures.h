@@ -33,8 +33,8 @@ class Textures {
     if (found == own.objects.end()) return false;
     Object& object = found->second;
     if (object.is_destroyed) {
-      instrument::report(
-          about(object, "double-free", change.site, name_of(found->first) + " was destroyed already"));
+      instrument::report(about(object, "double-free", change.site,
+                               name_of(found->first) + " was destroyed already"));
       return true;
     }
     object.is_destroyed = own.has_changed = true, object.ended_at = change.site;

@@ -1,0 +1,80 @@
+"""`wmma`, textures and surfaces. The CPU device has none, so there a guard skips them all."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from cases import marked_faults
+from support import cli, line_of, nvcc
+
+from instrument import Tool, guard, sites
+from instrument.toolchain import find_host_compiler
+
+PROGRAMS = Path(__file__).parent / "programs"
+TILES, TEXTURES = PROGRAMS / "tiles.cu", PROGRAMS / "textures.cu"
+# What the correct half of each prints, and then the faulty half, whose accesses are skipped.
+PRINTED = {TILES: "16 7 0 0 ", TEXTURES: "3 3 5 0 0 0 "}
+
+
+class Skip(Tool):
+    extra_transfers = ("tile", "texture", "surface")
+    all = guard(
+        sites.accesses().where(lambda site: site.transfer in Skip.extra_transfers),
+        cuda="return false;",
+    )
+
+
+def run_faults(cuda, source, flags=()):
+    is_cpu = cuda.device == "cpu"
+    program = cuda.build(source, tools=["memcheck", *[Skip()] * is_cpu], flags=flags)
+    if is_cpu:
+        correct = program.run()
+        assert (correct.findings, correct.exit_code) == ([], 0)
+    run = program.run("faults")
+    assert run.report.complete, run.report.reasons
+    assert is_cpu or run.stdout == PRINTED[source]
+    by_place = {(each.line, each.kind): each for each in run.findings}
+    assert sorted((each.line, each.kind) for each in run.findings) == sorted(
+        marked_faults(source).values()
+    )
+    return {case: by_place[place] for case, place in marked_faults(source).items()}
+
+
+def test_tiles(cuda):
+    found = run_faults(cuda, TILES)
+    assert "480-byte shared variable 'tile'" in found["shared"].message
+    assert "runs 1 byte past the end of the 239-byte" in found["loaded"].message
+    assert "needs an alignment of 16" in found["stride"].message
+
+
+def test_textures(cuda, tmp_path):
+    flags = []
+    if cuda.device == "cpu":
+        flags = ["-DMOCK", str(tmp_path / "mock.o")]
+        command = [find_host_compiler(), "-c", PROGRAMS / "mock_textures.cpp", "-o", flags[1]]
+        subprocess.run(command, check=True)
+    found = run_faults(cuda, TEXTURES, flags)
+    assert "texture of 580 bytes runs 4 bytes past the end of" in found["pitched"].message
+    assert found["destroyed"].count == 3
+    assert found["surface"].message.endswith("uses a surface object, whose array was freed")
+    for case, role, marker in [
+        ("destroyed", "destroyed", "// ends the first"),
+        ("freed", "freed", "// frees the memory"),
+    ]:
+        assert {each.role: each.line for each in found[case].related} == {
+            "created": line_of(TEXTURES, "// BUG pitched"),
+            role: line_of(TEXTURES, marker),
+        }
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("source", PRINTED, ids=lambda source: source.stem)
+def test_built_by_nvcc(source, tmp_path):
+    nvcc("-lineinfo", "-g", source, "-o", tmp_path / "app")
+    words = "--tool", "memcheck", "--json", tmp_path / "report.json", tmp_path / "app"
+    done = cli("run", *words, "--", "faults", status=66)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["complete"] and done.stdout.startswith(PRINTED[source])
+    found = sorted((each["line"], each["kind"]) for each in report["findings"])
+    assert found == sorted(marked_faults(source).values())
