@@ -110,7 +110,8 @@ def test_a_plugin_has_only_the_sites_that_it_asks_for(device_ir, tmp_path):
 )
 def test_a_tool_follows_them_or_says_that_it_does_not(tool, tmp_path):
     used = f"%r = {LOAD} store i32 %r, ptr %p %t = {FETCH} store {several('float', 4)} %t, ptr %p"
-    (tmp_path / "k.ll").write_text(kernel(used, STORE, PAINT))
+    text = kernel(used, STORE, PAINT).replace("@k(", f"@k({HANDLE}, ")
+    (tmp_path / "k.ll").write_text(text.replace(HANDLE, "i64 %handle"))
     done = cli("opt", "--tool", tool, "--arch=sm_90", tmp_path / "k.ll", "-o", tmp_path / "k.cubin")
     for name in ("wmma.m32n8k16.load", "wmma.m16n16k16.store", "tex.unified", "sust.b"):
         is_named = f"cannot decode the access made by {name}" in done.stderr
