@@ -124,12 +124,15 @@ def variable_behind(function, value):
 class Survey(Pass):
     def run(self, module, context):
         self.undecoded = [site.operation for site in context.undecoded]
-        self.sites, self.offsets, self.mbarriers = {}, {}, {}
+        self.sites, self.offsets, self.mbarriers, self.identities = {}, {}, {}, {}
         for site in context.sites:
             if site.kind not in ("block", "entry", "exit"):
                 self.sites.setdefault(int(site.function.name[1:]), []).append(site)
             if site.mbarrier:
                 self.mbarriers[site] = variable_behind(site.function, site.mbarrier(site.before()))
+            if site.barrier_id:
+                identity = site.barrier_id(site.before())
+                self.identities[site] = variable_behind(site.function, identity)
             if site.own_address:
                 own = site.own_address(site.before())
                 self.offsets[site] = variable_behind(site.function, own)
@@ -193,6 +196,11 @@ def test_another_blocks_shared_memory_is_told_from_the_blocks_own(sites_of, surv
 @pytest.mark.parametrize("instruction", MBARRIERS)
 def test_the_address_of_an_mbarrier(sites_of, survey, instruction):
     assert survey.mbarriers[sites_of(instruction)[-1]] == MBARRIERS[instruction]
+
+
+def test_an_mbarrier_at_an_offset_is_told_from_others(sites_of, survey):
+    (site,) = sites_of(assembly("mbarrier.init.shared.b64 [$0 + 8], 1;", "i32 %own"))
+    assert survey.identities[site] == 8
 
 
 def test_the_header_of_enums_is_up_to_date():

@@ -108,8 +108,8 @@ class Registers:
         except Undecodable:
             return None
 
-    def address(self, operand: ptx.Operand, space: Space) -> tuple[Operand, ir.Value | None]:
-        """Returns a generic pointer for an address in `space`, and the argument it comes from."""
+    def split_offset(self, operand: ptx.Operand) -> tuple[ptx.Operand, int]:
+        """Returns the base of an address, and the constant that is added to it."""
         offset = 0
         while (
             isinstance(operand, ptx.Arithmetic)
@@ -118,6 +118,11 @@ class Registers:
         ):
             offset += known if operand.operator == "+" else -known
             operand = operand.left
+        return operand, offset
+
+    def address(self, operand: ptx.Operand, space: Space) -> tuple[Operand, ir.Value | None]:
+        """Returns a generic pointer for an address in `space`, and the argument it comes from."""
+        operand, offset = self.split_offset(operand)
         is_named = isinstance(operand, ptx.Name | ptx.Placeholder)
         content = self._content(operand) if is_named else _Content(self.read(operand, ir.I64))
         type = ir.PointerType(_ADDRESS_SPACES.get(space, 0))

@@ -199,14 +199,16 @@ class _Decoder:
         site.mbarrier = address
 
     def _barrier_id(self, operand: syntax.Operand, *, is_generic: bool) -> Operand | None:
-        if not (given := self._registers.given(operand)):
+        base, offset = self._registers.split_offset(operand)
+        if not (given := self._registers.given(base)):
             return None
 
         def build(builder: ir.Builder) -> ir.Value:
             value = given(builder)
             if is_generic or (isinstance(value.type, ir.PointerType) and value.type != SHARED):
                 value = builder.convert(builder.convert(value, ir.PTR), SHARED)
-            return builder.convert(value, ir.I32)
+            value = builder.convert(value, ir.I32)
+            return builder.binary("add", value, offset) if offset else value
 
         return build
 

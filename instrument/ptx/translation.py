@@ -187,6 +187,8 @@ class Translator(Generic[_Code]):
         return self._registers.slot(self.code.builder, name, max(depths, default=0))
 
     def is_predicate(self, operand: ptx.Operand) -> bool:
+        if isinstance(operand, ptx.Placeholder):
+            return self._binding(operand).constraint == "b"
         return isinstance(operand, ptx.Name) and operand.text in self._registers.predicates
 
     def pointer_argument(self, operand: ptx.Operand) -> Word | None:

@@ -164,6 +164,26 @@ __global__ void use_shared_offsets() {
 
 CASE(shared_addresses_fit_32_bits) { use_shared_offsets<<<3, 32, 200>>>(); }
 
+__global__ void use_predicates(int* words) {
+  __shared__ int cells[32];
+  int t = threadIdx.x, old = -1;
+  cells[t] = -1;
+  asm volatile(
+      "{ .reg .pred odd; setp.ne.s32 odd, %3, 0;"
+      "  cp.async.ca.shared.global [%1], [%2], 4, odd; cp.async.wait_all;"
+      "  @odd atom.global.add.u32 %0, [%2], 1; @!odd st.global.u32 [%2], 5; }"
+      : "+r"(old)
+      : "r"(unsigned(__cvta_generic_to_shared(cells + t))), "l"(words + t), "r"(t % 2)
+      : "memory");
+  EXPECT_EQ(cells[t], t % 2 ? 0 : 1000);
+  EXPECT_EQ(old, t % 2 ? 1000 : -1);
+  EXPECT_EQ(words[t], t % 2 ? 1001 : 5);
+}
+
+CASE(predicated_accesses) {
+  use_predicates<<<1, 32>>>(Buffer<int>(std::vector<int>(32, 1000)).get());
+}
+
 struct Shape {
   __device__ virtual int corners() const = 0;
 };
