@@ -164,6 +164,9 @@ def link_hooks(state: Compilation) -> None:
     state.link(state.libraries)
     if state.imports:
         variables.import_by_table(state.module, state.imports)
+    # LLVM passes a hook's structs in registers only if both sides name the same target.
+    for function in state.module.definitions if state.module.is_lifted else ():
+        function.attributes = [a for a in function.attributes if not a.startswith('"target-')]
     counters.define_markers(state.module, state.recipe.plugins)
     linking.internalise(state.module, keep=[*state.exported, *state.foreign.needed])
     _note_additions(state)
