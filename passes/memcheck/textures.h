@@ -27,7 +27,8 @@ class Textures {
   // Returns whether CUDA is not to destroy it yet. Its handle is held back from reuse, as the next
   // object would otherwise hide a use of this one, or be taken for it.
   bool destroyed(const TextureChange& change) {
-    std::lock_guard lock(mutex_);
+    instrument::receive_messages();  // faults are explained while their object is known
+    std::unique_lock lock(mutex_);
     Context& own = contexts_[current_context()];
     auto found = own.objects.find(key_of(change));
     if (found == own.objects.end()) return false;
@@ -37,11 +38,13 @@ class Textures {
                                name_of(found->first) + " was destroyed already"));
       return true;
     }
-    object.is_destroyed = own.has_changed = true, object.ended_at = change.site;
+    if (!object.is_freed) own.has_changed = true, object.ended_at = change.site;
+    object.is_destroyed = true;
     own.held.push_back(found->first);
     if (own.held.size() > kMostHeld) {
       uint64_t oldest = own.held.front();
-      own.held.pop_front(), own.objects.erase(oldest);
+      own.held.pop_front(), own.objects.erase(oldest), own.has_changed = true;
+      lock.unlock();
       (oldest & kSurface ? cudaDestroySurfaceObject : cudaDestroyTextureObject)(oldest & ~kSurface);
     }
     return true;
@@ -100,9 +103,9 @@ class Textures {
     auto& objects = contexts_[int(fault.offset)].objects;
     auto found = objects.find(fault.address);
     Object object = found == objects.end() ? Object{} : found->second;
-    const char* end = !object.is_freed || object.is_destroyed ? ", which was destroyed"
-                      : object.is_over_array                  ? ", whose array was freed"
-                                                              : ", whose memory was freed";
+    const char* end = !object.is_freed       ? ", which was destroyed"
+                      : object.is_over_array ? ", whose array was freed"
+                                             : ", whose memory was freed";
     return about(object, "use-after-free", site,
                  kind_of(fault) + by_thread(fault) + " uses " + name_of(fault.address) + end);
   }
@@ -158,7 +161,7 @@ class Textures {
     if (object.created_at != instrument::kNoSite)
       made.related.emplace_back("created", object.created_at);
     if (object.ended_at != instrument::kNoSite)
-      made.related.emplace_back(object.is_destroyed ? "destroyed" : "freed", object.ended_at);
+      made.related.emplace_back(object.is_freed ? "freed" : "destroyed", object.ended_at);
     return made;
   }
 

@@ -5,6 +5,9 @@
 
 #ifdef MOCK
 #include "mock_textures.h"
+constexpr int kMany = 300;
+#else
+constexpr int kMany = 1100;  // more than are held back, so that handles are used again
 #endif
 
 __global__ void slowly(cudaTextureObject_t texture, float* out) {
@@ -91,9 +94,8 @@ int main(int argc, char**) {
     cudaDestroySurfaceObject(surface), cudaDestroyTextureObject(texture);
     if (!bad) cudaFreeArray(array.res.array.array);
 
-    // More than are held back, so that handles are used again.
     float* few = zeroed<float>(2);
-    for (int turn = 0; turn < 1100; ++turn) cudaDestroyTextureObject(over(linear(few, 2)));
+    for (int turn = 0; turn < kMany; ++turn) cudaDestroyTextureObject(over(linear(few, 2)));
     texture = over(linear(few, 2));
     slowly<<<1, 1>>>(texture, out);
     cudaDestroyTextureObject(texture), cudaFree(few);
