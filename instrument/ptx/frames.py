@@ -12,6 +12,7 @@ import math
 from dataclasses import replace
 
 from instrument.ptx.body import Body, Statement, names_in
+from instrument.ptx.instructions import addresses, types, vector_length
 from instrument.ptx.syntax import Arithmetic, Memory, Name, Number, Operand, Operation
 
 _DEPOT = "__local_depot"
@@ -33,6 +34,10 @@ def split_frame(body: Body) -> None:
     if len(known) < len(uses) or frame.dimensions != (frame.size,):
         return
     starts = sorted({0, *(at for s, (_, at) in known.items() if s.operation.opcode == "add")})
+    # An access that needs more alignment than the variable before it has is to another variable.
+    for at, size in sorted((at, _size(each.operation)) for each, (_, at) in known.items()):
+        if starts[bisect.bisect(starts, at) - 1] % size and not at % size:
+            bisect.insort(starts, at)
     for start, end in zip(starts, [*starts[1:], frame.size], strict=True):
         alignment = math.gcd(start, frame.alignment)
         piece = replace(frame, dimensions=(end - start,), alignment=alignment)
@@ -40,6 +45,12 @@ def split_frame(body: Body) -> None:
     for statement, (index, offset) in known.items():
         start = starts[bisect.bisect(starts, offset) - 1]
         _redirect(statement, index, Name(f"{_DEPOT}#{start}"), offset - start)
+
+
+def _size(operation: Operation) -> int:
+    """Returns how many bytes an access moves, which is the alignment that it needs, or else 1."""
+    named = types(operation) if addresses(operation) else ()
+    return max(1, named[-1].bits // 8 * vector_length(operation)) if named else 1
 
 
 def _use(operation: Operation) -> tuple[int, int] | None:

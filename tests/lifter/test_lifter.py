@@ -276,3 +276,21 @@ def test_unusual_operands_still_assemble():
     for text in (original, round_trip(original)):
         assert lowering.run_ptxas(text.encode(), "sm_90a", [], "ptxas").data
     assert all(each in text for each in ("1e3", ".b1", ".h0", "%clock", "atom.exch.b128"))
+
+
+def test_each_part_of_a_frame_is_as_aligned_as_its_accesses():
+    text = f"""{HEAD}
+    .visible .entry k() {{
+      .local .align 16 .b8 __local_depot0[48];
+      .reg .b64 %SP, %SPL, %d;
+      mov.u64 %SPL, __local_depot0; cvta.local.u64 %SP, %SPL;
+      add.u64 %d, %SP, 4; st.u32 [%d], 1;
+      st.v2.u64 [%SP+16], {{%d, %d}}; st.u64 [%SP+32], %d;
+    }}"""
+    (kernel,) = ir.Module(lift([parse_module(text)]).text).kernels
+    stores = [each for each in kernel.instructions if each.opcode == "store"]
+    assert [each.alignment for each in stores] == [4, 16, 8]
+    for store in stores:
+        place = ir.decompose(kernel, store.operands[1])
+        assert kernel.definition(place.base).alignment % store.alignment == 0
+        assert place.constant % store.alignment == 0
