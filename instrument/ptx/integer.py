@@ -57,10 +57,12 @@ def _add_with_carry(op: Computation, left: Word, right: Word) -> Word:
     if not op.opcode.endswith("c") and not op.has("cc"):
         return left.apply(opcode, right)
     total = left.resize(2 * bits).apply(opcode, right.resize(2 * bits))
+    # After a subtraction the flag means no borrow. The manual has it otherwise, but nvcc's division
+    # of 128 bits follows `subc.cc` with `addc`, and counts on this.
     if op.opcode.endswith("c"):
-        total = total.apply(opcode, op.carry.resize(2 * bits))
+        total = total.apply(opcode, (~op.carry if subtracts else op.carry).resize(2 * bits))
     if op.has("cc"):
-        op.carry = (total >> bits).resize(1)
+        op.carry = (total >> bits).resize(1) ^ int(subtracts)
     return total.resize(bits)
 
 

@@ -111,6 +111,30 @@ __global__ void convert_to_bytes(float small, float large) {
 
 CASE(conversions_to_bytes) { convert_to_bytes<<<1, 1>>>(-5.75f, 200); }
 
+using Wide = __int128;
+
+__host__ __device__ __noinline__ Wide mix_wide(Wide a, Wide b) {
+  return a / b + a % b * 3 + Wide((unsigned __int128)a / (unsigned __int128)b >> 8);
+}
+
+__global__ void divide_wide(Wide* values) {
+  values[2 * threadIdx.x] = mix_wide(values[2 * threadIdx.x], values[2 * threadIdx.x + 1]);
+}
+
+// nvcc writes these out as chains of carries, which mix additions and subtractions.
+CASE(division_of_128_bits) {
+  std::vector<Wide> given;
+  unsigned __int128 state = 1;
+  for (int i = 0; i < 256; ++i) {
+    state = state * 0xda942042e4dd58b5 * 0x9e3779b97f4a7c15 + 1;
+    given.push_back(Wide(state) >> (i % 2 ? i / 2 % 110 + 8 : 8) | 1);
+  }
+  Buffer<Wide> values(given);
+  divide_wide<<<1, 128>>>(values.get());
+  std::vector<Wide> results = values.read();
+  for (int i = 0; i < 256; i += 2) EXPECT(results[i] == mix_wide(given[i], given[i + 1]));
+}
+
 // C++ leaves these undefined, and on x86 they would trap or wrap. Programs count on the GPU's way.
 __global__ void go_out_of_range(int zero, int thirty_two, float huge, int* results) {
   results[0] = 1u << thirty_two;
