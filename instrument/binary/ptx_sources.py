@@ -31,16 +31,18 @@ class NoPtx(InstrumentError):
     """Some device code has no PTX that we may use. The cause says which flag would give it."""
 
 
-def ptx_of(blobs: Sequence[bytes], arch: str) -> list[str]:
+def ptx_of(blobs: Sequence[bytes], arch: str, *, whole: bool = False) -> list[str]:
     """Returns the text of each PTX module in what a program loaded, for a GPU such as `sm_90`.
 
     Each blob is a fatbin, a cubin, PTX, a host object or an archive. Several are a link's inputs,
-    which may follow its output. Inputs that have no PTX are left out if any other has it.
+    which may follow its output. Inputs that have no PTX are left out if any other has it,
+    unless the `whole` is needed.
     """
     if any(len(each) > 2 * MAX_IMAGE_BYTES for each in blobs):
         raise InstrumentError("its module is larger than the limit of 1 GiB")
     modules: list[str] = []
     refusals: list[NoPtx] = []
+    expected = 0
     with reading("its module"):
         pieces = [piece for blob in blobs for piece in _pieces(blob)]
         has_output = len(pieces) > 1 and _is_linked(pieces[0], arch)
@@ -56,10 +58,15 @@ def ptx_of(blobs: Sequence[bytes], arch: str) -> list[str]:
                     raise InstrumentError("its PTX is larger than the limit of 256 MiB")
             # The output's copies of PTX serve where they make up for inputs that have none.
             modules = max(modules, found, key=len)
+            expected = expected or len(found) + len(refusals)
             if modules and len(refusals) == missing:
                 break
     if not modules:
         raise refusals[0] if refusals else NoPtx("its module has no device code")
+    if whole and len(modules) < expected:
+        raise NoPtx(
+            f"its function pointers may pass to or from other code, and {refusals[0].cause}"
+        )
     return list(dict.fromkeys(modules))
 
 

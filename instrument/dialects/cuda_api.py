@@ -139,6 +139,10 @@ _WRAPPERS: dict[Kind | None, _Wrappers] = {
         "get_address_range": ("cuMemGetAddressRange_v2",),
         "get_function": ("cudaGetFuncBySymbol", "cudaGetKernel"),
         "get_variable": ("cuModuleGetGlobal_v2", "cuLibraryGetGlobal", "cuLibraryGetManaged"),
+        "get_attribute": ("cuFuncGetAttribute", "cuKernelGetAttribute"),
+        "load_function": ("cuFuncLoad",),
+        "get_module_function": ("cuModuleGetFunction",),
+        "wait_for_value": ("cuStreamWaitValue32_v2", "cuStreamWaitValue64_v2"),
         "get_entry_point": ("cudaGetDriverEntryPoint", "cudaGetDriverEntryPointByVersion"),
         "occupancy": tuple(
             f"{api}OccupancyMaxActiveBlocksPerMultiprocessor{end}"

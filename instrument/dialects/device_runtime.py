@@ -7,7 +7,7 @@ from instrument import ir
 PREFIX = "__cudaCDP2"
 _GET_BUFFER, _LAUNCH = "_ZL22cudaGetParameterBuffer", "_ZL16cudaLaunchDevice"  # CUDA's wrappers
 _STAGE, _LAUNCH_STAGED = f"{PREFIX}GetParameterBufferOnStack", f"{PREFIX}LaunchFromStack"
-_BUFFERS = (f"{PREFIX}GetParameterBuffer", _GET_BUFFER)
+_BUFFERS = (f"{PREFIX}GetParameterBuffer", "cudaGetParameterBuffer", _GET_BUFFER)
 _DIM3 = "ptr byval({ i32, i32, i32 }) align 4"
 _UNSEEN_ACCESSES = (f"{PREFIX}Memcpy", f"{PREFIX}Memset")
 _PER_THREAD = "_ptsz"

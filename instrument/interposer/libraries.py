@@ -22,6 +22,7 @@ from instrument.toolchain.commands import Word
 
 CUDA_RUNTIME, DRIVER = "libcudart.so.13", "libcuda.so.1"
 _MARK = "__instrument_is_interposer"  # runtime/host/interposing.cpp looks for it
+_FOR_POOLS = ("instrument_memcheck_pool_allocate", "instrument_memcheck_pool_free")  # see pool.h
 _WITH_LIBC_ALONE = (
     *("-fno-exceptions", "-fno-threadsafe-statics", "-ftls-model=initial-exec"),
     "-fvisibility=hidden",
@@ -76,7 +77,8 @@ def preloaded(device: str) -> Path:
             # A program asks for the runtime's functions with the library's name as their version.
             script = f"{CUDA_RUNTIME} {{ global: *cuda*; }};".encode()
             inputs += [f"-Wl,-soname,{CUDA_RUNTIME}", "-Wl,--version-script", "-Xlinker", script]
-        inputs.append(native.assemble("\n".join([_DISPATCH, *_stubs(names, platform)])))
+        stubs = _stubs([*names, *_FOR_POOLS], platform)
+        inputs.append(native.assemble("\n".join([_DISPATCH, *stubs])))
         return native.link(inputs, what="linking the library to preload").data
 
     return cache.obtain_file(f"{key}.so", make)

@@ -6,6 +6,7 @@ runtime/host/unbuilt.h says how such units share their variables with the origin
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from instrument.jit.building import IMAGE, image_pointer
 from instrument.pipeline import device, variables
 from instrument.pipeline.job import Job
 from instrument.pipeline.recipe import Recipe
+from instrument.platforms.cpu.polling import is_poll
 from instrument.platforms.cuda import lowering
 from instrument.platforms.cuda.platform import cuda_platform
 from instrument.plugin import loading
@@ -30,6 +32,7 @@ from instrument.toolchain.commands import Word
 from instrument.toolchain.flags import Flags
 
 _CONSTANT = 4
+_POLL = re.compile(r"\b(atom\.|ld\.\S*\b(volatile|relaxed|acquire|cv|cg)\b)")
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ class Lifting:
         is_common = not request.symbol or request.symbol in common
         if is_common and modules and not common:
             return cache.Product(_answer({}))
+        if is_common and len(request.parts) > 1 and not self._platform.is_emulated:
+            ptx_of(request.parts, request.arch, whole=True)  # ours would mean nothing to the rest
         lifted = lifter.lift(modules, common if is_common else [request.symbol])
         for kernel, reason in lifted.refused.items():
             if request.symbol not in lifted.refused:
@@ -130,6 +135,7 @@ class Lifting:
         unit = device.compile_device(job, self._recipe, lambda _: str(module), stages=stages)
         description = {
             "is_common": bool(held),
+            "may_wait": any(map(_may_wait, module.definitions)),
             "kernels": [{"symbol": each.name} for each in module.kernels],
             "variables": [each for name, each in described.items() if name in held],
             "imports": [described[name] for name in imports],
@@ -159,6 +165,19 @@ def common_symbols(modules: Sequence[Module], *, with_all_variables: bool) -> se
     common = set(closure(seeds, lambda name: [*users.get(name, ()), *mentions.get(name, ())]))
     common -= {each.name for each in functions if not each.is_kernel}
     return common | {each.name for each in held if with_all_variables and each.is_defined}
+
+
+def _may_wait(function: ir.Function) -> bool:
+    """Returns whether it may spin on memory, and so perhaps until a later launch."""
+    polls = [
+        each.block
+        for each in function.instructions
+        if each.block and (_POLL.search(each.assembly.template) if each.assembly else is_poll(each))
+    ]
+    if not polls or not function.is_kernel:
+        return bool(polls)
+    flow = ir.ControlFlow(function)
+    return not flow.is_reducible or any(map(flow.loop_of, polls))
 
 
 def _answer(description: dict[str, Any], table: bytes = b"", image: bytes = b"") -> bytes:

@@ -144,6 +144,9 @@ void bind(LoadedModule& module, Device& device) {
     start_service_thread();
   }
   bind_imports(module);
+  for (const auto& [name, kernel] : module.kernels)  // later, loading might wait for a kernel
+    if (cudaFuncAttributes unused; module.is_bound_on_demand)
+      cudaFuncGetAttributes(&unused, kernel);
   for (Observer* observer : observers(module.session())) observer->bind(module);
 }
 

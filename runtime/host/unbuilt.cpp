@@ -22,7 +22,8 @@ using preload::Image;
 struct Lifted {
   std::recursive_mutex mutex;
   std::map<std::string, UnbuiltKernel> kernels;
-  std::optional<LoadedModule*> common;  // null if it has none
+  std::optional<LoadedModule*> common;    // null if it has none
+  std::set<const LoadedModule*> waiting;  // the units that poll memory
 };
 
 struct Handles {
@@ -31,6 +32,8 @@ struct Handles {
   // Each has the preloaded library's count of changes, as it was when the handle was learnt.
   std::unordered_map<const void*, std::pair<const UnbuiltKernel*, uint64_t>> known;
   std::unordered_map<const void*, const void*> originals;  // by substitute
+  // The kernels that the program has loaded ahead of a launch, with their images' handles.
+  std::map<UnbuiltKernel*, std::pair<const void*, uint64_t>> preloaded;
 };
 
 Handles& handles() { return immortal<Handles>(); }
@@ -40,7 +43,7 @@ Lifted& lifted_of(const Image* image) {
   return handles().by_serial[image ? image->serial : 0];
 }
 
-// CUDA 12.5 brought the last of these, which is later than `driver_function` asks for.
+// CUDA 12.5 brought one of these, which is later than `driver_function` asks for.
 template <class Function>
 Function* newer_driver_function(const char* name) {
   void* function = nullptr;
@@ -59,7 +62,11 @@ struct Driver {
   DRIVER(cuKernelGetParamInfo);
   DRIVER(cuLibraryGetGlobal);
   DRIVER(cuLibraryGetManaged);
+  DRIVER(cuLibraryGetModule);
+  DRIVER(cuModuleEnumerateFunctions);
+  DRIVER(cuModuleGetFunctionCount);
   DRIVER(cuModuleGetGlobal);
+  DRIVER(cuModuleGetLoadingMode);
 };
 #undef DRIVER
 
@@ -146,6 +153,8 @@ LoadedModule* obtain_unit(const Image* image, const std::string& symbol, std::st
   if (interface.keys.empty() || size_t(interface["image_size"].number) != rest.size())
     return reason = "the helper process failed while instrumenting it", nullptr;
   if (rest.empty()) return nullptr;
+  if (interface["is_common"].number && lifted_of(image).common)
+    return reason = "the program has the original's function pointers already", nullptr;
   const void* code = is_cpu_device() ? open_descriptor(rest) : (new std::string(rest))->data();
   const void* handle = image ? image->handle : nullptr;
   auto prepare = [&](LoadedModule& module) {
@@ -168,6 +177,7 @@ LoadedModule* obtain_unit(const Image* image, const std::string& symbol, std::st
                std::string("loading its instrumented code failed: ") + cudaGetErrorString(status),
            nullptr;
   if (interface["is_common"].number) lifted_of(image).common = unit->registered.module;
+  if (interface["may_wait"].number) lifted_of(image).waiting.insert(unit->registered.module);
   return unit.release()->registered.module;
 }
 
@@ -201,7 +211,10 @@ void* variable_in(const Image& image, const std::string& symbol, size_t* size) {
   return reinterpret_cast<void*>(address);
 }
 
-void instrument_kernel(const Image& image, Lifted& lifted, UnbuiltKernel& kernel) {
+void instrument_kernel(const Image& image, UnbuiltKernel& kernel) {
+  Lifted& lifted = lifted_of(&image);
+  std::lock_guard lock(lifted.mutex);
+  if (std::exchange(kernel.is_settled, true)) return;
   LoadedModule* module = lifted.common.value_or(nullptr);
   if (!module || !module->kernel(kernel.symbol))
     module = obtain_unit(&image, kernel.symbol, kernel.reason);
@@ -212,6 +225,7 @@ void instrument_kernel(const Image& image, Lifted& lifted, UnbuiltKernel& kernel
     return;
   }
   kernel.substitute = module->kernel(kernel.symbol);
+  kernel.is_common = module == lifted.common, kernel.may_wait = lifted.waiting.count(module);
 }
 
 bool is_tools_kernel(const char* symbol) {
@@ -221,25 +235,56 @@ bool is_tools_kernel(const char* symbol) {
   return false;
 }
 
-const UnbuiltKernel* learn(const void* function) {
-  KeepLastError kept;
-  OutsideCapture outside;
+// Returns a handle's kernel, which may not be settled yet, and its image.
+std::pair<UnbuiltKernel*, const Image*> describe(const void* function) {
   Original original = identify(function);
-  if (!original.module || !original.symbol || is_tools_kernel(original.symbol)) return nullptr;
+  if (!original.module || !original.symbol || is_tools_kernel(original.symbol)) return {};
   const Image* image = preload::find()->image_of(original.module);
   Lifted& lifted = lifted_of(image);
   std::lock_guard lock(lifted.mutex);
   auto [entry, is_new] = lifted.kernels.try_emplace(original.symbol);
   UnbuiltKernel& kernel = entry->second;
-  if (!is_new) return &kernel;
+  if (!is_new) return {&kernel, image};
   kernel.symbol = original.symbol, kernel.signature = demangle(original.symbol);
   read_parameters(original, kernel);
   kernel.is_library = is_in_library_call() || (image && is_vendors(*image));
-  if (!image)
-    kernel.reason = "its module was loaded in a way that we do not see";
-  else if (!kernel.is_library)
-    instrument_kernel(*image, lifted, kernel);
-  return &kernel;
+  kernel.is_settled = kernel.is_library || !image;
+  if (!image) kernel.reason = "its module was loaded in a way that we do not see";
+  return {&kernel, image};
+}
+
+// Follows a call with which CUDA has loaded a kernel.
+cudaError_t note_preloaded(cudaError_t status, const void* function) {
+  thread_local const void* latest = nullptr;  // the runtime API asks for each attribute in turn
+  if (status || is_cpu_device() || std::exchange(latest, function) == function) return status;
+  if (find_kernel(function) || !is_interposing()) return status;
+  auto [kernel, image] = describe(function);
+  std::unique_lock lock(handles().mutex);
+  if (image && !kernel->is_library) handles().preloaded[kernel] = {image->handle, image->serial};
+  return status;
+}
+
+// Takes all of an image's kernels as loaded, if the program has turned lazy loading off.
+void note_eager_loading(const Image& image) {
+  CUmoduleLoadingMode mode;
+  if (is_cpu_device() || driver().cuModuleGetLoadingMode_(&mode) || mode != CU_MODULE_EAGER_LOADING)
+    return;
+  auto module = static_cast<CUmodule>(const_cast<void*>(image.handle));
+  if (image.is_library_handle) driver().cuLibraryGetModule_(&module, CUlibrary(module));
+  unsigned count = 0;
+  driver().cuModuleGetFunctionCount_(&count, module);
+  std::vector<CUfunction> functions(count);
+  if (driver().cuModuleEnumerateFunctions_(functions.data(), count, module)) return;
+  for (CUfunction each : functions) note_preloaded(cudaSuccess, each);
+}
+
+const UnbuiltKernel* learn(const void* function) {
+  KeepLastError kept;
+  OutsideCapture outside;
+  auto [kernel, image] = describe(function);
+  if (image) instrument_kernel(*image, *kernel);
+  if (image && kernel->may_wait) note_eager_loading(*image);
+  return kernel;
 }
 
 }  // namespace
@@ -269,6 +314,20 @@ const UnbuiltKernel* adopt_kernel(const void* function) {
   }
   handles().known[function] = {kernel, changes};
   return kernel;
+}
+
+void load_preloaded_kernels() {
+  std::unique_lock lock(handles().mutex);
+  auto preloaded = std::exchange(handles().preloaded, {});
+  lock.unlock();
+  for (auto [kernel, holder] : preloaded) {
+    KeepLastError kept;
+    OutsideCapture outside;
+    const Image* image = preload::find()->image_of(holder.first);
+    if (!image || image->serial != holder.second) continue;
+    instrument_kernel(*image, *kernel);
+    if (const Kernel* own = find_kernel(kernel->substitute)) bind_modules(own->module);
+  }
 }
 
 const void* original_of(const void* substitute) {
@@ -310,6 +369,28 @@ cudaError_t __instrument_get_variable(void** address, size_t* size, void* module
   if (const Image* image = preload::find()->image_of(module))
     if (void* moved = variable_of(common_unit(*image), name, nullptr)) *address = moved;
   return cudaSuccess;
+}
+
+cudaError_t __instrument_get_attribute(int* value, int which, const void* function, int device) {
+  Call call;
+  return note_preloaded(call(value, which, function, device), function);
+}
+
+cudaError_t __instrument_load_function(const void* function) {
+  Call call;
+  return note_preloaded(call(function), function);
+}
+
+cudaError_t __instrument_get_module_function(void** function, void* module, const char* name) {
+  Call call;
+  return call(function, module, name) ?: note_preloaded(cudaSuccess, *function);
+}
+
+cudaError_t __instrument_wait_for_value(cudaStream_t stream, void* address, uint64_t value,
+                                        unsigned flags) {
+  Call call;
+  load_preloaded_kernels();
+  return call(stream, address, value, flags);
 }
 
 // The CPU device asks these two of code for a GPU. They give null if there is nothing to run.

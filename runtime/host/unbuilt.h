@@ -16,6 +16,9 @@ struct UnbuiltKernel {
   const void* substitute = nullptr;  // a kernel of ours; null if the original must run
   std::string reason;                // why there is no substitute
   bool is_library = false;           // NVIDIA's or PyTorch's
+  bool is_settled = false;           // it has been instrumented, or cannot be
+  bool is_common = false;            // its substitute has function pointers of its own
+  bool may_wait = false;             // it has a loop that polls memory
   std::vector<ParameterPlace> parameters;
   std::vector<size_t> argument_sizes;
 };
@@ -36,6 +39,9 @@ bool is_interposer_excused();
 const UnbuiltKernel* adopt_kernel(const void* function);
 // Does the same for a handle that has been adopted, and otherwise gives null.
 const UnbuiltKernel* find_unbuilt(const void* function);
+// Loading code waits for the kernels that run, so a program whose kernels wait for each other
+// loads them beforehand. This does so with their substitutes, before work that may wait.
+void load_preloaded_kernels();
 // Returns the handle that a substitute last stood in for; null if it is none.
 const void* original_of(const void* substitute);
 // Returns the driver's function for a kernel in the current context; a function stands for itself.

@@ -29,6 +29,7 @@ const void* as_registered(const void* function) {
 const void* instrumented(const void* function, size_t shared_bytes) {
   const UnbuiltKernel* unbuilt = adopt_kernel(function);
   if (!unbuilt) return as_registered(function);
+  if (unbuilt->may_wait) load_preloaded_kernels();
   if (unbuilt->substitute) inherit_attributes(function, unbuilt->substitute, shared_bytes);
   return unbuilt->substitute ?: function;
 }
@@ -94,20 +95,20 @@ class Launch {
                   size_t shared_bytes, cudaStream_t stream, bool is_cooperative, Make make) {
     Event event = call.event_on(stream, Kind::launch);
     const void* own = event.function = instrumented(function, shared_bytes);
-    bool is_lifted = own != function && find_unbuilt(function);
+    const UnbuiltKernel* lifted = own != function ? find_unbuilt(function) : nullptr;
     std::vector<void*> unpacked = arguments_in(extra, own);
     event.grid = grid, event.block = block, event.shared_bytes = shared_bytes;
     event.arguments = unpacked.empty() ? arguments : unpacked.data();
     event.is_cooperative = is_cooperative;
     cudaError_t status = launch(event, [&] {
-      if (event.function == own && !is_lifted)
+      if (event.function == own && !lifted)
         return make(function, extra ? arguments : event.arguments, extra, event.shared_bytes);
       cudaKernel_t handle = nullptr;  // which the driver takes for a function
-      if (call.is_driver && !is_lifted) cudaGetKernel(&handle, event.function);
+      if (call.is_driver && !lifted) cudaGetKernel(&handle, event.function);
       return make(handle ? handle : event.function, event.arguments, nullptr, event.shared_bytes);
     });
     // The run is now incomplete, but the program need not fail for the room that hooks take.
-    bool may_fit = status && is_lifted && !call.was_refused && !is_cpu_device();
+    bool may_fit = status && lifted && !lifted->is_common && !call.was_refused && !is_cpu_device();
     return may_fit ? make(function, arguments, extra, shared_bytes) : status;
   }
 };

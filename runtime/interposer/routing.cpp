@@ -72,6 +72,9 @@ bool load_interposer() {
   return interposer;
 }
 
+// Returns whether it is a tool's function, which a program calls if there is one.
+bool is_tools(const char* name) { return !strncmp(name, "instrument_", 11); }
+
 int missing() { return CUDA_ERROR_STUB_LIBRARY; }
 
 void* real_of(Entry& entry) {
@@ -91,7 +94,8 @@ bool is_watched(const void* caller) {
 // Our own runtime gets only this library's hooks, which note the code that it loads for others.
 void* stub_for(void* function, const void* caller) {
   for (Entry* each = __instrument_entries; function && each != __instrument_entries_end; ++each)
-    if (real_of(*each) == function && (each->hook || !caller || is_watched(caller)))
+    if (!is_tools(each->name) && real_of(*each) == function &&
+        (each->hook || !caller || is_watched(caller)))
       return each->stub;
   return function;
 }
@@ -108,7 +112,7 @@ Forward forward() { return next; }
 
 void* driver_symbol(const char* name) {
   static std::atomic<void*> driver;
-  if (__instrument_is_for_cpu)
+  if (__instrument_is_for_cpu || is_tools(name))
     return load_interposer() ? real_dlsym()(interposer, name) : real_dlsym()(RTLD_NEXT, name);
   if (!driver) driver = dlopen("libcuda.so.1", RTLD_LAZY);
   return driver ? real_dlsym()(driver, name) : nullptr;

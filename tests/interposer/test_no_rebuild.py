@@ -12,7 +12,7 @@ from instrument.interposer.lifting import Lifting, Request
 from instrument.pipeline.recipe import Recipe
 from instrument.platforms.cuda.sdk import find_cuda
 from instrument.support.files import cache_folder
-from instrument.toolchain import native
+from instrument.toolchain import RUNTIME, native
 
 PROGRAMS = Path(__file__).parent / "programs"
 UNBUILT, KERNELS = PROGRAMS / "unbuilt.cu", PROGRAMS / "kernels.cu"
@@ -35,7 +35,7 @@ int main(int count, char**) {
 
 @pytest.fixture
 def unbuilt(by_nvcc, cuda_device):
-    return by_nvcc(cuda_device, UNBUILT, "unbuilt", "-lineinfo", "-g")
+    return by_nvcc(cuda_device, UNBUILT, "unbuilt", "-lineinfo", "-g", f"-I{RUNTIME}/include")
 
 
 def errors(report):
@@ -214,3 +214,15 @@ def test_bad_ptx_is_refused_with_its_cause(by_nvcc, tmp_path, edit, reason):
     description, *rest = lifting.answer(Request("fill", "", "sm_90", [text.encode()])).split(b"\n")
     assert reason in json.loads(description)["reason"]
     assert rest == [b"", b""]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("loading", [{}, {"CUDA_MODULE_LOADING": "EAGER"}])
+def test_a_kernel_may_wait_for_one_that_is_launched_later(run, unbuilt, loading):
+    report = run("--timeout", 60, unbuilt, "--", "waiting", **loading)
+    assert (report["complete"], launches(report)) == (True, {"await": 1, "release": 1, "add": 1})
+
+
+def test_a_pools_pieces_are_followed(run, unbuilt):
+    report = run(unbuilt, "--", "pool", status=66)
+    assert set(errors(report)) == {("out-of-bounds", "unbuilt.cu", line_of(UNBUILT, "// adds"))}

@@ -16,7 +16,13 @@ from instrument.pipeline.unit import Foreign
 from instrument.platforms.cuda.sdk import find_cuda
 from instrument.support import process
 
-DEVICE_RUNTIME = (device_runtime.PREFIX, "cudaGraph", "cudaCG")
+DEVICE_RUNTIME = (
+    device_runtime.PREFIX,
+    "cudaGraph",
+    "cudaCG",
+    "cudaGetParameterBuffer",
+    "cudaLaunchDevice",
+)
 """The names of the functions in libcudadevrt.a start with these."""
 
 _REGISTERS = re.compile(r"properties for '([^']+)'.*?used (\d+) registers", re.DOTALL)

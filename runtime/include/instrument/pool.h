@@ -1,5 +1,5 @@
-// Lets a pool allocator tell memcheck about the pieces that it hands out. Without memcheck, and
-// under any other compiler, these calls do nothing.
+// Lets a pool allocator tell memcheck about the pieces that it hands out. Without memcheck, these
+// calls do nothing.
 #pragma once
 
 #include <stddef.h>

@@ -1,5 +1,6 @@
 // A program for nvcc to build. With no argument it is correct, and prints "ok".
 #include <cooperative_groups.h>
+#include <instrument/pool.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -60,6 +61,11 @@ __global__ void meet(int* values) {
   cooperative_groups::this_grid().sync();
   if (!threadIdx.x && !blockIdx.x) values[1] = values[0];
 }
+
+__global__ void await(volatile int* flag) {
+  while (!*flag) continue;
+}
+__global__ void release(volatile int* flag) { *flag = 1; }
 
 int* zeros(int count) {
   int* values = nullptr;
@@ -143,6 +149,18 @@ void attributes(int* values) {
   REQUIRE(read(values + 1) == each * multiprocessors);
 }
 
+// Loading a kernel waits for those that run, so CUDA's guide says to ask about both first.
+void waiting(int* flag) {
+  cudaStream_t first, second;
+  cudaFuncAttributes unused;
+  REQUIRE(!cudaStreamCreate(&first) && !cudaStreamCreate(&second));
+  if (!getenv("CUDA_MODULE_LOADING"))
+    REQUIRE(!cudaFuncGetAttributes(&unused, await) && !cudaFuncGetAttributes(&unused, release));
+  await<<<1, 1, 0, first>>>(flag);
+  release<<<1, 1, 0, second>>>(flag);
+  REQUIRE(!cudaDeviceSynchronize() && !cudaMemset(flag, 0, 4));
+}
+
 // It is made before CUDA starts, so it is destroyed after the exit handlers that CUDA brings.
 struct Farewell {
   ~Farewell() { puts("ok"); }
@@ -167,7 +185,10 @@ int main(int count, char** words) {
   }
   if (mode == "fork") wait(nullptr);
   int* values = zeros(32);
+  if (mode == "waiting") waiting(values);
+  if (mode == "pool") instrument_pool_allocate(values, 31 * sizeof(int));
   add<<<1, 32>>>(values, 32, 1);
+  if (mode == "pool") return instrument_pool_free(values), cudaFree(values);
   if (mode.empty()) {
     threads(), variables(), function_pointers(values), graphs(values, 32), attributes(values);
     REQUIRE(!cudaFree(values) && !cudaDeviceReset());
