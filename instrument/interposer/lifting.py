@@ -32,6 +32,7 @@ from instrument.toolchain.commands import Word
 from instrument.toolchain.flags import Flags
 
 _CONSTANT = 4
+_IS_GLOBAL, _IS_CONSTANT = "llvm.nvvm.isspacep.global", "llvm.nvvm.isspacep.const"
 _POLL = re.compile(r"\b(atom\.|ld\.\S*\b(volatile|relaxed|acquire|cv|cg)\b)")
 
 
@@ -128,6 +129,7 @@ class Lifting:
         module.keep([each for each in variables.shared(module) if each.name in held])
 
         def use_originals(state: device.Compilation) -> None:
+            _keep_constant_space(state.module, imports)
             variables.give_up(state.module, imports, state.table)
 
         # This comes after the tools, which know a variable's size and name by its definition.
@@ -165,6 +167,23 @@ def common_symbols(modules: Sequence[Module], *, with_all_variables: bool) -> se
     common = set(closure(seeds, lambda name: [*users.get(name, ()), *mentions.get(name, ())]))
     common -= {each.name for each in functions if not each.is_kernel}
     return common | {each.name for each in held if with_all_variables and each.is_defined}
+
+
+def _keep_constant_space(module: ir.Module, names: Sequence[str]) -> None:
+    """Lets `__isConstant` and `__isGlobal` know the constants that the original module holds."""
+    constants = [
+        v for v in filter(None, map(module.variable, names)) if v.address_space == _CONSTANT
+    ]
+    for test in module.calls_to([_IS_CONSTANT, _IS_GLOBAL]) if constants else ():
+        builder = ir.Builder.before(test)
+        address, answer = builder.convert(test.arguments[0], ir.I64), builder.repeat(test).value
+        for variable in constants:
+            start = builder.convert(builder.convert(variable.value, ir.PTR), ir.I64)
+            offset = builder.binary("sub", address, start)
+            is_inside = builder.compare("ult", offset, module.layout.size(variable.type))
+            inside = ir.Value.integer(ir.I1, test.callee == _IS_CONSTANT)
+            answer = builder.select(is_inside, inside, answer)
+        test.replace_with(answer)
 
 
 def _may_wait(function: ir.Function) -> bool:

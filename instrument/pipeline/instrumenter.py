@@ -300,7 +300,8 @@ class _PluginContext:
         if not (kernel := self._owner._library.get(name)):
             raise InstrumentError(f"the device code of {self._plugin.name} has no kernel {name}")
         types = ", ".join(map(str, kernel.type.parameters))
-        return self._owner.module.add_function(f"declare ptx_kernel void @{name}({types})")
+        convention = " ".join(each for each in kernel.signature.prefix if each.endswith("_kernel"))
+        return self._owner.module.add_function(f"declare {convention} void @{name}({types})")
 
     def inside_guards(self, work: Callable[[], None]) -> None:
         self._owner._inside_guards.append((self._plugin, work))

@@ -12,7 +12,6 @@ from instrument.support.names import demangle
 IMPORTS = "__instrument_imports"
 SPACES = (1, 4)
 """The host can look up variables in these address spaces: global and constant."""
-_IS_GLOBAL, _IS_CONSTANT = "llvm.nvvm.isspacep.global", "llvm.nvvm.isspacep.const"
 
 
 def shared(module: ir.Module) -> list[ir.Variable]:
@@ -64,26 +63,10 @@ def import_by_table(module: ir.Module, names: list[str]) -> None:
                         instruction.set_operand(index, replacement)
 
 
-def _keep_constant_space(module: ir.Module, names: Sequence[str]) -> None:
-    """Lets `__isConstant` and `__isGlobal` know the constant variables that another module holds."""
-    constants = [v for v in filter(None, map(module.variable, names)) if v.address_space == 4]
-    for test in module.calls_to([_IS_CONSTANT, _IS_GLOBAL]) if constants else ():
-        builder = ir.Builder.before(test)
-        address, answer = builder.convert(test.arguments[0], ir.I64), builder.repeat(test).value
-        for variable in constants:
-            start = builder.convert(builder.convert(variable.value, ir.PTR), ir.I64)
-            offset = builder.binary("sub", address, start)
-            is_inside = builder.compare("ult", offset, module.layout.size(variable.type))
-            inside = ir.Value.integer(ir.I1, test.callee == _IS_CONSTANT)
-            answer = builder.select(is_inside, inside, answer)
-        test.replace_with(answer)
-
-
 def give_up(module: ir.Module, names: Sequence[str], table: Table) -> None:
     """Makes a module use another's copy of some variables, in place of its own."""
     if not names:
         return
-    _keep_constant_space(module, names)
     import_by_table(module, list(names))
     module.keep(filter(None, [module.variable(IMPORTS)]))
     table.added_variables[IMPORTS] = 8 * len(names)

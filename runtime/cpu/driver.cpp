@@ -1,6 +1,7 @@
 // The driver API's calls that allocate or describe memory, and the contexts that they need.
 #include "driver.h"
 
+#include <cstdio>
 #include <cstring>
 
 #include "device.h"
@@ -85,6 +86,18 @@ CUresult cuDeviceGetCount(int* count) {
 
 CUresult cuDeviceGet(CUdevice* device, int number) {
   return driver_call([&] { require_device(number), out(device) = 0; });
+}
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
+  cudaDeviceProp properties;
+  CUresult status = through_runtime([&] { return cudaGetDeviceProperties(&properties, device); });
+  return status ?: driver_call([&] {
+    snprintf(&out(name), std::max(size, 0), "%s", properties.name);
+  });
+}
+
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
+  return driver_call([&] { require_device(device), out(bytes) = total_memory(); });
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
