@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from support import nvcc
+from support import ROOT, nvcc
 
 from instrument.interposer.helper import interposing
 from instrument.platforms.cuda.sdk import find_cuda
@@ -35,7 +35,7 @@ class Interposed:
 def built_by_nvcc(source, device, folder, *flags, tool="memcheck:show_variants=true"):
     runtime = find_cuda().library_directory / "libcudart.so.13"
     shared = ["-cudart", "none", "-Xlinker", runtime] if device == "cpu" else []
-    nvcc("-w", *flags, *shared, source, "-o", folder / source.stem)
+    nvcc("-w", f"-I{ROOT}/runtime/include", *flags, *shared, source, "-o", folder / source.stem)
     plugins = load_all([tool])
     with interposing(plugins, device) as interposer:
         yield Interposed(folder / source.stem, plugins, interposer)

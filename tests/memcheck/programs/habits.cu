@@ -1,6 +1,8 @@
 // Correct code that optimisers rewrite into what looks like a fault: a remainder into a product
 // that wraps, a difference into a sum, a pointer into one outside its object. `k` is 0 in the ok_
 // twin of each case, and 1 in the faulty one.
+#include <instrument/pool.h>
+
 #include <cstdint>
 #include <initializer_list>
 
@@ -84,6 +86,10 @@ __global__ void gathered(int* a, const int* given, const int* optional) {
   for (int* at = a + given[4]; at < a + 9; at += 2) *at = 1;  // BUG gathered misaligned
 }
 
+__global__ void pooled(int* piece) {
+  piece[threadIdx.x] = 1;  // BUG pooled out-of-bounds
+}
+
 int run_case(int argc, char** argv) {
   int k = choose_twin(argc, argv);
   int *a = zeroed(N), *b = zeroed(N), *given = zeroed(5), **table = zeroed<int*>(1);
@@ -100,6 +106,12 @@ int run_case(int argc, char** argv) {
   CASE(narrow) narrow<<<1, 32>>>(a, pixels, points, 5, k);
   CASE(gathered) gathered<<<1, 1>>>(reinterpret_cast<int*>(uintptr_t(a) + 2 * k), given, nullptr);
   CASE(optional) gathered<<<1, 6>>>(a, given, k ? given : nullptr);
+  CASE(pooled) {
+    instrument_pool_allocate(b, 8 * sizeof(int));
+    pooled<<<1, 8 + k>>>(b);
+    cudaDeviceSynchronize();
+    instrument_pool_free(b);
+  }
   int status = cudaDeviceSynchronize() + cudaGetLastError();
   for (void* each : {(void*)a, (void*)b, (void*)given, (void*)table, (void*)pixels, (void*)points})
     cudaFree(each);
