@@ -245,6 +245,9 @@ class Loops(Kernel):
         if random.random() < 0.3:
             self.base = binary(random.choice("%/"), self.base, literal(random.choice(SMALL[2:])))
         self.index = binary(random.choice("++-*"), self.base, random.choice(firsts[1:]))
+        if random.random() < 0.5:
+            tested = binary(random.choice("+-"), counter, random.choice(firsts))
+            self.guard = comparison(random.choice([*ALL_TESTS]), tested, random.choice([a, u, b]))
 
     def __str__(self):
         loops = "".join(
@@ -252,10 +255,12 @@ class Loops(Kernel):
             f"{counter.text} = {update.text}) "
             for counter, first, test, update in self.loops
         )
+        guard = f"if ({self.guard.text}) " if self.guard else ""
         return (
             f"__global__ void {self.name}(const int* p, int* total, int a, int b, unsigned u) {{\n"
             f"  int k = 0, sum = 0;\n"
-            f"  {loops}sum += ((volatile int*)p)[{self.index.text}], k = {self.bump.text};\n"
+            f"  {loops}{{ {guard}sum += ((volatile int*)p)[{self.index.text}]; "
+            f"k = {self.bump.text}; }}\n"
             f"  atomicAdd(total, sum);\n}}\n"
         )
 

@@ -117,6 +117,15 @@ class Lifting:
         job = Job(source, self._platform, Flags(), (arch,), self._keep, stem)
         job = replace(job, has_tool_kernels=not request.parts)
         module = ir.Module(text)
+        # Other units get to these literals through the variables, so tools must know of them.
+        for name in sorted(
+            {n for v in module.variables for n in v.mentioned_symbols() if n in held}
+        ):
+            if (literal := module.variable(name)) and literal.linkage == "private":
+                defined = str(literal).replace("private unnamed_addr ", "", 1)
+                module.add_variable(
+                    defined.replace(") constant ", ") externally_initialized global ", 1)
+                )
         described = {
             each.name: {
                 "symbol": each.name,

@@ -68,16 +68,25 @@ class CountedLoops:
 
     def if_possible(self, found: Range, bits: int, facts: Facts, assumed: Assumed) -> Range:
         """Empties a range in a launch that cannot get there, as when no remainder is left."""
+        return self._guarded("when", found, bits, facts, assumed) if self._loops else found
+
+    def given(self, found: Range, facts: Facts) -> Range:
+        """Empties a range likewise, and narrows it by the facts that share its variables."""
+        return self._guarded("given", found, 64, facts[::-1], ())
+
+    def _guarded(self, op: str, found: Range, bits: int, facts: Facts, assumed: Assumed) -> Range:
+        low, high = found.has_low, found.has_high
         for fact in facts:
             if isinstance(fact, Fact) and (guard := self._guard(fact, assumed)):
-                low, high = found.has_low, found.has_high
-                found = self._graph.node("when", bits, found, guard, low=low, high=high)
+                found = self._graph.node(op, bits, found, guard, low=low, high=high)
         return found
 
     def as_variable(self, value: ir.Value, found: Range, assumed: Assumed) -> Range:
-        """Lets a launch try the values of something in turn, if a count depends on it."""
-        source = self._kernel.definition(value) if value in self._counted_from else None
+        """Lets a launch try the values of something in turn, if it loops or gives a count."""
+        source = self._kernel.definition(value)
         if not source or not source.block or not self._is_current(source.block, assumed):
+            return found
+        if source.opcode != "phi" and value not in self._counted_from:
             return found
         return self._graph.variable(found, bits_of(value), self._conditions.number(value))
 
@@ -101,8 +110,6 @@ class CountedLoops:
             op, *place = self._conditions.leaves[fact.value]
             sides = [self._graph.intern((op, 8, *place)), self._graph.constant(8, 0)]
             return self._graph.strict(fact.predicate, 8, *sides)
-        if not self._loops:
-            return None
         bits, key = bits_of(fact.value), (fact, assumed)
         is_first = fact.other.as_int is not None or (
             fact.value.as_int is None and fact.subject < self._conditions.number(fact.other)
@@ -110,7 +117,8 @@ class CountedLoops:
         if key not in self._guards and is_first and 1 < bits <= 64:
             self._guards[key] = None
             sides = [self._range(each, (), assumed) for each in (fact.value, fact.other)]
-            self._guards[key] = self._graph.strict(fact.predicate, bits, *sides)
+            if all(each.has_low or each.has_high for each in sides):
+                self._guards[key] = self._graph.strict(fact.predicate, bits, *sides)
         return self._guards.get(key)
 
     def _tested_at_end(self, header: ir.Block) -> _Loop | None:

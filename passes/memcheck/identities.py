@@ -181,34 +181,43 @@ def divisor_behind(function: ir.Function, rest: ir.Instruction) -> int | None:
 
 
 def _line(function: ir.Function, value: ir.Value, x: ir.Value, depth: int) -> _Line | None:
-    """Describes a value that is made from `x` alone, and is never negative."""
-    zero, source = Fraction(0), function.definition(value)
+    """Describes a value that is made from `x` alone, and never wraps."""
+    source = function.definition(value)
     if value == x:
-        return _Line(Fraction(1), zero, zero)
-    if not source or depth > _MOST_DEPTH or not source.operands or not bits_of(value):
+        return _Line(Fraction(1), Fraction(0), Fraction(0))
+    if not source or depth > _MOST_DEPTH or not bits_of(value):
         return None
-    opcode, number = source.opcode, source.operands[-1].as_int
-    is_followed = opcode in ("sext", "zext", "trunc", "add") or (
-        number is not None and opcode in ("mul", "shl", "lshr", "ashr", "and")
-    )
-    if not is_followed or not (found := _line(function, source.operands[0], x, depth + 1)):
+    inner = function.definition(source.operands[0]) if source.opcode == "trunc" else None
+    if inner and inner.opcode == "lshr" and inner.operands[1].as_int == bits_of(value) == 32:
+        source, opcode = inner, "ashr"  # the high half of a product
+    else:
+        opcode = source.opcode
+    if opcode not in ("sext", "zext", "trunc", "add", "mul", "shl", "lshr", "ashr", "and"):
+        return None
+    if not (found := _line(function, source.operands[0], x, depth + 1)):
+        return None
+    if opcode in ("zext", "lshr") and found.least <= -1:
         return None
     if opcode == "add":
-        if not (other := _line(function, source.operands[1], x, depth + 1)):
-            return None
-        found = _Line(*(a + b for a, b in zip(found, other, strict=True)))
-    elif number is not None:
-        shift = (-number).bit_length() - 1 if opcode == "and" else number
-        if opcode == "mul" and number > 0:
-            found = found.times(number)
-        elif not 0 <= shift < bits_of(value) or (opcode == "and" and number != -1 << shift):
-            return None
-        elif opcode == "shl":
-            found = found.times(1 << shift)
-        else:
-            found = found.times(Fraction(1, 1 << shift))
-            if found.most < 1:  # the sign, which is added to round towards zero
-                return _Line(zero, zero, zero)
-            found = found._replace(low=found.low - 1 + Fraction(1, 1 << shift))
-            found = found.times(1 << shift) if opcode == "and" else found
-    return found if found.most < 1 << bits_of(value) - 1 else None
+        other = _line(function, source.operands[1], x, depth + 1)
+        found = other and _Line(*(a + b for a, b in zip(found, other, strict=True)))
+    elif opcode not in ("sext", "zext", "trunc"):
+        found = _scaled(found, opcode, source.operands[1])
+    end = 1 << bits_of(value) - 1
+    return found if found and -end <= found.least and found.most < end else None
+
+
+def _scaled(line: _Line, opcode: str, operand: ir.Value) -> _Line | None:
+    if (number := operand.as_int) is None:
+        return None
+    if opcode == "mul":
+        return line.times(number)
+    shift = (-number).bit_length() - 1 if opcode == "and" else number
+    if not 0 <= shift < bits_of(operand) or (opcode == "and" and number != -1 << shift):
+        return None
+    if opcode == "shl":
+        return line.times(1 << shift)
+    if line.least > -1 and line.most < 1 << shift:  # the sign, which is added to round to zero
+        return line.times(0)
+    line = line._replace(low=line.low - (1 << shift) + 1)
+    return line if opcode == "and" else line.times(Fraction(1, 1 << shift))

@@ -172,6 +172,7 @@ class Phis:
             guess = self._graph.union(
                 bits, [start, self._graph.intern(("below", bits, _MOST_STAGES))]
             )
+        guess = self._graph.node("guessed", bits, guess, low=guess.has_low, high=guess.has_high)
         ways, guessed = self._ways_in(phi, from_inside=True), (*assumed, (phi.value, guess))
         after = self._graph.union(bits, [self._range(*way, guessed) for way in ways])
         return self._graph.strict("induction", bits, start, after, Range(guess.index, True, True))

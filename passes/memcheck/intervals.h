@@ -81,7 +81,7 @@ inline Interval product(Interval a, Interval b) {
   X(add) X(sub) X(mul) X(sdiv) X(udiv) X(srem) X(urem) X(shl) X(lshr) X(ashr) X(and) X(or) X(xor) \
   X(trunc) X(unsigned) X(min) X(max) X(umin) X(umax) X(union) X(natural_rem)                      \
   X(eq) X(ne) X(slt) X(sle) X(sgt) X(sge) X(ult) X(ule) X(ugt) X(uge)                             \
-  X(rising) X(falling) X(when) X(variable) X(until_equal)                                         \
+  X(rising) X(falling) X(when) X(given) X(variable) X(until_equal) X(guessed)                     \
   X(induction) X(within) X(rounds) X(unshifted) X(until)
 // clang-format on
 
@@ -250,7 +250,8 @@ inline Interval computed(Op op, int bits, Interval a, Interval b) {
       [[fallthrough]];
     case Op::max_:
       return clipped(hull(a, b), std::max(a.low, b.low), any.high);
-    case Op::when_:  // a value, and those that pass a test on the way to it
+    case Op::when_:   // a value, and those that pass a test on the way to it
+    case Op::given_:  // likewise, where the value is wanted only for its ends
     case Op::variable_:
       return a;
     case Op::until_equal_:
@@ -275,7 +276,7 @@ struct Node {
 
 inline int input_count(Op op) {
   if (op <= Op::any_) return 0;
-  if (op == Op::trunc_ || op == Op::unsigned_) return 1;
+  if (op == Op::trunc_ || op == Op::unsigned_ || op == Op::guessed_) return 1;
   return op >= Op::induction_ ? 3 : 2;
 }
 
@@ -297,7 +298,7 @@ Interval value_of(const Node& node, const std::vector<Node>& nodes,
     result = hull(input(0), input(1));
   } else if (input(0).is_empty()) {
     result = Interval::none();  // no thread gets here
-  } else if (node.op == Op::trunc_) {
+  } else if (node.op == Op::trunc_ || node.op == Op::guessed_) {
     result = input(0);
   } else if (node.op == Op::unsigned_) {  // `bits` is the width before extending
     Interval all = node.bits < 64 ? Interval::between(0, 2 * any.high + 1) : any;

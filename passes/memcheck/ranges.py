@@ -37,7 +37,7 @@ class Ranges:
         found = self._range(value, tuple(dict.fromkeys(facts)), ())
         if not found.is_bounded:
             return None
-        return self._phis.loops.if_possible(found, 64, self._conditions.facts_at(block), ())
+        return self._phis.loops.given(found, self._conditions.facts_at(block))
 
     def unwrapped(self, operation: ir.Instruction) -> Range | None:
         """Returns the range that a 32-bit operation on signed operands would have in 64 bits."""

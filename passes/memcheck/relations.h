@@ -36,6 +36,7 @@ class Relations {
         doubts(nodes.size()),
         nodes_(nodes),
         forms_(nodes.size()),
+        ends_(nodes.size()),
         bits_(nodes.size()) {
     auto add_each = [&](auto is_wanted) {
       for (size_t index = 0; index < nodes.size() && variables.size() < 64; ++index) {
@@ -58,6 +59,8 @@ class Relations {
       if (node.op == Op::variable_ || node.op == Op::dimension_) {
         value = clipped(value, limits[index].low, limits[index].high);
         form = Linear{Interval::point(0), 0, 1, {{{int64_t(index), 1}}}};
+      } else if (node.op == Op::given_ && !value.is_empty()) {
+        narrow_by_guard(index);
       } else if (node.op > Op::any_ && !value.is_empty()) {
         form = related(node, value);
       }
@@ -71,7 +74,8 @@ class Relations {
       if (node.op == Op::until_) varies = variation(form_of(node, 0)) | variation(form_of(node, 1));
       if (value.low >= value.high) varies = 0, form.reset();
       if (node.op == Op::until_ || node.op == Op::until_equal_) own.counts |= varies;
-      if (node.op == Op::when_) own.branches |= doubt_of_guard(node.inputs[1]);
+      if (node.op == Op::when_ || node.op == Op::given_)
+        own.branches |= doubt_of_guard(node.inputs[1]);
       if (value.is_empty()) own = {};
       forms_[index] = form.value_or(Linear{value, varies});
     }
@@ -132,6 +136,48 @@ class Relations {
     return a;
   }
 
+  // Narrows a value by a test that has its variables, as `i < n` does `4 * i`, however they were
+  // computed. Each end has a form of its own, since two tests may limit one sum.
+  void narrow_by_guard(size_t index) {
+    int64_t earlier = nodes_[index].inputs[0];
+    const Linear &own = forms_[earlier], zero{Interval::point(0)};
+    ends_[index] = nodes_[earlier].op == Op::given_ ? ends_[earlier] : std::array{own, own};
+    auto use_order = [&](const Linear& low, const Linear& high, Wide gap) {
+      std::optional<Linear> difference = sum(low, high, -1);
+      for (int end = 0; difference && end < 2; ++end)
+        narrow(ends_[index][end], end, *difference, gap);
+    };
+    const Node& test = nodes_[nodes_[index].inputs[1]];
+    Op op = as_signed(test.op);
+    bool is_swapped = op == Op::sgt_ || op == Op::sge_, is_unsigned = op != test.op;
+    const Linear &low = form_of(test, is_swapped), &high = form_of(test, !is_swapped);
+    if (op == Op::ne_ || (is_unsigned && values[test.inputs[!is_swapped]].low < 0)) return;
+    use_order(low, high, op == Op::slt_ || op == Op::sgt_);
+    if (op == Op::eq_) use_order(high, low, 0);
+    if (is_unsigned) use_order(zero, low, 0);
+    for (const Linear& each : ends_[index])
+      values[index] = compared(Op::eq_, values[index], span(each));
+  }
+
+  // Takes the multiple of `difference` out of a form that most lowers its high end, or raises its
+  // low one. `difference + gap` is known not to be positive.
+  void narrow(Linear& form, bool is_high, const Linear& difference, Wide gap) const {
+    Interval all = span(difference), known = clipped(all, all.low, -gap);
+    if (known.is_empty() || known.high == all.high || known.low < -kLargest) return;
+    const Linear whole = form;
+    for (size_t mine = 0; mine < whole.count; ++mine) {
+      for (size_t its = 0; its < difference.count; ++its) {
+        auto [variable, factor] = difference.terms[its];
+        if (variable != whole.terms[mine].variable) continue;
+        Wide times = whole.terms[mine].factor / factor;
+        std::optional<Linear> rest = sum(whole, difference, -times);
+        if (!rest || !(rest = sum(*rest, Linear{known}, times))) continue;
+        Interval before = span(form), after = span(*rest);
+        if (is_high ? after.high < before.high : after.low > before.low) form = *rest;
+      }
+    }
+  }
+
   // Returns the form that an operation would give if it did not wrap.
   std::optional<Linear> unwrapped(const Node& node) const {
     const Linear &a = form_of(node, 0), &b = form_of(node, 1), zero{Interval::point(0)};
@@ -162,6 +208,7 @@ class Relations {
     Interval left = values[node.inputs[0]];
     const Linear& a = form_of(node, 0);
     if (node.op == Op::when_) return a;
+    if (node.op == Op::guessed_) return {};  // an induction checks only the interval
     if (node.op == Op::trunc_ || node.op == Op::unsigned_) {
       bool is_kept = node.op == Op::trunc_ ? fits_in(left, node.bits) : left.low >= 0;
       return is_kept ? std::optional(a) : std::nullopt;
@@ -206,6 +253,7 @@ class Relations {
 
   const std::vector<Node>& nodes_;
   std::vector<Linear> forms_;
+  std::vector<std::array<Linear, 2>> ends_;
   std::vector<uint64_t> bits_;  // each variable's bit in a set
 };
 

@@ -151,6 +151,9 @@ def check_shapes(run):
         "IntGridStride",
         "Chunked",
         "LastTileIsShort",
+        "GuardedWindow",
+        "GuardedTiles",
+        "Scan",
         "SharedMask",
         "MaskedByArgument",
     }

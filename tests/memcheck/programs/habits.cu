@@ -86,6 +86,9 @@ __global__ void gathered(int* a, const int* given, const int* optional) {
   for (int* at = a + given[4]; at < a + 9; at += 2) *at = 1;  // BUG gathered misaligned
 }
 
+__device__ const char* kNames[] = {"one", "three"};
+__global__ void named(int* a, int which) { *a = kNames[which][4]; }
+
 __global__ void pooled(int* piece) {
   piece[threadIdx.x] = 1;  // BUG pooled out-of-bounds
 }
@@ -106,6 +109,7 @@ int run_case(int argc, char** argv) {
   CASE(narrow) narrow<<<1, 32>>>(a, pixels, points, 5, k);
   CASE(gathered) gathered<<<1, 1>>>(reinterpret_cast<int*>(uintptr_t(a) + 2 * k), given, nullptr);
   CASE(optional) gathered<<<1, 6>>>(a, given, k ? given : nullptr);
+  CASE(named) named<<<1, 1>>>(a, 1);
   CASE(pooled) {
     instrument_pool_allocate(b, 8 * sizeof(int));
     pooled<<<1, 8 + k>>>(b);

@@ -116,6 +116,18 @@ SHAPE(CountFromMemory) {
   int count = (p[0] / 2 + 13) & 15;
   for (int i = 0; i < count; ++i) p[i + n] = 0;
 }
+SHAPE(GuardedWindow) {
+  for (int tap = 0; tap < n; ++tap)
+    if (int i = t.thread + 3 * tap - 5; i >= 0 && i < n) p[i] = 1;
+}
+SHAPE(GuardedTiles) {
+  for (int start = 0; start < n; start += t.threads)
+    if (start + t.thread < n && t.block < 2) p[t.block * n + start + t.thread] = 1;
+}
+SHAPE(Scan) {
+  for (int back = 1; back < n + 1; back *= 2)
+    if (t.thread + 2 >= back) p[t.thread + 2 - back] = 1;
+}
 SHAPE(RestsOfConstants) {
   int i = t.block * t.threads + t.thread + n;
   p[i % 7 + 7 * (unsigned(i) % 10u) + (i - 20) % 4 + 3] = 1;
@@ -220,6 +232,9 @@ int main() {
   SWEEP(Chunked);
   SWEEP(LastTileIsShort);
   SWEEP(CountFromMemory);
+  SWEEP(GuardedWindow);
+  SWEEP(GuardedTiles);
+  SWEEP(Scan);
   SWEEP(RestsOfConstants);
   SWEEP(SharedMask);
   SWEEP(MaskOfWhatRemains);
