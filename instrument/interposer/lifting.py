@@ -117,15 +117,7 @@ class Lifting:
         job = Job(source, self._platform, Flags(), (arch,), self._keep, stem)
         job = replace(job, has_tool_kernels=not request.parts)
         module = ir.Module(text)
-        # Other units get to these literals through the variables, so tools must know of them.
-        for name in sorted(
-            {n for v in module.variables for n in v.mentioned_symbols() if n in held}
-        ):
-            if (literal := module.variable(name)) and literal.linkage == "private":
-                defined = str(literal).replace("private unnamed_addr ", "", 1)
-                module.add_variable(
-                    defined.replace(") constant ", ") externally_initialized global ", 1)
-                )
+        _share_literals(module, held)
         described = {
             each.name: {
                 "symbol": each.name,
@@ -157,6 +149,15 @@ class Lifting:
             image = native.link(inputs, exports=[IMAGE]).data
         own = {f for f in job.dependencies if f.is_relative_to(RUNTIME) or job.is_users(str(f))}
         return cache.Product(_answer(description, unit.table.encode(), image), own)
+
+
+def _share_literals(module: ir.Module, held: Collection[str]) -> None:
+    """Makes variables of the literals that others point to, so that tools know where they are."""
+    named = {name for each in module.variables for name in each.mentioned_symbols()}
+    for literal in [each for each in module.variables if each.name in named.intersection(held)]:
+        defined = str(literal).replace(" = private unnamed_addr ", " = ", 1)
+        if defined != str(literal):
+            module.add_variable(defined.replace(" constant ", " externally_initialized global ", 1))
 
 
 def common_symbols(modules: Sequence[Module], *, with_all_variables: bool) -> set[str]:

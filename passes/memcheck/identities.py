@@ -44,8 +44,8 @@ def as_sum(
     found, pending, steps = Counter[ir.Value](), [(value, 1)], 0
     while pending:
         value, times = pending.pop()
-        if value.as_int is not None and value != ONE:
-            value, times = ONE, times * value.as_int
+        if (number := value.as_int) is not None:
+            value, times = ONE, times * number
         source = function.definition(value) if (steps := steps + 1) < _MOST_STEPS else None
         if source and (parts := _parts(source)) and not is_whole(value):
             pending += ((part, times * factor) for part, factor in parts)

@@ -349,7 +349,11 @@ class Memcheck final : public instrument::Observer {
         instrument::InContext inside(number);
         instrument::OutsideCapture outside;
         std::lock_guard lock(mutex_);
-        tracker_.resolve(question % (1ull << 40) << kQuestionBits);
+        // The CPU device knows each variable apart, and they can be smaller than a question.
+        uint64_t first = question % (1ull << 40) << kQuestionBits;
+        uint64_t end = first + (instrument::is_cpu_device() ? 1 << kQuestionBits : 1);
+        for (uint64_t at = first; at < end; ++at)
+          if (Allocation* found = tracker_.resolve(at)) at = std::max(at, found->end() - 1);
         if (devices_.count(number)) device().table.update(tracker_.allocations);
         std::atomic_thread_fence(std::memory_order_release);
         mailbox->answered[slot] = question;

@@ -121,7 +121,8 @@ def test_proofs_hide_no_fault(cuda):
 
 def test_proofs_hide_no_fault_from_nvcc(cuda_device, tmp_path):
     with built_by_nvcc(PROGRAMS / "shapes.cu", cuda_device, tmp_path, "-O3") as program:
-        check_shapes(program.run())
+        proved = check_shapes(program.run())
+    assert "LastTileIsShort" in proved
 
 
 def check_shapes(run):
@@ -150,13 +151,13 @@ def check_shapes(run):
         "WrappedInSteps",
         "IntGridStride",
         "Chunked",
-        "LastTileIsShort",
         "GuardedWindow",
         "GuardedTiles",
         "Scan",
         "SharedMask",
         "MaskedByArgument",
     }
+    return proved
 
 
 @pytest.mark.parametrize("source", sorted(WORKLOADS.glob("*.cu")), ids=lambda path: path.stem)
