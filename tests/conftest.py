@@ -15,6 +15,8 @@ SLOW = {
     "test_lifted_cases[cpu-threads.cu--G]",
     "test_pointers_are_followed[cpu--O0-proved]",
     "test_pointers_are_followed[cpu--O3-general]",
+    "test_proofs_hide_no_fault_from_nvcc[cpu]",
+    "test_cases_from_nvcc[cpu-indices]",
     "test_barriers[cpu--O0]",
     "test_flags_and_locks[cpu--O0]",
     "test_beside_memcheck[cpu-bytes]",

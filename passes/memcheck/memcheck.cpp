@@ -353,7 +353,8 @@ class Memcheck final : public instrument::Observer {
         uint64_t first = question % (1ull << 40) << kQuestionBits;
         uint64_t end = first + (instrument::is_cpu_device() ? 1 << kQuestionBits : 1);
         for (uint64_t at = first; at < end; ++at)
-          if (Allocation* found = tracker_.resolve(at)) at = std::max(at, found->end() - 1);
+          if (Allocation* found = tracker_.resolve(at); found && found->start <= at)
+            at = std::max(at, found->end() - 1);
         if (devices_.count(number)) device().table.update(tracker_.allocations);
         std::atomic_thread_fence(std::memory_order_release);
         mailbox->answered[slot] = question;

@@ -83,6 +83,7 @@ def test_indices_that_overflow(cuda, level):
         # no trace of the constants.
         ("indices", {"divided", "via_array", "handed_on", "constants"}),
     ],
+    ids=["habits", "indices"],
 )
 def test_cases_from_nvcc(cuda_device, tmp_path, name, hidden):
     source = PROGRAMS / f"{name}.cu"
