@@ -116,3 +116,15 @@ def test_a_tool_follows_them_or_says_that_it_does_not(tool, tmp_path):
     for name in ("wmma.m32n8k16.load", "wmma.m16n16k16.store", "tex.unified", "sust.b"):
         is_named = f"cannot decode the access made by {name}" in done.stderr
         assert is_named == (tool not in ("memcheck", "count"))
+
+
+def test_only_a_load_that_surely_repeats_shares_a_check(device_ir, tmp_path):
+    branch = "%odd = trunc i32 %to to i1 br i1 %odd, label %then, label %join then:"
+    other = LOAD.replace(N, "i32 %to")
+    text = kernel(LOAD, LOAD, branch, LOAD, other, "br label %join join:", other)
+    (tmp_path / "k.ll").write_text(text)
+    function = device_ir(tmp_path / "k.ll", tools=["memcheck"]).module.function("k")
+    loads = [each for each in function.instructions if "wmma" in (each.callee or "")]
+    checks = [each for each in function.instructions if each.callee == "__memcheck_check"]
+    assert (len(loads), len(checks)) == (5, 3)
+    assert all(len(each.block.instructions) == 2 for each in loads)  # each can be skipped

@@ -15,6 +15,8 @@ PROGRAMS = Path(__file__).parent / "programs"
 TILES, TEXTURES = PROGRAMS / "tiles.cu", PROGRAMS / "textures.cu"
 # What the correct half of each prints, and then the faulty half, whose accesses are skipped.
 PRINTED = {TILES: "16 7 0 0 ", TEXTURES: "3 3 5 0 0 0 "}
+# A case, and the accesses and bytes that count gives for its line.
+COUNTED = {TILES: ("stored", 16, 16 * 16 * 4), TEXTURES: ("surface", 1, 4)}
 
 
 class Skip(Tool):
@@ -27,10 +29,13 @@ class Skip(Tool):
 
 def run_faults(cuda, source, flags=()):
     is_cpu = cuda.device == "cpu"
-    program = cuda.build(source, tools=["memcheck", *[Skip()] * is_cpu], flags=flags)
+    program = cuda.build(source, tools=["memcheck", *["count", Skip()] * is_cpu], flags=flags)
     if is_cpu:
         correct = program.run()
         assert (correct.findings, correct.exit_code) == ([], 0)
+        line = marked_faults(source)[COUNTED[source][0]][0]
+        rows = [row for row in correct.report.sites if (row.line, row.space) == (line, "global")]
+        assert [(row.count, row.figures["bytes"]) for row in rows] == [COUNTED[source][1:]]
     run = program.run("faults")
     assert run.report.complete, run.report.reasons
     assert is_cpu or run.stdout == PRINTED[source]
