@@ -19,6 +19,7 @@ _MOST_STEPS = 2000
 _MOST_SPECULATED = 12
 _PERMUTE = re.compile(r"\s*prmt\.b32 \$0, (\$\d|\w+), (\$\d|\w+), (\d+|0x[\da-fA-F]+)U?;\s*")
 _KEEPS_BYTES = ("bitcast", "freeze", "trunc", "zext", "phi")
+_CONVERTS = ("zext", "and", "shl")  # stored as they are, their results are no copies
 _HAS_EFFECT = ("load", "store", "atomicrmw", "cmpxchg", "phi")
 
 _Bytes = tuple[int, ...]
@@ -111,7 +112,7 @@ def _is_beside(use: Use, load: ir.Instruction) -> bool:
 
 def _may_be_speculated(load: ir.Instruction) -> bool:
     """Returns whether it is at a fixed place in a variable, or was hoisted, and lost its column."""
-    if load.opcode != "load":
+    if load.opcode != "load" or not load.function.module.was_optimised:
         return False
     address = ir.decompose(load.function, load.operands[0])
     has_lost_place = bool(load.stack) and not load.stack[0].column
@@ -199,7 +200,7 @@ def _follow(load: ir.Instruction, size: int) -> tuple[int, int]:
             if source is load and _is_stored_back(user, load):
                 continue
             for index in (n for n, each in enumerate(user.operands) if each == source.value):
-                if user.opcode == "store" and not index and source.opcode != "zext":
+                if user.opcode == "store" and not index and source.opcode not in _CONVERTS:
                     copied |= _union(held[source])
                 elif (moved := _move(user, index, held[source])) is None:
                     computed |= _union(held[source])

@@ -16,7 +16,7 @@ from instrument.ir.types import PTR, FunctionType
 from instrument.ir.values import Value, quote, spell, unquote
 from instrument.ir.variable import Variable, elements
 
-LIFTED = "!instrument.lifted"
+LIFTED, OPTIMISED = "!instrument.lifted", "!instrument.optimised"
 _KEEPERS = ("llvm.", "__clang_gpu_used")
 _NAMED_TYPE = re.compile(rf"(%{NAME}) = type (.*)")
 _PROPERTY = re.compile(r'(source_filename|target datalayout|target triple) = (".*")')
@@ -132,8 +132,13 @@ class Module:
 
     @property
     def is_lifted(self) -> bool:
-        """Whether it was lifted from assembly, and so has no types, and may be optimised."""
+        """Whether it was lifted from assembly, and so has no types."""
         return LIFTED in self.metadata
+
+    @property
+    def was_optimised(self) -> bool:
+        """Whether it was lifted from what another compiler had optimised."""
+        return OPTIMISED in self.metadata
 
     @property
     def child_kernels(self) -> list[Function]:

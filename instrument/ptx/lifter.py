@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from instrument.ir.debug import Metadata
-from instrument.ir.module import LIFTED
+from instrument.ir.module import LIFTED, OPTIMISED
 from instrument.ptx import interfaces
 from instrument.ptx.emitter import Unsupported
 from instrument.ptx.interfaces import Interface
@@ -124,6 +124,7 @@ class _Program:
             with self._blaming(function):
                 lines.append(lifted.text())
         lines += [*self.intrinsics.values(), f"{LIFTED} = !{{}}"]
+        lines += [f"{OPTIMISED} = !{{}}"] * any(not each.module.is_debug for each in functions)
         lines += (
             f"attributes {name} = {{ {text} }}" for text, name in self.attribute_groups.items()
         )

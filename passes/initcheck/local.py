@@ -224,7 +224,10 @@ class _Function:
             "printf_args" in str(slot.alloca.element_type) for slot in self._slots.at(pointer)
         )
         if may_be_local and not is_printed:
-            stays = builder.call("initcheck_stays_local", [taint, pointer], ir.I1)
+            moved = taint
+            if self._is_lifted:  # where far more is exposed, so a computed value may stay too
+                moved = builder.select(builder.compare("ne", taint, 0), i32(COPIED), CLEAN)
+            stays = builder.call("initcheck_stays_local", [moved, pointer], ir.I1)
             taint = builder.select(stays, CLEAN, taint)
             if has_poison and is_words:
                 poison = ir.Value.integer(ir.I64, (POISON << 32 | POISON) - (1 << 64))

@@ -13,7 +13,7 @@ from .markers import Detail
 
 _LARGEST_OBJECT = 1 << 16
 _LARGEST_ELEMENT = 1 << 12
-_NEARBY = 48
+_NEARBY = 64
 _ANY_HOLE = (1, 0, 0)  # see `Hole` in protocol.h
 _STRUCT = re.compile(r'^(%[-\w.$]+|%"[^"]*") = type [<{]', re.MULTILINE)
 
@@ -75,16 +75,21 @@ def of_copy(read: Site, demand: Demand) -> Detail:
     if not demand.copied or element in (ir.FLOAT, ir.DOUBLE):
         return Detail(0)
     others = {each.type for each in siblings(load)} if load.opcode == "load" else set()
-    if element == ir.I8 or others - {load.type} or libraries.loads_words(read):
+    is_unrolled = load.function.module.was_optimised and others <= {load.type}
+    if element == ir.I8 or (others and not is_unrolled) or libraries.loads_words(read):
         return Detail.AMID_PADDING
     return Detail.HOLDS_PADDING if others or (read.size or 0) > 4 else Detail(0)
 
 
 def is_later_member(store: ir.Instruction) -> bool:
-    """Returns whether a store is like a struct's, in that one of another type goes before it."""
-    offset = ir.decompose(store.function, store.operands[1]).constant
+    """Returns whether a store is like a struct's, and is not its first.
+
+    Stores of one type are more likely those of an unrolled loop, unless they are of bytes.
+    """
+    offset, type = ir.decompose(store.function, store.operands[1]).constant, store.operands[0].type
+    may_be_unrolled = store.function.module.was_optimised and type != ir.I8
     return any(
-        each.operands[0].type != store.operands[0].type
+        not (may_be_unrolled and each.operands[0].type == type)
         and ir.decompose(each.function, each.operands[1]).constant < offset
         for each in siblings(store)
     )

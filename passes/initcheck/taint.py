@@ -10,6 +10,7 @@ an array that ends up in registers, and is seen to be written, costs nothing.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 
 from instrument import ir
 from instrument.analysis import is_bulk
@@ -310,11 +311,12 @@ def _clears_bit_field(user: ir.Instruction) -> bool:
     if user.opcode != "and":
         return False
     sources = (user.function.definition(each) for each in user.operands)
-    places = [each.operands[0] for each in sources if each and each.opcode == "load"]
+    place_of = partial(ir.decompose, user.function)
+    places = [place_of(each.operands[0]) for each in sources if each and each.opcode == "load"]
     pending = [user]
     for value in pending:
         for each in user.function.users(value.value):
-            if each.opcode == "store" and each.operands[1] in places:
+            if each.opcode == "store" and place_of(each.operands[1]) in places:
                 return value is not user or user.operands[1].as_int is not None
             if each.opcode == "or" and value is user:
                 pending.append(each)

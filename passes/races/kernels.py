@@ -18,7 +18,7 @@ from .phases import Phases
 from .program import is_fence
 
 _VARIABLES = Argument(-1)
-_MOST_INLINED_WRITES = 6  # and twice that in lifted code, whose loops are unrolled already
+_MOST_INLINED_WRITES = 6  # and twice that where loops are unrolled already
 
 
 class Needs(IntFlag):
@@ -106,7 +106,10 @@ def plan_kernel(kernel: FunctionPlan, callees: Sequence[FunctionPlan]) -> dict[s
         needs |= Needs.CLOCKS
     if shared or needs & ~Needs.CLOCKS or (needs and has_barriers):
         needs |= Needs.BLOCK_SLOT
-    if sum(each.uses == Uses.WRITE for each in checked) <= _MOST_INLINED_WRITES << module.is_lifted:
+    if (
+        sum(each.uses == Uses.WRITE for each in checked)
+        <= _MOST_INLINED_WRITES << module.was_optimised
+    ):
         needs |= Needs.INLINE_WRITES
     kernel.needs = needs
 

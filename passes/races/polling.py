@@ -71,16 +71,30 @@ class PollingLoop:
             source = self._function.definition(value)
             return uncast(source.operands[0]) if source and source.opcode in _CASTS else source
 
+        def may_be_zero(step: ir.Instruction) -> bool:  # as it is for `if (seen) ++index`
+            ways = step.operands[1:] if step.opcode == "select" else ()
+            return step.type == ir.I1 or any(each.as_int == 0 for each in ways)
+
         updates = (uncast(value) for value, block in phi.incoming if block in self._loop.blocks)
         return all(
-            each and each.opcode in _STEPS and phi in map(uncast, each.operands) for each in updates
+            each
+            and each.opcode in _STEPS
+            and phi in map(uncast, each.operands)
+            and not any(
+                step and self._holds(step) and may_be_zero(step)
+                for step in map(uncast, each.operands)
+            )
+            for each in updates
         )
 
     def _exit_inputs(self) -> dict[ir.Instruction, None]:
         """Returns what decides whether it goes round again, apart from a bound on the rounds."""
         blocks = self._loop.blocks
         exits = (block for block in blocks if not blocks.issuperset(block.successors))
-        branches = (branch for block in exits for branch in self._leading_to(block, None))
+        branches = [branch for block in exits for branch in self._leading_to(block, None)]
+        if self._function.module.was_optimised:  # so its first test may stand before it
+            _, *above = self._flow.dominators(self._loop.header)
+            branches += [each.terminator for each in above if len(each.successors) > 1][:1]
         return closure(branches, self._inputs)
 
     def _leading_to(self, block: ir.Block, top: ir.Block | None) -> Iterator[ir.Instruction]:

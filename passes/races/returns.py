@@ -21,7 +21,7 @@ def early_returns(
     meeting = {site.instruction.block for site in sites if site.kind in ("barrier", "warp")}
     # Another tool may have put in branches of its own.
     branches = {site.instruction for site in sites if site.kind == "branch"}
-    if kernel.module.is_lifted:
+    if kernel.module.was_optimised:
         # Its compiler has merged each `return` into the kernel's end, so only the edge is left.
         waiting = meeting | {site.instruction.block for site in sites if site.kind == "call"}
         busy, ahead = (
@@ -50,7 +50,7 @@ def _ends_loop(flow: ir.ControlFlow, source: ir.Block, target: ir.Block) -> bool
     loop = flow.loop_of(source)
     if not loop or target in loop.blocks:
         return False
-    if source is loop.header and source.function.module.is_lifted:
+    if source is loop.header and source.function.module.was_optimised:
         latches = (each for each in flow.predecessors(source) if each in loop.blocks)
         # A rotated loop has its condition at the end.
         return all(each is source or loop.blocks.issuperset(each.successors) for each in latches)
