@@ -162,20 +162,6 @@ int __instrument_hook_get_proc_address(const char* name, void** function, int ve
   return result;
 }
 
-// <instrument/pool.h> refers to these weakly, and is bound before the interposer is loaded.
-static void tell_tool(const char* name, const void* caller, const void* piece, size_t size) {
-  void* found = next_function(name, caller);
-  if (!found && interposer) found = real_dlsym()(interposer, name);
-  if (found) reinterpret_cast<void (*)(const void*, size_t)>(found)(piece, size);
-}
-__attribute__((visibility("default"))) void instrument_memcheck_pool_allocate(const void* piece,
-                                                                              size_t size) {
-  tell_tool(__func__, __builtin_return_address(0), piece, size);
-}
-__attribute__((visibility("default"))) void instrument_memcheck_pool_free(const void* piece) {
-  tell_tool(__func__, __builtin_return_address(0), piece, 0);
-}
-
 // These skip the handlers that store a process's results.
 __attribute__((visibility("default"))) void _exit(int status) {
   if (__instrument_preload.before_exit) status = __instrument_preload.before_exit(status);
