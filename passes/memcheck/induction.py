@@ -38,10 +38,10 @@ class Phis:
         if not self._conditions.is_header(phi.block):
             return self._over(self._ways_in(phi, from_inside=False), assumed)
         found = self._inductive(phi, assumed)
-        if closed := self.loops.closed_form(phi, facts, assumed):
-            return self._graph.strict("eq", bits, closed, found) if found.is_bounded else closed
         if not found.is_bounded:
             found = self._by_rounds(phi, facts, assumed) or found
+        if closed := self.loops.closed_form(phi, facts, assumed):
+            return self._graph.strict("eq", bits, closed, found) if found.is_bounded else closed
         return self.loops.as_variable(phi.value, found, assumed)
 
     def _by_rounds(self, phi: ir.Instruction, facts: Facts, assumed: Assumed) -> Range | None:
