@@ -68,8 +68,8 @@ class SpecialRegister:
     """Whether one thread may read two values from it."""
 
 
-_AXES = ("tid", "ntid", "ctaid", "nctaid", "clusterid", "nclusterid")
-_AXES += ("cluster_ctaid", "cluster_nctaid")
+_AXES = ["tid", "ntid", "ctaid", "nctaid", "clusterid", "nclusterid"]
+_AXES += ["cluster_ctaid", "cluster_nctaid"]
 _SPECIAL_REGISTERS = {
     SpecialRegister(1): ["is_explicit_cluster"],
     SpecialRegister(32): [
