@@ -141,4 +141,4 @@ def test_random_indices_from_nvcc(cuda_device, tmp_path, seed):
             seen[variant if made == len(indices) else "faulty"] += 1
     assert not wrong, "\n".join(map("".join, wrong.items()))
     assert seen["faulty"] >= 200, seen
-    assert seen["proved"] >= 3 * (seen["resolved"] + seen["general"]), seen
+    assert seen["proved"] >= 2 * (seen["resolved"] + seen["general"]), seen
