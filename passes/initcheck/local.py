@@ -86,6 +86,12 @@ class _Function:
         if not self._unwritten and not has_poison:
             return
         instructions = list(self._function.instructions)
+        stores = (each for each in instructions if each.opcode == "store" and self._is_lifted)
+        self._later_members = {
+            each
+            for each in stores
+            if not self._slots.at(each.operands[1]) and padding.is_later_member(each)
+        }
         seeds = [each for each in instructions if has_poison and self._may_load_poison(each)]
         sources: dict[ir.Instruction, Source] = dict.fromkeys(seeds, self._load_poison)
         for each in self._sites:
@@ -196,9 +202,7 @@ class _Function:
         worst = None
         for index, element in (values.elements(self._function, value) or {0: value}).items():
             if taint := self._scalar_taint(element):
-                if index or (
-                    not self._slots.at(store.operands[1]) and padding.is_later_member(store)
-                ):
+                if index or store in self._later_members:
                     taint = builder.select(builder.compare("ult", taint, COPIED), taint, CLEAN)
                 worst = builder.call("llvm.umax.i32", [worst, taint], ir.I32) if worst else taint
         return worst

@@ -239,7 +239,8 @@ class Taints:
             if chosen.type != ir.I32 or not self.of(operands[0]):
                 return chosen
             return _worse(builder, chosen, self._computed(builder, operands[:1]))
-        taint = self._computed(builder, each.arguments if each.is_call else operands)
+        merge = self._combine if _repacks(each) else self._computed
+        taint = merge(builder, each.arguments if each.is_call else operands)
         return taint if nothing.type == ir.I32 else _spread_over(builder, taint, each.type)
 
     def _computed(self, builder: ir.Builder, values: Iterable[ir.Value]) -> ir.Value:
@@ -304,6 +305,13 @@ def _fill(builder: ir.Builder, start: ir.Value, byte: int, size: ir.Value, align
     name = "llvm.memset.p0.i64"
     builder.module.declare(name, ir.FunctionType(ir.VOID, (ir.PTR, ir.I8, ir.I64, ir.I1)))
     builder.emit(f"call void @{name}(ptr align {alignment} {start.text}, i8 {byte}, {size}, i1 0)")
+
+
+def _repacks(each: ir.Instruction) -> bool:
+    """Returns whether it may only move bytes about, as lifted code does to copy a struct."""
+    is_permutation = each.assembly and each.assembly.template.startswith("prmt.")
+    is_bitwise = each.opcode in ("shl", "lshr", "and", "or") and each.type != ir.I1
+    return each.function.module.is_lifted and bool(is_permutation or is_bitwise)
 
 
 def _clears_bit_field(user: ir.Instruction) -> bool:

@@ -66,12 +66,11 @@ def test_synccheck_tells_a_return_from_a_skipped_barrier(run, habits):
 @pytest.mark.parametrize("tool", ["count", "profile", "trace"])
 def test_each_unit_is_counted(run, habits, tool):
     report = run(habits, tool=tool)
-    stores = [each for each in report["measurements"] if each["line"] == at("meets") + 1]
+    stores = [each for each in report["sites"] if each["line"] == at("meets") + 1]
     assert [(each["access"], each["count"]) for each in stores] == [("write", 48)]
-    if tool == "profile":  # two kernels read it
-        assert [line.split()[0] for line in report["stderr"].splitlines() if line].count(
-            "table"
-        ) == 1
+    if tool == "profile":  # two kernels read the table, each in one request of one sector
+        (traffic,) = (each for each in report["tables"] if "allocation" in each["title"])
+        assert [row[2:4] for row in traffic["rows"] if row[0] == "table"] == [[32, 2 * 32]]
 
 
 @pytest.mark.devices("gpu")
