@@ -57,6 +57,8 @@ class Memcheck(Tool):
 
     def run(self, module: ir.Module, context: Context) -> None:
         context.require_all_accesses()
+        if module.is_lifted:
+            context.data["is_lifted"] = True
         calls = CallGraph(module)
         objects = Objects(module, calls, context.data.setdefault("objects", []))
         context.defer(objects.erase_markers)

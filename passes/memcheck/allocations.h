@@ -27,6 +27,7 @@ struct Allocation {
   bool is_free_deferred = false;  // freed, but live to kernels, which may have been launched before
   bool is_in_graph = false;       // allocated by a graph's node
   bool is_stream_ordered = false;
+  bool may_have_unknown_neighbour = false;  // a lifted unit shows only the variables that it uses
   int pending_flag = -1;  // while an asynchronous free has not been seen to happen
   std::string name;
   Placement placement;
@@ -53,7 +54,7 @@ class Allocations : private instrument::AddressMap<Allocation> {
   };
 
   // Returns how far outside an object a pointer is still taken for its own. Each gap is shared
-  // between the objects on its two sides. An object always has its own end.
+  // between the objects on its two sides. An object has its end, unless another may.
   Margins margins(Iterator at) {
     const Allocation& own = at->second;
     bool is_padded = own.owner == Owner::program || own.owner == Owner::pool;
@@ -62,6 +63,7 @@ class Allocations : private instrument::AddressMap<Allocation> {
       result.before = std::min(result.before, (own.start - std::prev(at)->second.end()) / 2);
     if (auto next = std::next(at); next != end())
       result.after = std::min(result.after, (next->first - own.end() + 1) / 2);
+    if (own.may_have_unknown_neighbour) result.after = 0;
     return result;
   }
 

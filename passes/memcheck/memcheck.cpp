@@ -124,6 +124,7 @@ class Memcheck final : public instrument::Observer {
       Allocation known;
       known.start = uint64_t(address), known.size = variable.size, known.name = variable.name;
       known.owner = Owner::variable, known.context = current_context();
+      known.may_have_unknown_neighbour = module.data("memcheck")["is_lifted"].number;
       tracker_.allocations.add(known);
       own.variables.emplace(&module, known.start);
     }
@@ -349,12 +350,7 @@ class Memcheck final : public instrument::Observer {
         instrument::InContext inside(number);
         instrument::OutsideCapture outside;
         std::lock_guard lock(mutex_);
-        // The CPU device knows each variable apart, and they can be smaller than a question.
-        uint64_t first = question % (1ull << 40) << kQuestionBits;
-        uint64_t end = first + (instrument::is_cpu_device() ? 1 << kQuestionBits : 1);
-        for (uint64_t at = first; at < end; ++at)
-          if (Allocation* found = tracker_.resolve(at); found && found->start <= at)
-            at = std::max(at, found->end() - 1);
+        tracker_.resolve_all(question % (1ull << 40) << kQuestionBits, 1 << kQuestionBits);
         if (devices_.count(number)) device().table.update(tracker_.allocations);
         std::atomic_thread_fence(std::memory_order_release);
         mailbox->answered[slot] = question;

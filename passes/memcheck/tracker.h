@@ -62,6 +62,19 @@ class Tracker {
     return is_stale && found->memory != Memory::registered ? nullptr : found;
   }
 
+  // Does so for an aligned range, which holds one allocation, or else any number of variables. A
+  // GPU's driver knows those with the gaps between them, and the CPU device without.
+  void resolve_all(uint64_t start, uint64_t size) {
+    for (uint64_t at = start; at - start < size; ++at) {
+      Allocation* found = resolve(at);
+      bool is_inside = found && found->start <= at && at < found->end();
+      if (is_inside) at = found->end() - 1;
+      bool may_be_variable =
+          is_inside && (found->owner == Owner::variable || found->owner == Owner::foreign);
+      if (!may_be_variable && !instrument::is_cpu_device()) return;
+    }
+  }
+
   // Returns the object that a kernel took to start there, and to have that size; 0 if it was freed.
   const Allocation* measured(uint64_t base, uint64_t size) {
     Allocation *shown = allocations.holding(base), *exact = in_graphs_.starting_at(base);
@@ -209,7 +222,7 @@ class Tracker {
     uint64_t start = foreign.start, end = foreign.end();
     for (auto& [base, each] : allocations.overlapping(start, end)) {
       if (each.owner != Owner::variable && each.owner != Owner::array) continue;
-      if (each.end() == address) return;
+      if (each.end() == address && !each.may_have_unknown_neighbour) return;
       (base < address ? start : end) = base < address ? each.end() : base;
     }
     foreign.start = start, foreign.size = end - start;

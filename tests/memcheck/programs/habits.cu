@@ -89,6 +89,10 @@ __global__ void gathered(int* a, const int* given, const int* optional) {
 __device__ const char* kNames[] = {"one", "three"};
 __global__ void named(int* a, int which) { *a = kNames[which][4]; }
 
+// No kernel names the second of these.
+__device__ int first_four[4], second_four[4];
+__global__ void by_address(int* four) { four[3] = first_four[threadIdx.x]; }
+
 __global__ void pooled(int* piece) {
   piece[threadIdx.x] = 1;  // BUG pooled out-of-bounds
 }
@@ -110,6 +114,11 @@ int run_case(int argc, char** argv) {
   CASE(gathered) gathered<<<1, 1>>>(reinterpret_cast<int*>(uintptr_t(a) + 2 * k), given, nullptr);
   CASE(optional) gathered<<<1, 6>>>(a, given, k ? given : nullptr);
   CASE(named) named<<<1, 1>>>(a, 1);
+  CASE(by_address) {
+    void* four;
+    cudaGetSymbolAddress(&four, second_four);
+    by_address<<<1, 1>>>(static_cast<int*>(four));
+  }
   CASE(pooled) {
     instrument_pool_allocate(b, 8 * sizeof(int));
     pooled<<<1, 8 + k>>>(b);
