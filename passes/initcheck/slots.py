@@ -42,7 +42,10 @@ class Slot:
     @property
     def is_users(self) -> bool:
         uses = [*self.starts, *(each.instruction for each in self.accesses), *self.escapes]
-        stack = next(filter(None, map(libraries.stack_of, uses)), ())
+        stacks = [*filter(None, map(libraries.stack_of, uses))]
+        if self.alloca.function.module.is_lifted:  # which has no markers at its declaration
+            stacks.sort(key=libraries.is_under_tiled_algorithm)
+        stack = next(iter(stacks), ())
         is_libdevices = self.alloca.function.name.startswith(("__nv_", "__internal_"))
         return not (self.is_foreign or is_libdevices or libraries.is_library_code(stack))
 
