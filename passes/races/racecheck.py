@@ -78,7 +78,7 @@ class Racecheck(Tool):
         demands = Demands(module, context.sites)
         for access in (*common, *(each for code in instrumented for each in code.checked)):
             access.demand = demands.of(access.site)
-        if instrumented or not module.definitions:
+        if instrumented or module.is_lifted:
             context.add_kernels("racecheck_open", "racecheck_close")
         if instrumented:
             context.inside_guards(partial(_insert, context, functions, instrumented))

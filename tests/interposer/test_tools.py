@@ -47,7 +47,8 @@ def test_initcheck_reports_only_the_reads_that_the_source_has(run, habits):
 
 
 def test_racecheck_reports_only_the_reads_that_the_source_has(run, habits):
-    report = run(habits, tool="racecheck")
+    # memcheck guards the loads, and adds code to the unit that holds racecheck's kernels.
+    report = run(habits, "--tool", "memcheck:leaks=false", tool="racecheck")
     assert (report["findings"], report["complete"]) == ([], True)
     races = run(habits, "--", "faults", tool="racecheck", status=66)["findings"]
     lines = [{each["line"], *(other["line"] for other in each["related"])} for each in races]
