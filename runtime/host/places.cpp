@@ -76,6 +76,9 @@ bool stands_for(const std::string& function, const std::string& kernel) {
 
 bool is_system(const Frame& frame) {
   if (frame.function.find(kStub) != std::string::npos) return true;
+  // The runtime's own functions have C names, where a user's in C++ show their parameters.
+  if (!frame.line && !fnmatch("cuda[A-Z]*([A-Za-z0-9_])", frame.function.c_str(), FNM_EXTMATCH))
+    return true;
   return frame.line
              ? matches_any(kSystemFiles, std::filesystem::path(frame.file).lexically_normal())
              : matches_any(kSystemFunctions, plain_name(frame.function));
