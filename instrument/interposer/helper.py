@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import json
 import os
 import signal
@@ -110,6 +111,7 @@ class _Handler(socketserver.StreamRequestHandler):
 
     def handle(self) -> None:
         signal.alarm(MAX_SECONDS)
+        gc.disable()  # this fork ends with its answer
         line, *parts = iter(self._read_part, b"")
         tools = self.server.tools
         if line.startswith(b"gap "):
