@@ -171,14 +171,14 @@ def test_only_an_executables_site_tables_say_what_it_was_built_with(tmp_path):
     table = {"format": 1, "source": "a.cu", "device": "cpu", "tools": [{"name": "trace", **tool}]}
     table |= {"frames": [], "device_sites": [], "host_sites": []}
 
-    def run(section, text):
+    def run(section, text, status=2):
         place = f'__attribute__((section("{section}"), used))'
         source = f"const char table[] {place} = {json.dumps(text)}; int main() {{}}"
         subprocess.run(["g++", "-xc++", "-", "-o", "app"], input=source.encode(), cwd=tmp_path)
-        return refusal("run", "./app", "--tool", "trace", cwd=tmp_path)
+        return cli("run", "./app", "--tool", "trace", cwd=tmp_path, status=status).stderr
 
-    assert "not built with the tool trace" in run(".rodata", json.dumps(table, separators=",:"))
     assert "a site table is malformed" in run(".instrument", json.dumps(table)[:-1])
     assert not (tmp_path / "app.results").exists()
     assert "left no results" in run(".instrument", json.dumps(table, indent=1))
     assert (tmp_path / "app.results").is_dir()
+    assert "app did not use CUDA" in run(".rodata", json.dumps(table, separators=",:"), status=0)

@@ -171,16 +171,16 @@ def test_results_stay_out_of_a_file_that_takes_their_descriptor(build, tmp_path)
 
 def test_kernels_that_a_system_header_loads_are_a_gap_once_it_does(cuda, tmp_path):
     (tmp_path / "loader.h").write_text(
-        "#include <cuda.h>\ninline int load() { return cuModuleLoadData(0, 0); }\n"
+        "#include <cuda.h>\ninline int load() { return cuModuleLoadFatBinary(0, 0); }\n"
     )
-    (driver := tmp_path / "driver.c").write_text("int cuModuleLoadData() { return 0; }\n")
+    (driver := tmp_path / "driver.c").write_text("int cuModuleLoadFatBinary() { return 0; }\n")
     source = """#include <loader.h>
         __global__ void nothing() {}
         int main(int count, char**) { nothing<<<1, 1>>>(); return count > 1 && load(); }"""
     program = cuda.build(source, driver, tools=["memcheck"], flags=[f"-isystem{tmp_path}"])
     program.run().assert_clean()
     (reason,) = program.run("load").report.reasons
-    assert reason.endswith("loader.h:2: no tool sees the kernels that cuModuleLoadData loads")
+    assert reason.endswith("loader.h:2: no tool sees the kernels that cuModuleLoadFatBinary loads")
 
 
 def test_a_library_with_a_runtime_of_its_own_is_a_gap(build, tmp_path):

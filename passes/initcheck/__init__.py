@@ -53,7 +53,7 @@ class Initcheck(Tool):
             for site in allocations:
                 call = site.instruction
                 site.after().call("initcheck_allocated", [call.value, call.arguments[0]])
-            kept = [module.declare(name, type) for name, type in expansion.FUNCTIONS.items()]
+            kept = expansion.declare_functions(module)
             kept += filter(None, [module.function(WRITE_RANGE)])  # so its parameters stay
             module.keep(kept)
 

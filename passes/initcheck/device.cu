@@ -72,11 +72,10 @@ INSTRUMENT_DEVICE bool has_poison_byte(uint32_t value, const void* address, Deta
   return has_zero(difference_from_poison(value, address, detail), kEachByte);
 }
 
+// Returns whether a word is the only one in its aligned 16 bytes that holds the poison.
 INSTRUMENT_DEVICE bool is_lone_poison(uint64_t word) {
-#pragma nounroll
-  for (uint64_t at = word - kLoneBytes; at <= word + kLoneBytes; at += 4)
-    if (!global_marks(at) || holds_poison(at) != (at == word)) return false;
-  return true;
+  return holds_poison(word) && !holds_poison(word ^ 4) && !holds_poison(word ^ 8) &&
+         !holds_poison(word ^ 12);
 }
 
 // Reports an unwritten byte. `object` is the start of the shared variable, if the compiler knew
@@ -151,6 +150,7 @@ __device__ __noinline__ bool may_be_padding(uint64_t byte, Detail detail) {
   return false;
 }
 
+template <bool kMayBePadded>
 __device__ __noinline__ uint32_t judge_read(uint32_t value, const void* address, const void* object,
                                             unsigned site, Detail detail) {
   Bytes faulty = 0;
@@ -161,7 +161,7 @@ __device__ __noinline__ uint32_t judge_read(uint32_t value, const void* address,
   if (!(faulty &= detail.wanted())) return value;
   Bytes left = faulty;
 #pragma nounroll
-  while (left && detail.padded_to() && may_be_padding(number_of(address) + lowest(left), detail))
+  while (kMayBePadded && left && may_be_padding(number_of(address) + lowest(left), detail))
     left &= left + (left & -left);  // the rest of its run is padding too
   if (!left) return value & ~bits_of(faulty);
   report(pointer_to(number_of(address) + lowest(left)), object, site, detail, detail.access_size());
@@ -171,6 +171,7 @@ __device__ __noinline__ uint32_t judge_read(uint32_t value, const void* address,
 // Decides on a read that the filter suspects, and returns its value. Most suspects are data that
 // happens to hold a byte of poison. They leave here, before the registers that the full check needs
 // have been saved.
+template <bool kMayBePadded>
 __device__ __noinline__ uint32_t confirm_read(uint32_t value, const char* base, int offset,
                                               const void* object, unsigned site, uint32_t bits) {
   const void* address = base + offset;
@@ -184,7 +185,7 @@ __device__ __noinline__ uint32_t confirm_read(uint32_t value, const char* base, 
             : value != kPoison && !holds_poison(start))
       return value;
   }
-  return judge_read(value, address, object, site, detail);
+  return judge_read<kMayBePadded>(value, address, object, site, detail);
 }
 
 __device__ __noinline__ void mark_shared(uint64_t word, Bytes bytes) {
@@ -249,7 +250,7 @@ __device__ __noinline__ Bytes claim_pair(uint64_t pair, Bytes bytes) {
 
 }  // namespace
 
-RARELY_CALLED(initcheck_confirm_read, confirm_read)
+RARELY_CALLED(initcheck_confirm_read, confirm_read<false>)
 RARELY_CALLED(initcheck_confirm_write, confirm_write)
 
 // The filters, and what follows them. They stand for the markers once the code is optimised.
@@ -263,18 +264,28 @@ INLINED bool initcheck_is_suspect(uint32_t value, const void* address, uint32_t 
 }
 
 // Returns the value with zero for each unwritten byte.
+static INSTRUMENT_DEVICE bool needs_confirming(uint32_t value, const char* address, Detail detail) {
+  uint64_t start = number_of(address);
+  if (!has_poison_byte(value, address, detail)) return false;
+  // One byte in 256 looks like poison. While no word is partly written, its neighbours tell.
+  return !(detail.size() < 4 && !detail.has_slot() && !detail.synchronises() &&
+           start % 4 + detail.size() <= 4 &&
+           (!detail.may_be_global() || initcheck_filter.low == kWholeWords.low) &&
+           *reinterpret_cast<const uint32_t*>(address - start % 4) != kPoison);
+}
+
 INLINED uint32_t initcheck_read(uint32_t value, const char* base, int offset, const void* object,
                                 unsigned site, uint32_t bits) {
-  Detail detail{bits};
-  uint64_t start = number_of(base + offset);
-  if (!has_poison_byte(value, base + offset, detail)) return value;
-  // One byte in 256 looks like poison. While no word is partly written, its neighbours tell.
-  if (detail.size() < 4 && !detail.has_slot() && !detail.synchronises() &&
-      start % 4 + detail.size() <= 4 &&
-      (!detail.may_be_global() || initcheck_filter.low == kWholeWords.low) &&
-      *reinterpret_cast<const uint32_t*>(base + offset - start % 4) != kPoison)
-    return value;
+  if (!needs_confirming(value, base + offset, {bits})) return value;
   return initcheck_confirm_read(value, base, offset, object, site, bits);
+}
+
+// This is linked only where it is needed, since it costs every kernel of its module registers.
+INLINED uint32_t initcheck_padded_read(uint32_t value, const char* base, int offset,
+                                       const void* object, unsigned site, uint32_t bits) {
+  static auto* volatile confirm = confirm_read<true>;  // as RARELY_CALLED, which is always linked
+  if (!needs_confirming(value, base + offset, {bits})) return value;
+  return confirm(value, base, offset, object, site, bits);
 }
 
 INLINED void initcheck_write(uint32_t value, const char* base, int offset, uint32_t bits) {

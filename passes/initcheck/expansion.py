@@ -8,17 +8,26 @@ from functools import cached_property
 
 from instrument import ir
 
-from .markers import Detail, Marker, i32
+from .markers import Detail, Marker, i32, is_marker_name
 
-FUNCTIONS = {
+_READ = ir.FunctionType(ir.I32, (ir.I32, ir.PTR, ir.I32, ir.PTR, ir.I32, ir.I32))
+_FUNCTIONS = {
     "initcheck_is_suspect": ir.FunctionType(ir.I1, (ir.I32, ir.PTR, ir.I32)),
-    "initcheck_read": ir.FunctionType(ir.I32, (ir.I32, ir.PTR, ir.I32, ir.PTR, ir.I32, ir.I32)),
+    "initcheck_read": _READ,
     "initcheck_write": ir.FunctionType(ir.VOID, (ir.I32, ir.PTR, ir.I32, ir.I32)),
 }
 MOST_WORDS = 16
 """The most words in one run, since each holds a register until the test."""
 _UNSPILLED_WORDS = 2
 _PADDED = Detail.HOLDS_PADDING | Detail.AMID_PADDING
+
+
+def declare_functions(module: ir.Module) -> list[ir.Function]:
+    """Declares what a module's markers will expand to."""
+    calls = module.calls_to(each.name for each in module.functions if is_marker_name(each.name))
+    is_padded = any(Marker.of(call).detail & _PADDED for call in calls)
+    wanted = _FUNCTIONS | ({"initcheck_padded_read": _READ} if is_padded else {})
+    return [module.declare(name, type) for name, type in wanted.items()]
 
 
 @dataclass(eq=False)
@@ -110,7 +119,8 @@ def _check(builder: ir.Builder, marker: Marker, words: Sequence[_Word]) -> None:
         place = [value, base, i32(constant + word.offset)]
         if marker.is_read:
             about = [marker.shared_object, marker.site, builder.binary("or", word.detail, silence)]
-            clean = builder.call("initcheck_read", [*place, *about], ir.I32)
+            name = "initcheck_padded_read" if marker.detail & _PADDED else "initcheck_read"
+            clean = builder.call(name, [*place, *about], ir.I32)
             if not marker.detail & _PADDED:  # where zeros may be no fault
                 is_faulty = builder.compare("ne", clean, word.get(builder))
                 silence = builder.select(is_faulty, i32(Detail.SILENT), silence)

@@ -132,7 +132,7 @@ struct Fault {
   unsigned device;
   Owner owner;
   unsigned size;
-  bool is_atomic, is_lone;  // lone, if no other poison lies within `kLoneBytes`
+  bool is_atomic, is_lone;  // lone, if its aligned `kLoneBytes` hold no other poison
   unsigned block[3], thread[3];
 };
 

@@ -11,6 +11,7 @@ std::atomic<bool> is_excused{false};
 }  // namespace
 
 extern "C" void __instrument_forward_to(void* function, int flags);
+extern "C" int __instrument_before_exit(int status);
 
 bool is_interposer_excused() { return is_excused; }
 
@@ -30,7 +31,10 @@ bool excuse_interposer(const void* copy) {
 extern "C" {
 
 // Is called once the interposer is loaded, and returns whether it may be used.
-bool __instrument_interpose() { return !is_excused; }
+bool __instrument_interpose() {
+  if (!is_excused) preload::find()->before_exit = __instrument_before_exit;
+  return !is_excused;
+}
 
 // Returns what a call of the driver should go to. Within a wrapper, it is the runtime's own call,
 // or one that built code has announced already.

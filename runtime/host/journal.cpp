@@ -205,8 +205,6 @@ std::string choose_folder(const LoadedModule& module) {
 
 }  // namespace
 
-extern "C" int __instrument_before_exit(int status);
-
 void print(const std::string& text) { write_all(STDERR_FILENO, text); }
 
 void open_journal(const LoadedModule& module) {
@@ -214,7 +212,7 @@ void open_journal(const LoadedModule& module) {
   std::call_once(once, [&] {
     // It must be registered first, to run after every destructor. The interposer comes too late.
     if (auto* early = preload::find(); early && module.table["source"].text == "<no rebuild>")
-      early->at_exit = on_exit_with, early->before_exit = __instrument_before_exit;
+      early->at_exit = on_exit_with;
     else
       on_exit(on_exit_with, nullptr);
     pthread_atfork(nullptr, nullptr, after_fork_in_child);
@@ -304,6 +302,8 @@ void start_service_thread() {
 // child of a `vfork`, and a kernel may hang, so another thread does the work within a time limit.
 extern "C" int __instrument_before_exit(int status) {
   if (status || journal().served_process != getpid() || journal().is_guest) return status;
+  if (journal().final_status >= 0)
+    return journal().final_status;  // the preloaded library asks again
   journal().last_work = [] {
     collect_all_devices();
     journal().final_status = conclude(0);

@@ -21,8 +21,11 @@ from instrument.toolchain import RUNTIME, native
 
 # The parts of CUDA's host runtime that keep findings and results. They are compiled just as for
 # CUDA, and so only once; but some also have functions that call CUDA, for the linker to drop.
-_SHARED_SOURCES = ("json", "job", "ring", "callers", "unseen")
-_PARTLY_SHARED_SOURCES = ("journal", "modules", "events", "findings", "coverage")
+_SHARED_SOURCES = ("json", "job", "ring", "callers", "places", "symbolizer", "unseen")
+_PARTLY_SHARED_SOURCES = (
+    *("journal", "modules", "events", "findings", "coverage"),
+    *("launch_sites", "interposing"),
+)
 
 
 def outcome(unit: Unit, recipe: Recipe, target: str = "") -> Built:

@@ -65,8 +65,7 @@ __global__ void frames(int* a, int n, int k) {
   int low[8], high[8];
   Record record{};
   for (int i = 0; i < n; ++i) low[i] = a[i], high[i] = a[i + 8], record.values[i % 6] = i;
-  *a = sum_back(low + 8, n) + sum_back(&low[3], 3) + sum_back(&record.last, 6) +
-       sum_back(high + 8, n + k);
+  *a = sum_back(low + 8, n) + sum_back(&low[3], 3) + sum_back(&record.last, 6) + sum_back(high + 8, n + k);
 }
 
 // The last of these ends with its allocation, so a wider load would leave it.
@@ -82,7 +81,7 @@ __global__ void narrow(int* a, const Pixel* pixels, const float3* points, int n,
 
 // Indices from memory keep their checks, but a launch can still show that they are aligned.
 __global__ void gathered(int* a, const int* given, const int* optional) {
-  if (optional) a[0] = optional[threadIdx.x];  // BUG optional out-of-bounds
+  if (optional) a[0] = optional[threadIdx.x];                 // BUG optional out-of-bounds
   for (int* at = a + given[4]; at < a + 9; at += 2) *at = 1;  // BUG gathered misaligned
 }
 
@@ -126,8 +125,7 @@ int run_case(int argc, char** argv) {
     instrument_pool_free(b);
   }
   int status = cudaDeviceSynchronize() + cudaGetLastError();
-  for (void* each : {(void*)a, (void*)b, (void*)given, (void*)table, (void*)pixels, (void*)points})
-    cudaFree(each);
+  for (void* each : {(void*)a, (void*)b, (void*)given, (void*)table, (void*)pixels, (void*)points}) cudaFree(each);
   return status;
 }
 
