@@ -33,10 +33,16 @@ _POINTERS = {
     "__nv_aligned_device_malloc_impl": (-1,),
     "__cudaCDP2Malloc": (0,),
     "__cudaCDP2Free": (0,),
-    "__cudaCDP2GetParameterBuffer": (-1,),
-    "__cudaCDP2GetParameterBufferV2": (-1, 0),
-    "__cudaCDP2LaunchDeviceV2": (0, 1),
-    "__cudaCDP2LaunchDeviceV2_ptsz": (0, 1),
+}
+_LAUNCH_POINTERS = {
+    "GetParameterBuffer": (-1,),
+    "GetParameterBufferV2": (-1, 0),
+    "LaunchDeviceV2": (0, 1),
+    "LaunchDeviceV2_ptsz": (0, 1),
+}
+# Compilers built on libNVVM use the public names, which CUDA's headers redirect.
+_POINTERS |= {
+    api + name: at for api in ("__cudaCDP2", "cuda") for name, at in _LAUNCH_POINTERS.items()
 }
 
 

@@ -77,7 +77,7 @@ def unsupported_in(codes: Sequence[FunctionPlan]) -> str | None:
 
 def launches(symbols: Iterable[str]) -> bool:
     """Returns whether code that names these symbols launches kernels."""
-    return any(name.startswith("__cudaCDP2Launch") for name in symbols)
+    return any(name.startswith(("__cudaCDP2Launch", "cudaLaunchDevice")) for name in symbols)
 
 
 def plan_kernel(kernel: FunctionPlan, callees: Sequence[FunctionPlan]) -> dict[str, Any]:

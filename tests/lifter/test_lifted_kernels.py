@@ -1,5 +1,6 @@
 """Lifted kernels compute what their PTX says, and tools find their faults."""
 
+import json
 import random
 import re
 from pathlib import Path
@@ -124,3 +125,14 @@ def test_opt_refuses_a_module_that_it_cannot_lift_whole(tmp_path):
     source.write_text(HEAD + ".entry cut() { ret;")
     assert "line 4: the function cut has no end" in refusal("opt", source, "-o", output)
     assert not output.exists()
+
+
+@pytest.mark.parametrize("prefix", ["__cudaCDP2", "cuda"])
+def test_the_arguments_of_a_launch_from_the_device_are_no_accesses(tmp_path, prefix):
+    source, lifted = tmp_path / "parent.cu", tmp_path / "parent.ptx"
+    source.write_text("__global__ void f(int* p, int n) { if (*p = n) f<<<1, 1>>>(p, n - 1); }")
+    nvcc("-ptx", "-rdc=true", source, "-o", lifted)
+    lifted.write_text(lifted.read_text().replace("__cudaCDP2", prefix))
+    cli("opt", "--tool", "count", lifted, "-o", tmp_path / "out.cubin", "--keep", tmp_path)
+    sites = json.loads((tmp_path / "parent.sites.json").read_text())["device_sites"]
+    assert [each["size"] for each in sites if each["space"] != "local"] == [4]
