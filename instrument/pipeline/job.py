@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -86,7 +86,10 @@ class Job:
     def is_users(self, file: str) -> bool:
         """Says whether a file is the user's own, and no header of the SDK, clang or the system."""
         parts = (*_SYSTEM_PARTS, *self.platform.header_parts)
-        return not file.startswith(self._system_folders) and not any(part in file for part in parts)
+        if file.startswith(self._system_folders) or any(part in file for part in parts):
+            return False
+        mark = self.platform.header_mark
+        return not (mark and _is_below(os.path.dirname(file), mark))
 
     def display(self, file: str) -> str:
         """Writes an absolute path as the user would: relative, if they named the source so."""
@@ -99,3 +102,12 @@ class Job:
         folders = [*self.platform.header_folders(), RUNTIME, *self.flags.directories("-isystem")]
         spellings = [os.path.normpath(f) for f in folders] + [str(f.resolve()) for f in folders]
         return (*_SYSTEM_FOLDERS, *(f"{folder}/" for folder in spellings))
+
+
+@lru_cache(4096)
+def _is_below(folder: str, mark: str) -> bool:
+    """Returns whether it is, or is in, a folder of headers that has this one."""
+    root, include, _ = f"{folder}/".rpartition("/include/")
+    while include and not os.path.exists(f"{root}/include/{mark}"):
+        root, include, _ = f"{root}/".rpartition("/include/")
+    return bool(include)

@@ -33,6 +33,8 @@ class Platform(ABC):
     """Hooks are linked with this file of runtime/device."""
     header_parts: ClassVar[tuple[str, ...]] = ()
     """A header whose path has one of these is the SDK's, wherever it is installed."""
+    header_mark: ClassVar[str] = ""
+    """So is one below a folder that has this file."""
     is_emulated: ClassVar[bool] = False
     """Kernels run on our own runtime for CPUs, which hooks learn from `INSTRUMENT_CPU`."""
     has_stack_limit: ClassVar[bool] = False

@@ -14,6 +14,7 @@ import instrument
 from instrument.binary import interface
 from instrument.binary.elf import Elf
 from instrument.platforms.cuda.lowering import run_ptxas
+from instrument.platforms.cuda.sdk import find_cuda
 
 FEATURES = Path(__file__).parent / "programs" / "features.cu"
 
@@ -136,3 +137,19 @@ def test_the_arguments_of_a_launch_from_the_device_are_no_accesses(tmp_path, pre
     cli("opt", "--tool", "count", lifted, "-o", tmp_path / "out.cubin", "--keep", tmp_path)
     sites = json.loads((tmp_path / "parent.sites.json").read_text())["device_sites"]
     assert [each["size"] for each in sites if each["space"] != "local"] == [4]
+
+
+@pytest.mark.parametrize("folder", ["another/targets/x86_64-linux/include", "a toolkit/include"])
+def test_the_headers_of_another_toolkit_are_not_the_users(tmp_path, folder):
+    (tmp_path / "a toolkit").mkdir()
+    (tmp_path / "a toolkit" / "include").symlink_to(find_cuda().root / "include")
+    source, lifted = tmp_path / "add.cu", tmp_path / "add.ptx"
+    source.write_text("__global__ void add(int* p) { atomicAdd(p, 1); }")
+    nvcc("-ptx", "-lineinfo", source, "-o", lifted)
+    header = re.search(r'"([^"]*)/device_atomic_functions.hpp"', text := lifted.read_text())[1]
+    lifted.write_text(text.replace(header, str(tmp_path / folder)))
+    cli("opt", "--tool", "count", lifted, "-o", tmp_path / "out.cubin", "--keep", tmp_path)
+    table = json.loads((tmp_path / "add.sites.json").read_text())
+    (site,) = table["device_sites"]
+    assert len(site["stack"]) > 1
+    assert table["frames"][site["stack"][site["own"]]][:2] == [str(source), 1]

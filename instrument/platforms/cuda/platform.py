@@ -36,7 +36,12 @@ class CudaPlatform(Platform):
     """A CUDA platform takes NVPTX IR, and we compile its programs' host code too."""
 
     device_runtime = "device.cu"
-    header_parts = ("/include/cccl/", "/include/crt/")
+    # Lifted code names the headers of whichever toolkit built it, on whichever machine.
+    header_parts = (
+        *("/include/cccl/", "/include/crt/", "/targets/x86_64-linux/include/"),
+        *("/usr/local/cuda/include/", "/nvidia/cu13/include/"),
+    )
+    header_mark = "cuda_runtime_api.h"
     assertion_function = "__assertfail"
     exit_intrinsic = "llvm.nvvm.exit"
     own_libraries: ClassVar[tuple[str, ...]] = ("-lcudart", "-lcudart_static")
