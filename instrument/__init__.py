@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     # isort: off
     from instrument import analysis as analysis, ir as ir, sites as sites
+    from instrument.frameworks.checking import check as check
     from instrument.jit.module import Module as Module, compile as compile
     from instrument.jit.session import KernelError as KernelError
     from instrument.jit.triton_kernels import TritonKernels as TritonKernels
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 # Loaded on first use, since a compiler is started once for each file of a project.
 _HOMES = {
     "support.errors": ("InstrumentError",),
+    "frameworks.checking": ("check",),
     "jit.module": ("Module", "compile"),
     "jit.session": ("KernelError",),
     "jit.triton_kernels": ("TritonKernels",),

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
+
+from instrument.frameworks import for_pytest
 
 if TYPE_CHECKING:
     from instrument.testing import Harness
@@ -14,12 +18,32 @@ _DEVICES = ("cpu", "gpu")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    if not for_pytest.is_brought():
+        for_pytest.pytest_addoption(parser)
     parser.addoption(
         "--instrument-device",
         choices=(*_DEVICES, "both"),
         default="both",
         help="the devices that tests with the `cuda` fixture run on (default: both)",
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    """Starts pytest anew under `instrument run`, if `--instrument` needs that."""
+    tools = config.getoption(for_pytest.OPTION)
+    if not tools or for_pytest.is_brought():
+        return None
+    from instrument.support.process import run_program
+
+    if capture := config.pluginmanager.get_plugin("capturemanager"):
+        capture.stop_global_capturing()
+    # Only `python -m pytest` has the current folder on its path.
+    python = [sys.executable, *["-P"] * (os.getcwd() not in sys.path), "-m"]
+    run = [*python, "instrument", "run", *(f"--tool={each}" for each in tools)]
+    if (device := config.getoption("--instrument-device")) != "both":
+        run.append(f"--device={device}")
+    return run_program([*run, "--", *python, "pytest", *config.invocation_params.args]).status
 
 
 def pytest_configure(config: pytest.Config) -> None:

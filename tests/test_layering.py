@@ -12,7 +12,17 @@ import instrument
 LAYERS = [
     *("support", "ir", "binary", "toolchain", "ptx", "sites", "analysis", "dialects"),
     *("results", "plugin", "reports", "run", "pipeline", "platforms"),
-    *("jit", "interposer", "repl", "cc", "testing", "pytest_plugin", "cli", "__main__"),
+    *(
+        "frameworks",
+        "jit",
+        "interposer",
+        "repl",
+        "cc",
+        "testing",
+        "pytest_plugin",
+        "cli",
+        "__main__",
+    ),
 ]
 
 

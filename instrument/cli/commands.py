@@ -7,7 +7,6 @@ import dataclasses
 import inspect
 import os
 import shutil
-import sys
 import tempfile
 from argparse import Namespace
 from collections import Counter
@@ -17,6 +16,7 @@ from pathlib import Path
 from instrument import platforms
 from instrument.cli import executables
 from instrument.cli.executables import Plan
+from instrument.cli.interpreters import python_for
 from instrument.cli.outputs import Outputs
 from instrument.interposer.helper import interposing
 from instrument.pipeline.job import Job
@@ -42,12 +42,7 @@ def run(arguments: Namespace) -> int:
     make_folder(arguments.results)
     outputs = Outputs(arguments, sources)
     if sources and sources[0].suffix == ".py":
-        os.environ.update(executables.script_environment(sources[0], arguments))
-        arguments.program = ["--", str(sources[0]), *arguments.program]
-        keeps_files = any(each.keeps_files for each in loading.load_all(arguments.tool))
-        _keep_results_if(keeps_files, Path(sources[0].stem), arguments)
-        nothing = f"{sources[0]} ran no kernel of Triton's or of instrument.compile's"
-        return _run_and_report(Path(sys.executable), Plan(), arguments, outputs, nothing)
+        return _run_script(sources[0], arguments, outputs)
     if not arguments.rest and arguments.program:
         name, *arguments.program = arguments.program
         if not (command := shutil.which(name)) and os.sep not in name:
@@ -87,6 +82,15 @@ def run(arguments: Namespace) -> int:
         return _run_and_report(executable, plan, arguments, outputs)
 
 
+def _run_script(script: Path, arguments: Namespace, outputs: Outputs) -> int:
+    plan = executables.plan_for_script(script, arguments)
+    arguments.program = ["--", str(script), *arguments.program]
+    make_folder(arguments.keep)
+    _keep_results_if(plan.keeps_files, Path(script.stem), arguments)
+    nothing = f"{script} ran no kernel"
+    return _run_and_report(python_for(script), plan, arguments, outputs, nothing)
+
+
 def _run_executable(executable: Path, arguments: Namespace, outputs: Outputs) -> int:
     plan = executables.plan(executable, arguments)
     make_folder(arguments.keep)
@@ -119,6 +123,7 @@ def _run_and_report(
                 )
             )
             environment, gaps = environment | interposed.environment, interposed.gaps
+            environment |= executables.python_environment(plan, arguments)
         outcome = running.run(
             executable,
             arguments.program,

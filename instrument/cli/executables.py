@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from instrument.frameworks import settings
 from instrument.interposer import libraries
-from instrument.jit.script import environment
 from instrument.platforms.cuda.gpu import choose_device, find_gpu
 from instrument.plugin import loading
 from instrument.plugin.tool import Pass
@@ -20,23 +20,6 @@ from instrument.support.damage import reading
 from instrument.support.errors import InstrumentError
 from instrument.support.files import read_bytes
 from instrument.toolchain.flags import SOURCE_SUFFIXES
-
-
-def script_environment(script: Path, arguments: Namespace) -> dict[str, str]:
-    """Returns the variables that make Python run the script with its kernels instrumented."""
-    if not script.is_file():
-        raise InstrumentError(f"there is no file {script}")
-    if _has_build_options(arguments) or arguments.keep:
-        raise InstrumentError(
-            f"{script} compiles its own kernels, so build options have no effect",
-            "put the script's own arguments after --",
-        )
-    if arguments.device == "gpu":
-        find_gpu()
-    arguments.tool = arguments.tool or ["count"]
-    # The script may change its directory before it loads a tool from a file.
-    tools = [os.path.join(os.getcwd(), t) if ".py" in t else t for t in arguments.tool]
-    return environment(tools, arguments.device)
 
 
 @dataclass(frozen=True)
@@ -50,6 +33,33 @@ class Plan:
     needs_driver: bool = False
     keeps_files: bool = False
     is_built: bool = True
+
+
+def plan_for_script(script: Path, arguments: Namespace) -> Plan:
+    if not script.is_file():
+        raise InstrumentError(f"there is no file {script}")
+    if _has_build_options(arguments):
+        raise InstrumentError(
+            f"{script} compiles its own kernels, so build options have no effect",
+            "put the script's own arguments after --",
+        )
+    arguments.tool = arguments.tool or ["count"]
+    return _for_unbuilt(arguments, needs_driver=False)
+
+
+def python_environment(plan: Plan, arguments: Namespace) -> dict[str, str]:
+    """Returns the variables that set up whichever of a run's processes are Python."""
+    # A program may change its directory before it loads a tool from a file.
+    tools = [os.path.join(os.getcwd(), t) if ".py" in t else t for t in arguments.tool]
+    return settings.environment(tools, [each.name for each in plan.plugins], plan.device)
+
+
+def _for_unbuilt(arguments: Namespace, *, needs_driver: bool) -> Plan:
+    plugins = loading.load_all(arguments.tool)
+    if arguments.device == "gpu":
+        find_gpu()
+    keeps_files = any(each.keeps_files for each in plugins)
+    return Plan(plugins, choose_device(arguments.device), needs_driver, keeps_files, False)
 
 
 def plan(path: Path, arguments: Namespace) -> Plan:
@@ -74,18 +84,19 @@ def plan(path: Path, arguments: Namespace) -> Plan:
         arguments.tool = ["count"]
     if not arguments.tool:
         return Plan()
-    plugins = loading.load_all(arguments.tool)
-    if arguments.device == "gpu":
-        find_gpu()
-    device = choose_device(arguments.device)
-    if device == "cpu" and contents.has_kernels and libraries.CUDA_RUNTIME not in contents.needed:
+    found = _for_unbuilt(arguments, needs_driver=needs_driver)
+    if (
+        found.device == "cpu"
+        and contents.has_kernels
+        and libraries.CUDA_RUNTIME not in contents.needed
+    ):
         raise InstrumentError(
             f"{path} needs a GPU, since it does not load CUDA 13's runtime as a shared library",
             "to run it on the CPU device, build it with nvcc -cudart shared",
         )
-    if arguments.device == "auto" and device == "cpu" and contents.has_kernels:
+    if arguments.device == "auto" and found.device == "cpu" and contents.has_kernels:
         console.say("no usable GPU; running on the CPU device")
-    return Plan(plugins, device, needs_driver, any(each.keeps_files for each in plugins), False)
+    return found
 
 
 def _for_built(path: Path, tables: Sequence[EmbeddedTable], arguments: Namespace) -> Plan:

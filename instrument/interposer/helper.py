@@ -120,10 +120,22 @@ class _Handler(socketserver.StreamRequestHandler):
             self.wfile.write(tools.cause.encode(errors="replace"))
         elif line == b"library":
             self.wfile.write(os.fsencode(tools[0]))
+        elif line.startswith((b"probe ", b"report ")):
+            self.wfile.write(os.fsencode(self._answer_python(*os.fsdecode(line).split(" ", 1))))
         else:
             from instrument.interposer.lifting import Request
 
             self.wfile.write(tools[1].answer(Request(**json.loads(os.fsdecode(line)), parts=parts)))
+
+    def _answer_python(self, question: str, request: str) -> str:
+        from instrument.interposer import excerpts, probes
+
+        try:
+            if question == "probe":
+                return str(probes.probe(**json.loads(request)))
+            return excerpts.excerpt(self.server.recipe.plugins, **json.loads(request))
+        except InstrumentError as error:
+            return error.cause
 
     def _read_part(self) -> bytes:
         return self.rfile.read(min(int.from_bytes(self.rfile.read(8), "little"), MAX_PART_BYTES))

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from instrument.dialects import cuda_api
+from instrument.frameworks import bridge
 from instrument.interposer.host_unit import host_unit
 from instrument.pipeline.recipe import Recipe
 from instrument.platforms import host_runtime
@@ -77,7 +78,7 @@ def preloaded(device: str) -> Path:
             # A program asks for the runtime's functions with the library's name as their version.
             script = f"{CUDA_RUNTIME} {{ global: *cuda*; }};".encode()
             inputs += [f"-Wl,-soname,{CUDA_RUNTIME}", "-Wl,--version-script", "-Xlinker", script]
-        stubs = _stubs([*names, *_FOR_POOLS], platform)
+        stubs = _stubs([*names, *_FOR_POOLS, *bridge.FUNCTIONS], platform)
         inputs.append(native.assemble("\n".join([_DISPATCH, *stubs])))
         return native.link(inputs, what="linking the library to preload").data
 

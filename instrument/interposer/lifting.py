@@ -15,6 +15,7 @@ from typing import Any
 from instrument import ir
 from instrument.analysis.worklist import closure
 from instrument.binary.ptx_sources import NoPtx, ptx_of
+from instrument.ir.module import TAKES_TENSORS
 from instrument.jit.building import IMAGE, image_pointer
 from instrument.pipeline import device, variables
 from instrument.pipeline.job import Job
@@ -46,6 +47,8 @@ class Request:
     arch: str
     parts: Sequence[bytes]
     """These are the module. With none, the unit holds only the tools' own kernels."""
+    libraries: Sequence[str] | None = None
+    """A Python program names the folders whose lines are not its user's."""
 
 
 class Lifting:
@@ -60,7 +63,9 @@ class Lifting:
 
     def answer(self, request: Request) -> bytes:
         """Returns a line that describes the unit, a line with its site table, and its image."""
-        key = cache.digest(self._key, request.symbol, request.arch, *request.parts)
+        key = cache.digest(
+            self._key, request.symbol, request.arch, request.libraries, *request.parts
+        )
         try:
             made = cache.obtain(key, lambda: self._lift(request), fresh=self._is_fresh).data
         except InstrumentError as error:
@@ -89,7 +94,7 @@ class Lifting:
         arch = self._arch(request, modules)
         held = common if is_common else ()
         # Another module may have the same kernel, as this one does after an edit elsewhere.
-        key = cache.digest(self._key, lifted.text, arch, is_common, sorted(held))
+        key = cache.digest(self._key, lifted.text, arch, is_common, sorted(held), request.libraries)
         return cache.obtain(
             key, lambda: self._compile(lifted.text, arch, held, request), fresh=self._is_fresh
         )
@@ -114,9 +119,12 @@ class Lifting:
     ) -> cache.Product:
         stem = f"{request.symbol[:100] or 'common'}-{cache.digest(text)[:6]}"
         source = Path("/", Path(request.binary).name)
-        job = Job(source, self._platform, Flags(), (arch,), self._keep, stem)
+        flags = Flags(compiler=tuple(f"-isystem{each}" for each in request.libraries or ()))
+        job = Job(source, self._platform, flags, (arch,), self._keep, stem)
         job = replace(job, has_tool_kernels=not request.parts)
         module = ir.Module(text)
+        if request.libraries is not None:
+            module.metadata[TAKES_TENSORS] = "!{}"
         _share_literals(module, held)
         described = {
             each.name: {

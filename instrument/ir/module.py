@@ -17,6 +17,7 @@ from instrument.ir.values import Value, quote, spell, unquote
 from instrument.ir.variable import Variable, elements
 
 LIFTED, OPTIMISED = "!instrument.lifted", "!instrument.optimised"
+TAKES_TENSORS = "!instrument.tensors"
 _KEEPERS = ("llvm.", "__clang_gpu_used")
 _NAMED_TYPE = re.compile(rf"(%{NAME}) = type (.*)")
 _PROPERTY = re.compile(r'(source_filename|target datalayout|target triple) = (".*")')
@@ -134,6 +135,11 @@ class Module:
     def is_lifted(self) -> bool:
         """Whether it was lifted from assembly, and so has no types."""
         return LIFTED in self.metadata
+
+    @property
+    def takes_tensors(self) -> bool:
+        """Whether a Python program loaded it, so that its kernels may be given views of tensors."""
+        return TAKES_TENSORS in self.metadata
 
     @property
     def was_optimised(self) -> bool:

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from instrument.jit import building, entries, lookup, members, script, sources
+from instrument.frameworks import settings as run_settings
+from instrument.jit import building, entries, lookup, members, sources
 from instrument.jit.engine import engine_for
 from instrument.jit.session import LoadedUnit, Session, SessionHandle
 from instrument.jit.types import Signature
@@ -61,8 +62,10 @@ def compile(
 
 
 def choose(tools: Tools | None, device: str | None) -> tuple[list[Pass], str]:
-    default_tools, default_device = script.defaults()
-    tools, device = default_tools if tools is None else tools, device or default_device
+    tools, device = (
+        run_settings.tools() if tools is None else tools,
+        device or run_settings.device(),
+    )
     check_device_name(device)
     plugins = loading.load_all(
         [tools] if isinstance(tools, str) or not isinstance(tools, Iterable) else tools

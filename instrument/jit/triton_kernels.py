@@ -13,9 +13,9 @@ import threading
 from pathlib import Path
 from typing import Any, Self
 
+from instrument.frameworks.triton_cpu import CpuDriver
 from instrument.jit import building, module
 from instrument.jit.session import Session, SessionHandle
-from instrument.jit.triton_driver import CpuDriver
 from instrument.jit.triton_launcher import Launcher
 from instrument.platforms.cuda.gpu import choose_device
 from instrument.reports.report import Report

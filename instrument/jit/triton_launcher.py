@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from instrument import ir
+from instrument.frameworks.triton_cpu import allocate_scratch, passed
 from instrument.ir import llvm
 from instrument.ir.newer import as_llvm_22
 from instrument.ir.values import quote
@@ -105,14 +106,6 @@ def _parameters(signature: Sequence[tuple[str, Any]]) -> Iterator[tuple[str, Typ
             raise InstrumentError(f"its parameter {name} is a {type.partition('<')[0]}")
 
 
-def _passed(types: Sequence[Any], values: Sequence[Any]) -> Iterator[Any]:
-    for type, value in zip(types, values, strict=True):
-        if isinstance(type, tuple):
-            yield from _passed(type, value)
-        elif type != "constexpr":
-            yield value
-
-
 def _put_pointer(value: Any, packed: arguments.Packed, offset: int) -> None:
     """Encodes a tensor unchecked: Triton chose the type by it, and passes any strides."""
     view = arrays.view_of(value) or arrays.view_of(getattr(value, "base", None))
@@ -145,14 +138,9 @@ class Launcher:
         metadata, blocks = self._metadata, grid[0] * grid[1] * grid[2]
         if blocks <= 0:
             return
-        scratch = None
-        if size := metadata.global_scratch_size:
-            from triton.runtime import _allocation
-
-            allocate = _allocation._allocator.get()
-            scratch = allocate(blocks * size, metadata.global_scratch_align, stream)
+        scratch = allocate_scratch(metadata, blocks, stream)
         packed = arguments.Packed(self._size, stream)
-        given = [*_passed(self._types, values), scratch, None]
+        given = [*(value for _, value in passed(self._types, values)), scratch, None]
         for (encode, offset), value in zip(self._steps, given, strict=True):
             encode(value, packed, offset)
         self._session.launch(

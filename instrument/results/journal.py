@@ -82,19 +82,24 @@ class Reader:
         self._root, self._is_live = root, is_live
         self._known_modules: dict[bytes, _Module] = {}  # the same in each of many ranks
 
-    def read(self, file: Path) -> Journal:
+    def read(self, file: Path, part: range | None = None) -> Journal:
+        """Reads a file, or what happened while it grew by the bytes of `part`."""
         self._journal = journal = Journal(file)
         self._modules: list[_Module] = []
         self._has_header, self._write_error = False, ""
         is_running, number = folder.is_being_written(file), 0
         try:
             with file.open("rb") as lines:
-                while line := lines.readline(MAX_LINE_BYTES):
+                while not (part is not None and lines.tell() >= part.stop) and (
+                    line := lines.readline(MAX_LINE_BYTES)
+                ):
                     number += 1
                     if len(line) == MAX_LINE_BYTES:
                         raise InstrumentError(f"line {number} of {file} is longer than 256 MiB")
                     if line.strip() and not self._is_cut_short(line):
                         self._take(line)
+                    if part is not None and lines.tell() == part.start:
+                        self._forget_events()
         except OSError as error:
             raise InstrumentError(f"cannot read {file}: {error.strerror}") from None
         except DAMAGE:
@@ -111,6 +116,18 @@ class Reader:
             state = "is still running" if is_running else "did not end normally"
             journal.reasons.append(f"{name} {state}")
         return journal
+
+    def _forget_events(self) -> None:
+        """Keeps only what still holds: the modules, and the reasons that were no one kernel's."""
+        journal = self._journal
+        passing = {row.reason for row, _ in journal.launches}
+        for module in self._modules:
+            for facts in module.table.get("coverage", {}).values():
+                passing.update(facts.get("gaps", ()))
+        journal.reasons = [each for each in journal.reasons if each not in passing]
+        events = journal.counters, journal.records, journal.findings, journal.suppressed
+        for each in (*events, journal.launches, journal.shown):
+            each.clear()
 
     def _is_cut_short(self, line: bytes) -> bool:
         """Whether this is half a line, as a killed process leaves, or zeros, as a crash does."""

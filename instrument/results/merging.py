@@ -77,9 +77,9 @@ def merge(files: Sequence[Path], *, expect_all_ranks: bool = True) -> Recording:
     return Recording(journals, root, reasons)
 
 
-def read_live(file: Path) -> Recording:
-    """Returns the recording of a module in this process, which has just written all it has."""
-    journal = Reader(is_live=True).read(file)
+def read_live(file: Path, part: range | None = None) -> Recording:
+    """Returns the recording of a process that goes on, and has just written all it has."""
+    journal = Reader(is_live=True).read(file, part)
     return Recording([journal], min(journal.directories, default=""), journal.reasons)
 
 

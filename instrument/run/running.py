@@ -24,7 +24,7 @@ from instrument.support.errors import InstrumentError
 TIMEOUT_STATUS = 124
 _INTERRUPTED_STATUS = 128 + signal.SIGINT
 _SECONDS_FOR_STRAGGLERS = 10
-_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "TORCHELASTIC_RUN_ID")
 
 
 @dataclass(frozen=True)

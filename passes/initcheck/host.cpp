@@ -40,6 +40,9 @@ void poison_from_host(const Object& object) {
 class Initcheck final : public instrument::Observer {
  public:
   Verdict before(Event& event) override {
+    bool is_work = event.kind == Kind::launch || (event.kind == Kind::copy && !event.is_graph_node);
+    if (is_work && instrument::has_tensors())
+      if (auto shadow = shadow_of(current_context())) shadow->follow_poison(event.stream);
     if (event.kind == Kind::free) before_free(event);
     if (event.kind == Kind::copy && !event.is_graph_node) before_copy(event);
     if (event.nodes)
@@ -65,6 +68,20 @@ class Initcheck final : public instrument::Observer {
     if (event.memory != Memory::registered)
       instrument::mark_incomplete(
           "initcheck takes memory that was allocated before it was switched on as written");
+  }
+
+  void on_tensor(const instrument::TensorChange& change) override {
+    if (change.what == change.add_segment) add_mapping(change.start, change.size);
+    std::optional<Object> segment = objects_.overlapping(change.start, change.size);
+    if (change.what != change.allocate || !segment || segment->device != current_context()) return;
+    std::shared_ptr<Shadow> shadow = shadow_of(segment->device);
+    if (!shadow) return;
+    Owner owner = (segment->owner & ~kOwnerSite) | (change.site & kOwnerSite);
+    Object tensor{change.start, change.size, owner, segment->device, 0, "a tensor"};
+    objects_.add_tensor(tensor);
+    shadow->poison(tensor, change.stream);
+    if (is_host_visible(segment) && !instrument::is_capturing(change.stream))
+      cudaStreamSynchronize(change.stream);  // the host may write to it at once
   }
 
   void bind(instrument::Module& module) override {
@@ -168,6 +185,24 @@ class Initcheck final : public instrument::Observer {
       shadow->enqueue(update, event.stream);
     else
       shadow->run(update);
+  }
+
+  // Gives a shadow to a pool's segment that no call of ours allocated, as an expandable one is not.
+  // Segments that touch become one object, since a tensor may lie across them.
+  void add_mapping(uint64_t start, uint64_t size) {
+    constexpr const char* kName = "a pool's mapping";
+    std::optional<Object> known = objects_.overlapping(start, size);
+    if (known && known->name != kName) return;
+    instrument::bind_now(kUpdateKernel);
+    Object mapping{start, size, kDeviceMemory | kOwnerSite, current_context(), 0, kName};
+    std::shared_ptr<Shadow> shadow = shadow_of(mapping.device);
+    if (!shadow || !shadow->is_usable() || !shadow->retain(mapping, true)) return;
+    for (uint64_t edge : {start - 1, start + size}) {
+      if (!(known = objects_.overlapping(edge, 1)) || known->name != kName) continue;
+      uint64_t end = std::max(mapping.start + mapping.size, known->start + known->size);
+      mapping.start = std::min(mapping.start, known->start), mapping.size = end - mapping.start;
+    }
+    objects_.add(mapping);
   }
 
   static bool is_mapped_in_place(const void* address) {

@@ -37,6 +37,12 @@ class Objects {
     live_.insert(std::move(object));
   }
 
+  // Adds a piece of an object that a framework has handed out. It serves only to explain faults.
+  void add_tensor(Object tensor) {
+    std::lock_guard lock(mutex_);
+    tensors_.insert(std::move(tensor), [&](const Object& stale) { remember(stale); });
+  }
+
   // Returns the last one that has any of these bytes.
   std::optional<Object> overlapping(uint64_t address, uint64_t size) const {
     std::lock_guard lock(mutex_);
@@ -51,7 +57,8 @@ class Objects {
     for (uint64_t pointer; size >= sizeof pointer;
          bytes += sizeof pointer, size -= sizeof pointer) {
       memcpy(&pointer, bytes, sizeof pointer);
-      if (Object* found = live_.holding(pointer)) found->is_exposed = true;
+      for (auto* objects : {&live_, &tensors_})
+        if (Object* found = objects->holding(pointer)) found->is_exposed = true;
     }
   }
 
@@ -60,9 +67,8 @@ class Objects {
     std::lock_guard lock(mutex_);
     const Object* found = live_.starting_at(object.start);
     if (!found || found->serial != object.serial) return false;
-    freed_.push_front(*found);
+    remember(*found);
     live_.erase(object.start);
-    if (freed_.size() > kRemembered) freed_.pop_back();
     return true;
   }
 
@@ -73,17 +79,24 @@ class Objects {
 
   // Returns the object that a fault lies in. A fault may arrive after its object was freed.
   std::optional<Object> blame(uint64_t address, Owner owner) const {
-    if (auto live = overlapping(address, 1); live && live->owner == owner) return live;
     std::lock_guard lock(mutex_);
+    for (auto* objects : {&tensors_, &live_})
+      if (const Object* found = objects->holding(address); found && found->owner == owner)
+        return *found;
     for (const Object& object : freed_)
       if (object.owner == owner && object.holds(address, 1)) return object;
     return {};
   }
 
  private:
+  void remember(const Object& freed) {
+    freed_.push_front(freed);
+    if (freed_.size() > kRemembered) freed_.pop_back();
+  }
+
   static constexpr size_t kRemembered = 4096;
   mutable std::mutex mutex_;
-  mutable instrument::AddressMap<Object> live_;
+  mutable instrument::AddressMap<Object> live_, tensors_;
   std::deque<Object> freed_;
   uint64_t last_serial_ = 0;
 };

@@ -130,6 +130,28 @@ class Shadow {
         cudaLaunchKernel(update_kernel_, blocks, std::min(cells, kThreads), arguments, 0, stream));
   }
 
+  // Poisons a tensor in its own stream. A program may use new memory in any other at once, so
+  // `follow_poison` must come before other streams' work.
+  void poison(const Object& tensor, cudaStream_t stream) {
+    enqueue({ShadowUpdate::poison, tensor.owner, tensor.start, tensor.size}, stream);
+    std::lock_guard lock(poisons_mutex_);
+    Poisoned& latest = poisons_[stream];
+    if (!latest.done) cudaEventCreateWithFlags(&latest.done, cudaEventDisableTiming);
+    succeeded(cudaEventRecord(latest.done, stream));
+    latest.capture = instrument::capture_of(stream), latest.followers = {stream};
+  }
+
+  void follow_poison(cudaStream_t stream) {
+    std::lock_guard lock(poisons_mutex_);
+    for (auto& [own, latest] : poisons_) {
+      if (latest.followers.count(stream) || latest.capture != instrument::capture_of(stream))
+        continue;
+      instrument::OutsideCapture outside;
+      cudaStreamWaitEvent(stream, latest.done);
+      latest.followers.insert(stream);
+    }
+  }
+
   // Has the device say whether a range holds unwritten bytes, once the stream gets there.
   void inspect(ShadowUpdate update, cudaStream_t stream) {
     update.inspection = inspections_++ % kInspections;
@@ -178,6 +200,14 @@ class Shadow {
   std::atomic<const void*> update_kernel_{nullptr};
   std::atomic<bool> uses_heap_{false}, has_partial_words_{false};
   std::atomic<unsigned> inspections_{0};
+
+  struct Poisoned {
+    cudaEvent_t done = nullptr;
+    uint64_t capture = 0;
+    std::set<cudaStream_t> followers;
+  };
+  std::mutex poisons_mutex_;
+  std::map<cudaStream_t, Poisoned> poisons_;  // the latest of each stream
 
   std::mutex pages_mutex_;
   PageTable pages_;

@@ -59,6 +59,8 @@ class Memcheck(Tool):
         context.require_all_accesses()
         if module.is_lifted:
             context.data["is_lifted"] = True
+        if module.takes_tensors:
+            context.data["takes_tensors"] = True
         calls = CallGraph(module)
         objects = Objects(module, calls, context.data.setdefault("objects", []))
         context.defer(objects.erase_markers)
@@ -101,7 +103,7 @@ class Memcheck(Tool):
             plan = plans[function.name] = own.plan()
             plan["uses_table"] = bool(has_callees or origins[function].uses_table)
             # A debugger should find one kernel, not three.
-            variants = [] if module.is_debuggable else useful_variants(plan)
+            variants = [] if module.is_debuggable else useful_variants(plan, module)
             arguments = origins[function].arguments
             context.defer(partial(make_variants, function, arguments, variants, own.proofs))
 
@@ -171,6 +173,7 @@ def _define_failure_calls(module: ir.Module) -> None:
     for name, result, types in (
         ("report", ir.VOID, failure),
         ("decide", ir.I32, (*failure, ir.PTR)),
+        ("test_view", ir.VOID, (ir.I32, ir.I32, ir.I64, ir.I64, ir.I32, ir.I64)),
     ):
         listed = ", ".join(f"{type} %value{index}" for index, type in enumerate(types))
         module.declare(f"__memcheck_{name}", ir.FunctionType(result, types))

@@ -12,7 +12,7 @@
 
 namespace memcheck {
 
-enum class Owner { program, variable, pool, foreign, array };
+enum class Owner { program, variable, pool, foreign, array, tensor };
 
 // One object in global memory, live or freed.
 struct Allocation {
@@ -33,6 +33,7 @@ struct Allocation {
   Placement placement;
 
   uint64_t end() const { return start + size; }
+  bool is_piece() const { return owner == Owner::pool || owner == Owner::tensor; }
 
   // Returns whether a neighbour's pointer need move only a few times its size to land in it.
   bool is_crowded() const {
@@ -57,7 +58,7 @@ class Allocations : private instrument::AddressMap<Allocation> {
   // between the objects on its two sides. An object has its end, unless another may.
   Margins margins(Iterator at) {
     const Allocation& own = at->second;
-    bool is_padded = own.owner == Owner::program || own.owner == Owner::pool;
+    bool is_padded = own.owner == Owner::program || own.is_piece();
     Margins result{is_padded ? kMargin : 0, is_padded ? kMargin : 1};
     if (at != begin())
       result.before = std::min(result.before, (own.start - std::prev(at)->second.end()) / 2);
@@ -93,7 +94,7 @@ class Allocations : private instrument::AddressMap<Allocation> {
   }
 
   Ambiguity ambiguity_of(const Allocation& object) {
-    bool is_packed = object.owner == Owner::pool || (object.is_in_graph && !object.padding);
+    bool is_packed = object.is_piece() || (object.is_in_graph && !object.padding);
     if (!is_packed) return object.is_crowded() ? Ambiguity::anywhere : Ambiguity::nowhere;
     const Allocation* before = holding(object.start - 1);
     return before && !before->is_freed ? Ambiguity::at_start : Ambiguity::nowhere;
@@ -126,20 +127,17 @@ class Allocations : private instrument::AddressMap<Allocation> {
 
   // Notes that the devices' tables are out of date here. The neighbours' margins may change too.
   void touch(const Allocation& allocation) {
-    uint64_t last = (allocation.end() + 2 * kMargin) >> kGranuleBits;
-    for (uint64_t granule = (allocation.start - 2 * kMargin) >> kGranuleBits; granule <= last;
-         ++granule) {
-      uint64_t& changed = changed_at_[granule % kSlots];
-      by_change_.erase(changed);
-      by_change_[changed = ++version_] = granule % kSlots;
-      windows_.insert(granule / kSlots);
-    }
+    ++version_;
+    touched_.emplace((allocation.start - 2 * kMargin) >> kGranuleBits,
+                     (allocation.end() + 2 * kMargin) >> kGranuleBits);
+    if (touched_.size() > kMostTouched) spread_touches();
   }
 
   uint64_t version() const { return version_; }
 
   // Returns the slots whose runs have changed since a version, in order.
-  std::vector<unsigned> slots_changed_since(uint64_t version) const {
+  std::vector<unsigned> slots_changed_since(uint64_t version) {
+    spread_touches();
     std::vector<unsigned> slots;
     for (auto at = by_change_.upper_bound(version); at != by_change_.end(); ++at)
       slots.push_back(at->second);
@@ -158,7 +156,22 @@ class Allocations : private instrument::AddressMap<Allocation> {
   }
 
  private:
+  static constexpr size_t kMostTouched = 1 << 14;
+
+  // This is put off, since a pool hands out the same gigabytes over and over.
+  void spread_touches() {
+    for (auto [first, last] : std::exchange(touched_, {})) {
+      for (uint64_t granule = first; granule <= last; ++granule) {
+        uint64_t& changed = changed_at_[granule % kSlots];
+        by_change_.erase(changed);
+        by_change_[changed = ++version_] = granule % kSlots;
+        windows_.insert(granule / kSlots);
+      }
+    }
+  }
+
   uint64_t version_ = 0;
+  std::set<std::pair<uint64_t, uint64_t>> touched_;  // first and last granules
   std::map<uint64_t, uint64_t> changed_at_, by_change_;
   std::set<uint64_t> windows_;  // the stretches of address space that share the slots
 };

@@ -17,6 +17,7 @@ from .indices import Indices, Term
 from .origins import RESOLVED, Bounds, Origins
 from .overflow import Overflows
 from .ranges import Ranges
+from .views import test_views
 
 PROVED, DECLARED_PROVED = "__memcheck_proved", "__memcheck_declared_proved"
 """Placeholders: whether the launch proved all obligations, or those on variables and overflow."""
@@ -157,19 +158,32 @@ class FunctionChecks:
         nodes, numbers = ranges.graph.needed_by(
             [n for obligation in obligations for n in obligation[:3]]
         )
+        uses: list[list[_Check]] = [[] for _ in alignments]
+        for check in self._checks:
+            for argument in self._arguments_of(check):
+                uses[argument].append(check)
         return {
             "parameters": len(self._function.parameters),
             "pointers": [
-                [argument.index, argument.offset, alignment]
-                for argument, alignment in zip(self._origins.arguments, alignments, strict=True)
+                [argument.index, argument.offset, alignment, *_summary(own)]
+                for argument, alignment, own in zip(
+                    self._origins.arguments, alignments, uses, strict=True
+                )
             ],
             "nodes": nodes,
+            "has_unproved_writes": any(
+                each.site.kind != "read" and not each.is_provable for own in uses for each in own
+            ),
             "has_masks": any(each.predicate and each.is_provable for each in self._checks),
             "obligations": [
                 [*(numbers[n] for n in obligation[:3]), *obligation[3:], site]
                 for obligation, site in obligations.items()
             ],
         }
+
+    def _arguments_of(self, check: _Check) -> list[int]:
+        found = map(self._origins.argument_of, check.roots)
+        return sorted({each for each in found if each is not None})
 
     def _starts_that_align(self, check: _Check) -> list[ir.Value]:
         """Returns where arguments stand in their objects, if only that can misalign an access."""
@@ -224,13 +238,24 @@ class FunctionChecks:
         overflow = overflows.of(builder, check.terms)
         is_aligned = self._placeholder(proof) if check.is_alignment_provable else _FALSE
         conditions = check.predicate or _TRUE, is_certain, proved, is_aligned, *overflow[:2]
+        number = self._context.site_number(site, builder)
+        description = ir.Value.integer(ir.I32, _KINDS.index(site.kind) | check.alignment << 8)
         arguments = [
-            self._context.site_number(site, builder),
-            ir.Value.integer(ir.I32, _KINDS.index(site.kind) | check.alignment << 8),
-            *(address, check.length, *check.bounds.values, position, slots),
+            *(number, description, address, check.length, *check.bounds.values, position, slots),
             *(*conditions, overflow.wanted, overflow.description),
         ]
-        return builder.call("__memcheck_check", arguments, ir.I1)
+        allowed = builder.call("__memcheck_check", arguments, ir.I1)
+        if site.kind != "read" and not check.is_declared and self._function.module.takes_tensors:
+            access = number, description, check.length
+            is_made = builder.binary("and", allowed, check.predicate or _TRUE)
+            given = self._arguments_of(check)
+            test_views(builder, self._origins, given, check.bounds, access, is_made)
+        return allowed
+
+
+def _summary(checks: Sequence[_Check]) -> tuple[int, bool]:
+    """Returns the site of the first access through a pointer, or -1, and whether any writes."""
+    return checks[0].site.index if checks else -1, any(c.site.kind != "read" for c in checks)
 
 
 def _address_handed_on(site: Site) -> ir.Value | None:

@@ -12,9 +12,15 @@ namespace memcheck {
 constexpr std::string_view kBestVariant = options::variant;
 
 struct ResolvedPointer {
-  uint64_t start, size;  // where it stands in its object, and the object's size; both are passed
   uint64_t address;
   const void* passed_at;
+  bool is_written;
+  const instrument::Layout* layout = nullptr;
+  // The rest is passed; the last three only to a module that takes tensors.
+  uint64_t start = 0, size = 0;  // where it stands in its object, and the object's size
+  int32_t object = -1;
+  const View* view = nullptr;
+  uint64_t room = 0;  // the view's size, if it has no gaps
 };
 
 // One kernel's variants, and what a launch must satisfy to use each.
@@ -25,24 +31,47 @@ class LaunchPlan {
   std::vector<ResolvedPointer> read_pointers(const instrument::Event& launch) const {
     std::vector<ResolvedPointer> found;
     for (const Pointer& each : pointers_)
-      found.push_back({0, 0, uint64_t(read(launch, each.argument, each.offset, 64)),
-                       static_cast<const char*>(launch.arguments[each.argument]) + each.offset});
+      found.push_back({uint64_t(read(launch, each.argument, each.offset, 64)),
+                       static_cast<const char*>(launch.arguments[each.argument]) + each.offset,
+                       each.is_written});
     return found;
+  }
+
+  // Returns the site of an access through a pointer argument into a storage, or kNoSite.
+  unsigned first_access_to(const instrument::Event& launch,
+                           const instrument::Storage& storage) const {
+    for (const Pointer& each : pointers_)
+      if (each.site >= 0 &&
+          read(launch, each.argument, each.offset, 64) - storage.start < storage.size)
+        return module->first_device_site() + each.site;
+    return instrument::kNoSite;
   }
 
   // Points the launch at the best variant, with `pointers` as its further arguments. False if it
   // stays with the general one.
   bool redirect(instrument::Event& launch, const std::vector<ResolvedPointer>& pointers) {
-    test_obligations(launch, pointers);
-    if (!resolved_ || (unproved_ && unproved_->is_declared)) return false;
-    bool is_proved = proved_ && kBestVariant == "proved" && !unproved_ && are_aligned(pointers);
-    const void* variant = is_proved ? proved_ : resolved_;
     static thread_local std::vector<void*> arguments;
     static thread_local std::vector<ResolvedPointer> passed;
+    bool has_gaps = false;
+    for (ResolvedPointer& each : passed = pointers)  // the proof is held to the views
+      if (each.view) each.start = 0, each.size = each.layout->size, has_gaps |= !each.room;
+    test_obligations(launch, passed);
+    // A write whose offset has no obligation is tested against its view on the device.
+    auto has_view = [](const ResolvedPointer& each) { return each.view; };
+    bool needs_views =
+        has_gaps || (has_unproved_writes_ && std::any_of(passed.begin(), passed.end(), has_view));
+    bool is_proved =
+        proved_ && kBestVariant == "proved" && !unproved_ && !needs_views && are_aligned(passed);
+    const void* variant = is_proved                             ? proved_
+                          : unproved_ && unproved_->is_declared ? located_
+                                                                : resolved_;
+    if (!variant) return false;
     passed = pointers;
     arguments.assign(launch.arguments, launch.arguments + parameters_);
-    for (ResolvedPointer& each : passed)
+    for (ResolvedPointer& each : passed) {
       arguments.insert(arguments.end(), {&each.start, &each.size});
+      if (takes_tensors) arguments.insert(arguments.end(), {&each.object, &each.view, &each.room});
+    }
     launch.function = variant;
     launch.arguments = arguments.data();
     return true;
@@ -51,6 +80,7 @@ class LaunchPlan {
   void show_variant(const instrument::Event& launch) {
     const char* name = launch.function == proved_     ? "proved"
                        : launch.function == resolved_ ? "resolved"
+                       : launch.function == located_  ? "located"
                                                       : "general";
     if (std::exchange(last_shown_, name) == name) return;
     fprintf(stderr, "memcheck: %s variant of %s\n", name, launch.kernel);
@@ -60,11 +90,12 @@ class LaunchPlan {
   }
 
   const instrument::Module* const module;
-  bool uses_table;
+  bool uses_table, takes_tensors;
 
  private:
   struct Pointer {
-    int64_t argument, offset, alignment;
+    int64_t argument, offset, alignment, site;
+    bool is_written;
   };
 
   LaunchPlan(const instrument::Event& launch, const instrument::Json& plan)
@@ -72,10 +103,14 @@ class LaunchPlan {
     std::string name = launch.symbol + std::string("__memcheck");
     resolved_ = module->kernel(name + "_resolved");
     proved_ = module->kernel(name + "_proved");
+    located_ = module->kernel(name + "_located");
+    takes_tensors = module->data("memcheck")["takes_tensors"].number;
+    has_unproved_writes_ = plan["has_unproved_writes"].number;
     uses_table = plan["uses_table"].number;
     parameters_ = plan["parameters"].number;
     for (const instrument::Json& pointer : plan["pointers"].items)
-      pointers_.push_back({pointer.at(0).number, pointer.at(1).number, pointer.at(2).number});
+      pointers_.push_back({pointer.at(0).number, pointer.at(1).number, pointer.at(2).number,
+                           pointer.at(3).number, pointer.at(4).number != 0});
   }
 
   static const instrument::Json& plan_for(const instrument::Event& launch) {
@@ -118,7 +153,8 @@ class LaunchPlan {
   size_t parameters_;
   std::vector<Pointer> pointers_;
   Obligations obligations_;
-  const void *resolved_, *proved_;
+  const void *located_, *resolved_, *proved_;
+  bool has_unproved_writes_;
   const Obligation* unproved_ = nullptr;
   const char* last_shown_ = nullptr;
 };

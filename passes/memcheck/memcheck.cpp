@@ -5,10 +5,8 @@
 #include <mutex>
 #include <thread>
 
-#include "arrays.h"
-#include "copies.h"
 #include "frees.h"
-#include "launch_plan.h"
+#include "launches.h"
 #include "nvtx.h"
 #include "textures.h"
 
@@ -28,6 +26,7 @@ constexpr std::chrono::seconds kLongestWaitForReaders{10};
 struct Device {
   explicit Device(int number) : table(number) {}
   DeviceTable table;
+  Views views;
   Mailbox* mailbox = nullptr;
   Mailbox* mapped_mailbox = nullptr;
   Heap heap{};
@@ -93,6 +92,11 @@ class Memcheck final : public instrument::Observer {
     if (follows_pools_) tracker_.pools.apply(change, is_new ? tracker_.resolve(address) : nullptr);
   }
 
+  void on_tensor(const instrument::TensorChange& change) override {
+    std::lock_guard lock(mutex_);
+    if (follows_pools_) tracker_.follow(change);
+  }
+
   bool on_texture(const TextureChange& change) override {
     if (change.what == TextureChange::destroy) return textures_.destroyed(change);
     if (change.what == TextureChange::free_array) textures_.freed(change.array, change.site);
@@ -142,7 +146,7 @@ class Memcheck final : public instrument::Observer {
         tracker_.allocations.erase_range(variable.mapped(), variable.mapped() + 1);
     }
     modules_.erase(std::remove(modules_.begin(), modules_.end(), &module), modules_.end());
-    instrument::erase_where(plans_, [&](auto& each) { return each.second.module == &module; });
+    launches_.forget(module);
     instrument::erase_where(reported_,
                             [&](auto& each) { return module.has_site(each.first.first); });
   }
@@ -173,6 +177,21 @@ class Memcheck final : public instrument::Observer {
     reported_.clear();
   }
 
+  // Starts each fault's count afresh, so that a later one is explained by its own launch.
+  void checkpoint(const instrument::Session* session) override {
+    std::lock_guard lock(mutex_);
+    if (session || reported_.empty()) return;
+    for (auto& [number, own] : devices_) {
+      instrument::InContext inside(number);
+      for (auto [module, counts] : own.counts) {
+        std::vector<uint64_t> zeros(module->device_site_count() * kProblems);
+        if (inside && counts && !module->session())
+          instrument::copy_state(counts, zeros.data(), zeros.size() * sizeof(uint64_t));
+      }
+    }
+    reported_.clear();
+  }
+
   void finish() override {
     std::lock_guard lock(mutex_);
     tracker_.report_leaks(-1);
@@ -196,83 +215,24 @@ class Memcheck final : public instrument::Observer {
     return known ? reinterpret_cast<const void*>(known->start) : nullptr;
   }
 
-  // Takes a graph's nodes in order. False if one is faulty, and cannot be skipped as an access can.
   bool replay(const Event& graph) {
     if (is_capturing(graph.stream)) return true;
     std::lock_guard lock(mutex_);
-    tracker_.show_allocations_of(*graph.nodes);
-    bool is_valid = true;
-    for (const Event& node : *graph.nodes) {
-      is_valid &= node.kind == Kind::copy ? CopyCheck(tracker_, node, graph.site).passes()
-                                          : tracker_.replay(node);
-      if (node.module && node.arguments) check_for_graph_memory(node, graph.site);
-      check_closed_kernel(node, graph.site);
-    }
-    return is_valid;
-  }
-
-  // Reports a launch that is given memory which a graph has freed. The table shows a graph's memory
-  // as live, so the general variant cannot tell that it is freed.
-  void check_for_graph_memory(const Event& launch, unsigned graph_site) {
-    if (!tracker_.has_graph_memory()) return;
-    LaunchPlan& plan = plans_.try_emplace(launch.function, launch).first->second;
-    for (const ResolvedPointer& pointer : plan.read_pointers(launch))
-      if (const Allocation* freed = tracker_.freed_by_graph(pointer.address))
-        report_given(launch, *freed, graph_site);
-  }
-
-  // Reports a kernel that we cannot see into, if it is given freed memory. CUDA does not say which
-  // of its arguments are pointers, so any aligned word may be one.
-  void check_closed_kernel(const Event& launch, unsigned graph_site = instrument::kNoSite) {
-    if (!launch.argument_sizes || !launch.arguments) return;
-    for (size_t index = 0; index < launch.argument_sizes->size(); ++index) {
-      const char* argument = static_cast<const char*>(launch.arguments[index]);
-      for (size_t at = 0; at + 8 <= (*launch.argument_sizes)[index]; at += 8) {
-        uint64_t word;
-        memcpy(&word, argument + at, sizeof word);
-        const Allocation* known = word < kNullRegion ? nullptr : tracker_.allocations.holding(word);
-        if (known && known->is_in_graph)
-          known = tracker_.freed_by_graph(word);
-        else if (known && known->is_freed)
-          known = tracker_.resolve(word);  // it may be in use again
-        if (known && known->is_freed) report_given(launch, *known, graph_site);
-      }
-    }
-  }
-
-  static void report_given(const Event& launch, const Allocation& freed, unsigned graph_site) {
-    std::string message =
-        launch.kernel + (" is given a pointer into " + describe(freed)) + ", which was freed";
-    instrument::report(in_graph(
-        finding("use-after-free", launch.site, message, freed.allocated_at, freed.freed_at),
-        graph_site));
+    return launches_.replay(graph);
   }
 
   void before_launch(Event& launch) {
     bool is_captured = is_capturing(launch.stream);
     std::unique_lock lock(mutex_);
-    if (!is_captured) check_closed_kernel(launch);
-    auto own = devices_.find(current_context());
-    if (own == devices_.end() || !own->second.mailbox) return;
-    own->second.mailbox->epoch = (own->second.mailbox->epoch + 1) % (1 << 23);
-    bool needs_table = true;
-    if (launch.module) {
-      LaunchPlan& plan = plans_.try_emplace(launch.function, launch).first->second;
-      std::vector<ResolvedPointer> pointers = plan.read_pointers(launch);
-      // A graph may be launched after the bounds that we would build into it have changed.
-      bool may_change = is_captured && !launch.arrays;
-      Event changed = launch;
-      if (resolve(launch, pointers) && !may_change && kBestVariant != "general" &&
-          plan.redirect(changed, pointers) &&
-          // The program sized a cooperative grid by the kernel that it knows.
-          (!launch.is_cooperative || (is_resident_at_once(launch) && is_resident_at_once(changed))))
-        launch = changed, needs_table = plan.uses_table;
-      else if (!is_captured)
-        check_for_graph_memory(launch, instrument::kNoSite);
-      if (options::show_variants) plan.show_variant(launch);
-    }
-    if (launch.arrays) arrays_.remember(launch);
-    if (needs_table && launch.arrays && !is_captured && arrays_.would_change_table(launch)) {
+    if (!is_captured) launches_.check_closed_kernel(launch);
+    auto found = devices_.find(current_context());
+    if (found == devices_.end() || !found->second.mailbox) return;
+    Device& own = found->second;
+    bool needs_table = launches_.prepare(launch, is_captured, own.views);
+    own.mailbox->epoch = (own.mailbox->epoch + 1) % (1 << 23);
+    bool has_arrays = launch.arrays && launch.module->session();
+    if (has_arrays) arrays_.remember(launch);
+    if (needs_table && has_arrays && !is_captured && arrays_.would_change_table(launch)) {
       // Earlier kernels must not be measured against this one's arrays, and may yet ask questions.
       lock.unlock();
       cudaDeviceSynchronize();
@@ -281,8 +241,8 @@ class Memcheck final : public instrument::Observer {
       arrays_.put_in_table(*launch.arrays, tracker_.allocations);
     }
     if (!needs_table) return;
-    if (tracker_.pools.has_changed) settle_pools(own->second, lock);
-    own->second.table.update(tracker_.allocations);
+    if (tracker_.pools.has_changed) settle_pools(own, lock);
+    own.table.update(tracker_.allocations);
     launch_reads_table_ = !tracker_.pools.is_empty() && !is_captured;
   }
 
@@ -297,29 +257,9 @@ class Memcheck final : public instrument::Observer {
     tracker_.pools.apply_deferred_frees();
     if (have_ended) return;
     follows_pools_ = false;
-    tracker_.pools.dissolve_all(-1);
+    tracker_.pools.dissolve_all(-1), tracker_.pools.remove_tensors(0, UINT64_MAX);
     instrument::mark_incomplete(
         "a pool changed while an earlier kernel ran on, so memcheck took it whole from then");
-  }
-
-  bool resolve(const Event& launch, std::vector<ResolvedPointer>& pointers) {
-    bool are_all_known = true;
-    for (ResolvedPointer& pointer : pointers) {
-      if (!pointer.address) continue;
-      if (auto* array = launch.arrays ? Arrays::passed_as(launch, pointer.passed_at) : nullptr) {
-        pointer.size = array->size;
-        continue;
-      }
-      const Allocation* known = tracker_.resolve(pointer.address);
-      // Only the general variant can let an access go to the object that was really meant.
-      are_all_known &= known && tracker_.allocations.is_unambiguous(*known, pointer.address);
-      // The table may still hold an earlier launch's array, where a longer one now lies.
-      are_all_known &= known && known->owner != Owner::array;
-      if (known)
-        pointer.start = pointer.address - known->start,
-        pointer.size = known->is_freed ? 0 : known->size;
-    }
-    return are_all_known;
   }
 
   static Heap make_heap() {
@@ -365,6 +305,7 @@ class Memcheck final : public instrument::Observer {
 
   instrument::Finding explain_fault(const Fault& fault, unsigned site) {
     if (fault.problem == Problem::dead_object) return textures_.explain(fault, site);
+    if (Tickets::is_ticket(fault.object)) return launches_.tickets.explain(fault, site);
     auto holds_site = [&](Module* each) { return each->has_site(site); };
     Module* module = *std::find_if(modules_.begin(), modules_.end(), holds_site);
     bool is_measured = fault.problem != Problem::stray;
@@ -372,6 +313,9 @@ class Memcheck final : public instrument::Observer {
                                   ? tracker_.measured(fault.address - fault.offset, fault.size)
                                   : tracker_.allocations.holding_or_near(fault.address);
     if (!known && !is_measured) known = tracker_.allocations.surrounding(fault.address);
+    if (known && known->owner == Owner::tensor && is_measured && fault.size != known->size &&
+        (fault.size || !known->is_freed))
+      known = nullptr;  // its bytes are another tensor's by now
     std::optional<Allocation> array;
     if (is_measured && module->session())
       array =
@@ -406,13 +350,13 @@ class Memcheck final : public instrument::Observer {
   std::recursive_mutex mutex_;
   Tracker tracker_;
   Frees frees_{tracker_, mutex_, [this]() -> DeviceTable& { return device().table; }};
+  Launches launches_{tracker_};
   Placer placer_;
   bool follows_pools_ = true;
   static inline thread_local bool launch_reads_table_ = false;
   Arrays arrays_;
   Textures textures_;
   std::map<int, Device> devices_;
-  std::map<const void*, LaunchPlan> plans_;
   std::vector<Module*> modules_;
   std::map<std::pair<unsigned, Problem>, instrument::CountedFinding> reported_;
 };

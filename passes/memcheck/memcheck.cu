@@ -12,12 +12,13 @@ using instrument::pack;
 extern "C" {
 __constant__ State __memcheck_state;
 __constant__ DeadObjects __memcheck_dead_objects;
-// The pass defines these three.
+// The pass defines these four.
 __device__ unsigned __memcheck_is_in_variable(const void* address, uint64_t length);
 __device__ void __memcheck_call_report(unsigned, unsigned, uint64_t, uint64_t, uint64_t, uint64_t,
                                        int);
 __device__ unsigned __memcheck_call_decide(unsigned, unsigned, uint64_t, uint64_t, uint64_t,
                                            uint64_t, int, const Slot*);
+__device__ void __memcheck_call_test_view(unsigned, unsigned, uint64_t, uint64_t, int, uint64_t);
 }
 
 namespace {
@@ -250,6 +251,29 @@ OUT_OF_LINE __attribute__((cold)) unsigned __memcheck_decide(unsigned site, unsi
     problem = Problem::in_neighbour;
   record(problem, failed);
   return problem == Problem::unchecked || problem == Problem::in_neighbour;
+}
+
+OUT_OF_LINE __attribute__((cold)) void __memcheck_test_view(unsigned site, unsigned description,
+                                                            uint64_t length, uint64_t offset,
+                                                            int ticket, uint64_t view) {
+  auto* own = instrument::in_global(reinterpret_cast<const View*>(view));
+  bool is_inside = fits({offset, own->size}, length);
+  uint64_t within = offset;
+#pragma nounroll
+  for (auto* row = own->rows; is_inside && row != own->rows + kViewRows && row->pitch; ++row)
+    is_inside = fits({within %= row->pitch, row->width}, length);
+  if (is_inside) return;
+  Failure failed{site, description, 0, length, offset, 0, ticket};
+  record(Problem::outside_view, failed, false);
+}
+
+// Tests a write that is inside its object, if its pointer has a view. The first `room` bytes are
+// surely the view's.
+INLINED void __memcheck_check_view(unsigned site, unsigned description, uint64_t length,
+                                   uint64_t offset, int ticket, uint64_t view, uint64_t room,
+                                   bool is_made) {
+  if (__builtin_expect(view && is_made && !fits({offset, room}, length), false))
+    __memcheck_call_test_view(site, description, length, offset, ticket, view);
 }
 
 // Maps a pointer into another block's shared memory to this block's. All blocks of a cluster lay

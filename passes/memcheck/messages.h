@@ -27,6 +27,8 @@ inline std::string describe(const Allocation& allocation) {
   if (allocation.owner == Owner::variable) what = "device variable '" + allocation.name + "'";
   if (allocation.owner == Owner::array)
     what = allocation.name.empty() ? "array" : "array '" + allocation.name + "'";
+  if (allocation.owner == Owner::tensor)
+    what = allocation.name.empty() ? "tensor" : allocation.name;
   return sized(allocation.size, what);
 }
 

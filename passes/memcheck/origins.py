@@ -20,6 +20,7 @@ from .expressions import Node
 from .objects import Objects
 
 START, SIZE, RESOLVED = "__memcheck_start", "__memcheck_size", "__memcheck_resolved"
+OBJECT, VIEW, ROOM = "__memcheck_object", "__memcheck_view", "__memcheck_room"
 """Placeholders, which each variant of a kernel replaces in its own way."""
 
 SLOTS = "__memcheck_slots"
@@ -30,6 +31,8 @@ _I128 = ir.IntType(128)
 _ZERO = ir.Value.integer(ir.I64, 0)
 _ALLOCATION = ir.Value.integer(ir.I32, -1)
 _INTEGER_STEPS = ("add", "sub", "and", "or", "xor", "trunc", "zext", "sext", "freeze")
+GIVEN = {START: ir.I64, SIZE: ir.I64, OBJECT: ir.I32, VIEW: ir.I64, ROOM: ir.I64}
+"""The host passes these for each pointer, as a `ResolvedPointer`; the last three with tensors."""
 EXTRA_PARAMETERS = (ir.I64, ir.I64, ir.I32)
 
 
@@ -41,7 +44,7 @@ class Bounds:
     """The distance from the object's start; near 2**63 if the object is unknown: see protocol.h."""
     size: ir.Value
     object: ir.Value
-    """A number from `Objects`, or -1 for an allocation."""
+    """A number from `Objects`, or a negative one for an allocation."""
 
     @property
     def values(self) -> tuple[ir.Value, ir.Value, ir.Value]:
@@ -72,6 +75,7 @@ class Origins:
         self._parameters = {each.value: index for index, each in enumerate(function.parameters)}
         self._loaded_arguments = self._find_loaded_arguments()
         self._argument_bounds: dict[Argument, Bounds] = {}
+        self._given: dict[tuple[str, int], ir.Value] = {}
         self._shared_bytes: ir.Value | None = None
         self._unfinished: list[tuple[ir.Instruction, list[ir.Instruction]]] = []
         self._made: list[ir.Instruction] = []
@@ -227,14 +231,22 @@ class Origins:
         """The list of the variables, its own and its callers', that a pointer may be into."""
         return self.entry.call(SLOTS, [], ir.PTR)
 
+    def given(self, name: str, argument: int) -> ir.Value:
+        """Returns the placeholder for what the host says of one of `arguments`."""
+        if (name, argument) not in self._given:
+            which = [ir.Value.integer(ir.I32, argument)]
+            self._given[name, argument] = self.entry.call(name, which, GIVEN[name])
+        return self._given[name, argument]
+
     def _from_host(self, argument: Argument) -> Bounds:
         if argument not in self._argument_bounds:
             number = len(self.arguments)
             self.arguments.append(argument)
-            which = [ir.Value.integer(ir.I32, number)]
-            start, size = (self.entry.call(name, which, ir.I64) for name in (START, SIZE))
+            start, size = self.given(START, number), self.given(SIZE, number)
             self.leaves |= {start: ("start", number), size: ("size", number)}
-            self._argument_bounds[argument] = Bounds(start, size, _ALLOCATION)
+            has_ticket = self._function.module.takes_tensors
+            ticket = self.given(OBJECT, number) if has_ticket else _ALLOCATION
+            self._argument_bounds[argument] = Bounds(start, size, ticket)
         return self._argument_bounds[argument]
 
     def _declared(

@@ -12,7 +12,7 @@ class Pools {
 
   explicit Pools(Allocations& allocations) : allocations_(allocations) {}
 
-  bool is_empty() const { return backing_.empty(); }
+  bool is_empty() const { return backing_.empty() && !has_tensors_; }
 
   // Returns the allocation that a pool was made of. Its end counts too.
   Allocation* holding(uint64_t address) {
@@ -48,6 +48,29 @@ class Pools {
     if (change.what == Change::remove_piece) return remove_piece(address, change.site);
     if (change.what == Change::resize_piece) allocations_.erase_range(address, address + 1);
     add_piece(address, change.size, object, change.site);
+  }
+
+  // Does the same for a framework. Its segment need not be known, as a mapping's is not.
+  void apply(const instrument::TensorChange& change, const Allocation* segment) {
+    Allocation* piece = allocations_.starting_at(change.start);
+    if (change.what == change.free && piece && piece->owner == Owner::tensor)
+      mark_freed(*piece, change.site);
+    if (change.what == change.remove_segment && !backing_.holding(change.start))
+      remove_tensors(change.start, change.start + change.size);
+    if (change.what != change.allocate && change.what != change.adopt) return;
+    if (segment) make_pool(*segment);
+    Allocation made;
+    made.start = change.start, made.size = change.size, made.owner = Owner::tensor;
+    made.context = instrument::current_context(), made.allocated_at = change.site;
+    allocations_.add(made);
+    has_tensors_ = true;
+  }
+
+  void remove_tensors(uint64_t start, uint64_t limit) {
+    std::vector<uint64_t> starts;
+    for (auto& [base, each] : allocations_.overlapping(start, limit))
+      if (each.owner == Owner::tensor) starts.push_back(base);
+    for (uint64_t base : starts) allocations_.erase_range(base, base + 1);
   }
 
   // Makes the allocation whole again.
@@ -181,6 +204,7 @@ class Pools {
   std::multimap<uint64_t, uint64_t> heaps_;  // the end of each, by its start
   std::multiset<uint64_t> empty_pieces_;
   std::set<uint64_t> deferred_frees_;
+  bool has_tensors_ = false;
 };
 
 }  // namespace memcheck

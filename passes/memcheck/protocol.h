@@ -83,6 +83,16 @@ INSTRUMENT_ANYWHERE uint64_t object_key(uint64_t handle, bool is_surface) {
 }
 INSTRUMENT_ANYWHERE unsigned first_slot(uint64_t key) { return unsigned(key) * 2 + (key >> 63); }
 
+// The bytes of its object that a pointer may write. They count from the pointer, and of every
+// `pitch` only the first `width` are the view's. Rows that are not used are zero.
+constexpr unsigned kViewRows = 3;
+struct View {
+  uint64_t size;
+  struct {
+    uint64_t pitch, width;
+  } rows[kViewRows];
+};
+
 enum class Problem : uint32_t {
   outside,
   freed,
@@ -97,6 +107,7 @@ enum class Problem : uint32_t {
   overflow,      // `offset` is then the wanted index, and `object` describes it
   dangling,      // in the stack, but in none of its variables
   dead_object,   // `address` is then its key, and `offset` its context
+  outside_view,  // `offset` then counts from the view's start
   count
 };
 
@@ -106,7 +117,7 @@ struct Fault {     // `record`, in memcheck.cu, writes it two fields to a word
   uint64_t count;  // so far, for this site and problem
   uint64_t address, length, offset, size;
   Problem problem;
-  int32_t object;
+  int32_t object;        // a number from objects.py; -1 for an allocation; or else its ticket
   uint32_t description;  // the kind, and above it the alignment
   uint32_t is_in_heap;
   uint32_t allocated_at, freed_at;

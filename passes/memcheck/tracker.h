@@ -34,6 +34,14 @@ class Tracker {
     if (made.is_in_graph) in_graphs_.add(made);
   }
 
+  // Follows a framework's pool. A private one stays whole, since a graph uses what was freed there.
+  void follow(const instrument::TensorChange& change) {
+    if (change.pool || change.what == change.add_segment) return;
+    Allocation* segment = allocations.holding(change.start);
+    bool is_ours = segment && segment->owner == Owner::program && !segment->is_freed;
+    pools.apply(change, is_ours ? segment : nullptr);
+  }
+
   // Returns what a pointer from the host points to. The driver is asked about those that are not
   // ours.
   Allocation* resolve(uint64_t address) {
@@ -221,7 +229,9 @@ class Tracker {
   void add_beside_variables(Allocation foreign, uint64_t address) {
     uint64_t start = foreign.start, end = foreign.end();
     for (auto& [base, each] : allocations.overlapping(start, end)) {
-      if (each.owner != Owner::variable && each.owner != Owner::array) continue;
+      if (each.owner != Owner::variable && each.owner != Owner::array &&
+          each.owner != Owner::tensor)
+        continue;
       if (each.end() == address && !each.may_have_unknown_neighbour) return;
       (base < address ? start : end) = base < address ? each.end() : base;
     }

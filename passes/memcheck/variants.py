@@ -5,13 +5,15 @@
 - `_resolved` is handed each pointer's bounds as further arguments, and lacks the checks of shared
   and other variables, and for overflow, that the host has shown cannot fail in this launch.
 - `_proved` also lacks such checks of allocations.
+- `_located` is handed the bounds and keeps every check. It is for tensors, whose views the kernel
+  itself cannot look up.
 
 In each, the optimiser may assume that arithmetic does not overflow only where that was proved.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from instrument import ir
@@ -20,15 +22,26 @@ from instrument.analysis import Argument
 from ..undefined import make_arithmetic_wrap
 from .checks import DECLARED_PROVED, PROVED
 from .indices import Term
-from .origins import RESOLVED, SIZE, SLOTS, START, find
+from .origins import GIVEN, OBJECT, RESOLVED, ROOM, SIZE, SLOTS, START, VIEW, find
 from .passing import add_parameters
 
-PLACEHOLDERS = (START, SIZE, SLOTS, RESOLVED, DECLARED_PROVED, PROVED)
+PLACEHOLDERS = (*GIVEN, SLOTS, RESOLVED, DECLARED_PROVED, PROVED)
 _ANNOTATIONS = "!nvvm.annotations"
+_HOLDING = {
+    "_located": (RESOLVED,),
+    "_resolved": (RESOLVED, DECLARED_PROVED),
+    "_proved": (RESOLVED, DECLARED_PROVED, PROVED),
+}
+_WITHOUT_TENSORS = {
+    name: ir.Value.integer(GIVEN[name], value)
+    for name, value in ((OBJECT, -1), (VIEW, 0), (ROOM, 0))
+}
 
 
-def useful_variants(plan: dict[str, Any]) -> list[str]:
+def useful_variants(plan: dict[str, Any], module: ir.Module) -> list[str]:
+    has_declared = any(is_declared for *_, is_declared, _ in plan["obligations"])
     useful = {
+        "_located": module.takes_tensors and plan["pointers"] and has_declared,
         "_resolved": plan["pointers"] or plan["obligations"],
         "_proved": any(not is_declared for *_, is_declared, _ in plan["obligations"]),
     }
@@ -41,14 +54,16 @@ def make_variants(
     suffixes: Sequence[str],
     proved: Collection[Term],
 ) -> None:
+    names = list(GIVEN) if kernel.module.takes_tensors else [START, SIZE]
     for suffix in suffixes:
-        clone, is_proved = _clone(kernel, f"{kernel.name}__memcheck{suffix}"), suffix == "_proved"
-        added = add_parameters(clone, [ir.I64] * 2 * len(arguments))
-        bounds = list(zip(added[::2], added[1::2], strict=True))
-        _fill(clone, bounds, is_resolved=True, is_proved=is_proved)
-        make_arithmetic_wrap(
-            clone, {t.instruction.reference for t in proved if t.instruction and t.can_wrap}
-        )
+        clone = _clone(kernel, f"{kernel.name}__memcheck{suffix}")
+        added = iter(add_parameters(clone, [GIVEN[name] for name in names] * len(arguments)))
+        given = [{name: next(added) for name in names} for _ in arguments]
+        for each in given if suffix == "_proved" else ():  # the proof covers the views
+            each[VIEW] = _WITHOUT_TENSORS[VIEW]
+        _fill(clone, given, _HOLDING[suffix])
+        exact = (t.instruction.reference for t in proved if t.instruction and t.can_wrap)
+        make_arithmetic_wrap(clone, set(exact if DECLARED_PROVED in _HOLDING[suffix] else ()))
     builder = ir.Builder.at_start(kernel.blocks[0])
     looked_up = []
     for argument in arguments:
@@ -57,8 +72,9 @@ def make_variants(
         if parameter.by_value:
             field = builder.offset(pointer, argument.offset)
             pointer = builder.emit(f"load ptr, {field}, align 1", ir.PTR)
-        looked_up.append(find(builder, pointer))
-    _fill(kernel, looked_up, is_resolved=False, is_proved=False)
+        start, size = find(builder, pointer)
+        looked_up.append({START: start, SIZE: size, **_WITHOUT_TENSORS})
+    _fill(kernel, looked_up, ())
     make_arithmetic_wrap(kernel)
 
 
@@ -73,17 +89,13 @@ def _clone(kernel: ir.Function, name: str) -> ir.Function:
 
 
 def _fill(
-    kernel: ir.Function,
-    bounds: Sequence[tuple[ir.Value, ir.Value]],
-    *,
-    is_resolved: bool,
-    is_proved: bool,
+    kernel: ir.Function, given: Sequence[Mapping[str, ir.Value]], holding: Collection[str]
 ) -> None:
     for call in kernel.instructions:
-        if (callee := call.callee) in (START, SIZE):
-            value = bounds[call.arguments[0].as_int or 0][callee == SIZE]
+        if (callee := call.callee) in GIVEN:
+            value = given[call.arguments[0].as_int or 0][callee]
         elif callee in (RESOLVED, DECLARED_PROVED, PROVED):
-            value = ir.Value.integer(ir.I1, is_proved if callee == PROVED else is_resolved)
+            value = ir.Value.integer(ir.I1, callee in holding)
         else:
             continue
         # Every check uses these, and the optimiser replaces them far sooner than we could.

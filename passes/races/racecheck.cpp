@@ -57,7 +57,7 @@ class Racecheck final : public instrument::Observer {
 
   Verdict before(Event& event) override {
     if (event.kind != Kind::launch) return Verdict::proceed;
-    if (event.arrays) use_arrays(*event.arrays);
+    if (event.arrays && event.module->session()) use_arrays(*event.arrays);
     std::shared_ptr<DeviceState> own = device();
     if (!own || !own->state()) return Verdict::proceed;
     std::unique_lock turn(launch_mutex_);
@@ -77,6 +77,13 @@ class Racecheck final : public instrument::Observer {
       instrument::receive_messages();  // while their memory still has a name
       allocations_.remove(address);
     }
+  }
+
+  // A tensor may lie in memory that was not allocated by a call that we see, such as a mapping.
+  void on_tensor(const instrument::TensorChange& change) override {
+    bool is_new = change.what == change.adopt || change.what == change.add_segment;
+    if (is_new && !allocations_.holding(change.start))
+      allocations_.add({change.start, change.size, instrument::kNoSite, current_context()});
   }
 
   void failed(const Event& event) override {

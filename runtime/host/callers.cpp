@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "frameworks.h"
+
 namespace instrument {
 namespace runtime {
 namespace {
@@ -27,6 +29,7 @@ struct Shortcut {
   const void* frame;
   unsigned site;
   Kind kind;
+  const python::Stack* python;
   std::vector<Slot> slots;
   unsigned number;
 };
@@ -59,7 +62,8 @@ const Shortcut* find_shortcut(const Shortcut& wanted, uint64_t& key) {
     auto found = depot().shortcuts.find(key);
     if (found == depot().shortcuts.end()) break;
     const Shortcut& known = found->second;
-    if (known.frame != wanted.frame || known.site != wanted.site || known.kind != wanted.kind)
+    if (known.frame != wanted.frame || known.site != wanted.site || known.kind != wanted.kind ||
+        known.python != wanted.python)
       break;
     auto has_changed = [](const Slot& slot) { return *slot.place != slot.value; };
     auto changed = std::find_if(known.slots.begin(), known.slots.end(), has_changed);
@@ -107,7 +111,7 @@ const Binary* keep(const Binary& seen) {
 }
 
 unsigned number_of(const Shortcut& made, const std::vector<Loaded>& addresses) {
-  Stack stack{made.site, made.kind, {}};
+  Stack stack{made.site, made.kind, {}, made.python};
   for (const Loaded& each : addresses)
     if (each.binary) stack.addresses.push_back({keep(*each.binary), each.address});
   if (auto known = depot().numbers.find(stack); known != depot().numbers.end())
@@ -122,8 +126,9 @@ unsigned number_of(const Shortcut& made, const std::vector<Loaded>& addresses) {
 }
 
 __attribute__((noinline)) unsigned capture(unsigned site, Kind kind) {
-  Shortcut made{__builtin_frame_address(0), site, kind, {}, 0};
+  Shortcut made{__builtin_frame_address(0), site, kind, python_stack(), {}, 0};
   uint64_t key = mixed(uintptr_t(made.frame), uint64_t(site) << 32 | unsigned(kind));
+  key = mixed(key, uintptr_t(made.python));
   std::unique_lock lock(depot().mutex);
   if (const Shortcut* known = find_shortcut(made, key)) return known->number;
   lock.unlock();  // what follows takes the loader's lock
@@ -140,6 +145,12 @@ __attribute__((noinline)) unsigned capture(unsigned site, Kind kind) {
 }  // namespace
 
 unsigned unbuilt_site(Kind kind) { return capture(kNoSite, kind); }
+
+unsigned python_site(Kind kind) {
+  const python::Stack* stack = python_stack();
+  std::lock_guard lock(depot().mutex);
+  return stack ? number_of({nullptr, kNoSite, kind, stack, {}, 0}, {}) : kNoSite;
+}
 
 const Stack* find_stack(unsigned site) {
   std::lock_guard lock(depot().mutex);

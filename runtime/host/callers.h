@@ -6,6 +6,7 @@
 #pragma once
 
 #include <instrument/callers.h>
+#include <instrument/python.h>
 #include <pthread.h>
 
 #include <optional>
@@ -43,14 +44,18 @@ struct Stack {
   unsigned site;  // kNoSite for an unbuilt call
   Kind kind;
   std::vector<ReturnAddress> addresses;  // innermost first
+  const python::Stack* python;
   bool operator<(const Stack& other) const {
-    return std::tie(site, kind, addresses) < std::tie(other.site, other.kind, other.addresses);
+    return std::tie(site, kind, python, addresses) <
+           std::tie(other.site, other.kind, other.python, other.addresses);
   }
 };
 
 // callers.cpp
 // Returns the site of the unbuilt call that this thread is making; kNoSite if there are too many.
 unsigned unbuilt_site(Kind kind);
+// Does the same for a call that only its Python stack need place; kNoSite if it has none.
+unsigned python_site(Kind kind);
 // Returns the stack behind a number from `unbuilt_site` or `with_callers`, and otherwise null.
 const Stack* find_stack(unsigned site);
 inline bool is_unbuilt(unsigned site) {

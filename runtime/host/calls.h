@@ -65,6 +65,10 @@ struct ParameterPlace {
 };
 std::vector<ParameterPlace> parameters_of(const void* function);
 
+// graphs.cpp
+// Does the same for a kernel that is no session's, and asks CUDA only once.
+const std::vector<ParameterPlace>& known_parameters(const void* function);
+
 // wrap_memory.cpp
 // Frees memory that ends with a context of the CPU device, where tools are not otherwise told.
 void free_in_destroyed_context(void* address, Memory memory);

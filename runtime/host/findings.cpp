@@ -206,7 +206,9 @@ void report_at(Finding finding, const Location& where) {
                            " were dropped");
   size_t id = findings().next_id++;
   findings().folded[key] = {id, finding.count, finding.count};
-  if (unsigned launch = launch_site_of(finding.site); launch != kNoSite)
+  auto is_launch = [](const auto& each) { return each.first == "launched"; };
+  if (unsigned launch = launch_site_of(finding.site);
+      launch != kNoSite && std::none_of(finding.related.begin(), finding.related.end(), is_launch))
     finding.related.emplace_back("launched", launch);
   print_finding(finding, where);
   store_finding(finding, where, id);

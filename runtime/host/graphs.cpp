@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "copies.h"
+#include "frameworks.h"
 #include "unbuilt.h"
 
 namespace instrument::runtime {
@@ -14,7 +15,7 @@ namespace {
 struct Node {
   cudaGraphNode_t handle = nullptr;
   Event event;
-  std::shared_ptr<void> storage;
+  std::shared_ptr<void> storage, arrays;
   std::vector<Node> children;  // of a child graph, or a conditional node's bodies
   bool is_enabled = true, is_known = true, has_bodies = false;
 };
@@ -32,20 +33,16 @@ struct Graphs {
   struct Origin {
     unsigned site = kNoSite;
     size_t padding = 0;
+    uint64_t capture = 0;
+    std::vector<Array> arrays = {};
   };
   std::unordered_map<size_t, Origin> sites, older_sites;  // by the digest of an event
   std::unordered_set<const void*> kernels;  // the others in a graph are a library's or a tool's
+  std::unordered_map<const void*, const void*> by_variant;
   std::unordered_map<const void*, std::vector<ParameterPlace>> parameters;
 };
 
 Graphs& graphs() { return immortal<Graphs>(); }
-
-const std::vector<ParameterPlace>& known_parameters(const void* function) {
-  if (const UnbuiltKernel* closed = find_unbuilt(function)) return closed->parameters;
-  auto [entry, is_new] = graphs().parameters.try_emplace(function);
-  if (is_new) entry->second = parameters_of(function);
-  return entry->second;
-}
 
 // Hashes what an event does. It leaves out what CUDA may rewrite, such as how a dense copy is cut
 // into rows.
@@ -89,6 +86,20 @@ void assign(Node& node, const Event& event) {
   node.event = event;
   node.event.is_graph_node = node.event.is_asynchronous = true;
   keep_arguments(node);
+  Graphs::Origin origin = origin_of(event);
+  auto arrays = std::make_shared<std::vector<Array>>();
+  for (Array& each : origin.arrays)
+    if (each.storage && !is_in_pool_of(origin.capture, *each.storage))
+      arrays->emplace_back(std::move(each)).passed_at = nullptr;
+  node.event.arrays = arrays->empty() ? nullptr : arrays.get(), node.arrays = arrays;
+}
+
+// Returns the launch of a kernel's node, if the kernel is one that the program put into a graph.
+std::optional<Event> known_launch(cudaKernelNodeParams with, std::vector<void*>& unpacked) {
+  void* own = std::exchange(with.func, const_cast<void*>(without_variant(with.func)));
+  Event event = launch_of(&with, unpacked);
+  if (own != with.func) event.variant = own;
+  return graphs().kernels.count(event.function) ? std::optional(event) : std::nullopt;
 }
 
 // Reads a kernel's node. The runtime API cannot name a kernel that only the driver knows.
@@ -97,15 +108,13 @@ Event read_kernel(cudaGraphNode_t handle, std::vector<void*>& unpacked) {
       driver_function<decltype(cuGraphKernelNodeGetParams)>("cuGraphKernelNodeGetParams");
   cudaKernelNodeParams with{};
   if (!cudaGraphKernelNodeGetParams(handle, &with))
-    if (Event event = launch_of(&with, unpacked); graphs().kernels.count(event.function))
-      return event;
+    if (std::optional<Event> event = known_launch(with, unpacked)) return *event;
   CUDA_KERNEL_NODE_PARAMS other{};
   if (!ask_driver || ask_driver(handle, &other)) return {};
   for (void* function : {static_cast<void*>(other.func), static_cast<void*>(other.kern)}) {
     memcpy(static_cast<void*>(&with), &other, sizeof with);
     with.func = function;
-    if (Event event = launch_of(&with, unpacked); graphs().kernels.count(event.function))
-      return event;
+    if (std::optional<Event> event = known_launch(with, unpacked)) return *event;
   }
   return {};
 }
@@ -201,7 +210,7 @@ void index(Executable& executable, Node& parent) {
 
 // Follows an update, which leaves each node its first handle, and leaves it disabled if it was.
 void update(Node& node, const Node& newer) {
-  node.event = newer.event, node.storage = newer.storage;
+  node.event = newer.event, node.storage = newer.storage, node.arrays = newer.arrays;
   node.is_known = newer.is_known && node.children.size() == newer.children.size();
   for (size_t at = 0; node.is_known && at < node.children.size(); ++at)
     update(node.children[at], newer.children[at]);
@@ -227,19 +236,42 @@ void flatten(const Node& node, Replay& replay, bool is_conditional = false) {
   if (node.event.kind != Kind::call) {
     name_kernel(replay.events.emplace_back(node.event));
     replay.events.back().is_conditional = is_conditional;
-    replay.storage.push_back(node.storage);
+    replay.storage.insert(replay.storage.end(), {node.storage, node.arrays});
   }
   for (const Node& child : node.children) flatten(child, replay, is_conditional || node.has_bodies);
 }
 
 }  // namespace
 
+const std::vector<ParameterPlace>& known_parameters(const void* function) {
+  if (const UnbuiltKernel* closed = find_unbuilt(function)) return closed->parameters;
+  std::lock_guard lock(graphs().mutex);
+  auto [entry, is_new] = graphs().parameters.try_emplace(function);
+  if (is_new) entry->second = parameters_of(function);
+  return entry->second;
+}
+
 void note_node(const Event& event) {
   constexpr size_t kMostSites = 1 << 18;  // a program may capture without end
+  Graphs::Origin origin{event.site, event.padding};
+  if (event.arrays) origin.arrays = *event.arrays;
+  if (has_tensors())
+    add_tensors_of(event, origin.arrays), origin.capture = capture_of(event.stream);
   std::lock_guard lock(graphs().mutex);
   if (event.function) graphs().kernels.insert(event.function);
   if (graphs().sites.size() > kMostSites) graphs().older_sites = std::exchange(graphs().sites, {});
-  graphs().sites[digest(event)] = {event.site, event.padding};
+  graphs().sites[digest(event)] = std::move(origin);
+}
+
+void note_variant(const void* function, const void* variant) {
+  std::lock_guard lock(graphs().mutex);
+  graphs().by_variant[variant] = function;
+}
+
+const void* without_variant(const void* function) {
+  std::lock_guard lock(graphs().mutex);
+  auto found = graphs().by_variant.find(function);
+  return found == graphs().by_variant.end() ? function : found->second;
 }
 
 void note_if_captured(const Event& event) {

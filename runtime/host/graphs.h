@@ -11,13 +11,17 @@ namespace instrument::runtime {
 
 struct Replay {
   std::vector<Event> events;
-  std::vector<std::shared_ptr<void>> storage;  // of the kernels' arguments
+  std::vector<std::shared_ptr<void>> storage;  // of the kernels' arguments and arrays
   bool is_whole = true;
 };
 
 // These note what the program put into some graph, by capture or by hand.
 void note_node(const Event& event);
 void note_if_captured(const Event& event);
+// Says that a tool has put one kernel into a graph in place of another, whose arguments it extends.
+void note_variant(const void* function, const void* variant);
+// Returns the kernel that a tool's variant stands for; any other stands for itself.
+const void* without_variant(const void* function);
 void note_bodies(cudaGraphNode_t conditional, std::vector<cudaGraph_t> bodies);
 
 // Each follows the success of the CUDA call that it is named for.

@@ -1,6 +1,7 @@
 // The runtime's end of the preloaded library, which runtime/interposer/ holds.
 #include <instrument/preload.h>
 
+#include "frameworks.h"
 #include "unbuilt.h"
 
 namespace instrument::runtime {
@@ -32,7 +33,7 @@ extern "C" {
 
 // Is called once the interposer is loaded, and returns whether it may be used.
 bool __instrument_interpose() {
-  if (!is_excused) preload::find()->before_exit = __instrument_before_exit;
+  if (!is_excused) preload::find()->before_exit = __instrument_before_exit, start_python();
   return !is_excused;
 }
 

@@ -95,8 +95,13 @@ void describe_process(JsonObject& header, bool is_guest) {
   for (auto [rank, ranks] : kRankVariables) {
     if (!getenv(rank) || !getenv(ranks)) continue;
     header.add("rank", atoi(getenv(rank))).add("ranks", atoi(getenv(ranks)));
-    break;
+    return;
   }
+  // torchrun's ranks on other machines have reports of their own.
+  if (!getenv("TORCHELASTIC_RUN_ID") || !getenv("RANK")) return;
+  header.add("rank", atoi(getenv("RANK")));
+  if (variable("WORLD_SIZE") == variable("LOCAL_WORLD_SIZE"))
+    header.add("ranks", atoi(variable("WORLD_SIZE").c_str()));
 }
 
 void remove_earlier_run(const std::string& folder) {

@@ -13,7 +13,7 @@
 #include <filesystem>
 #include <thread>
 
-#include "runtime.h"
+#include "frameworks.h"
 
 namespace instrument::runtime {
 namespace {
@@ -160,7 +160,7 @@ int verdict() {
 // Gives the status that the process should end with.
 int conclude(int status) {
   for (Observer* observer : observers()) observer->finish();
-  conclude_coverage();
+  conclude_coverage(), note_frameworks_gaps();
   store_everything();
   if (journal().is_forked) journal().folder.clear();
   write_line(last_line(status & 255, nullptr));

@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "callers.h"
+#include "frameworks.h"
 
 namespace instrument {
 namespace runtime {
@@ -46,7 +47,8 @@ bool is_system(const Binary& binary) {
 }
 
 bool is_vendors(const Binary& binary) {
-  return !binary.is_program() && !is_system(binary) && is_vendors_library(name_of(binary.path));
+  return !binary.is_program() && !is_system(binary) &&
+         (is_vendors_library(name_of(binary.path)) || is_frameworks(binary.path));
 }
 
 // Returns a function's name, without its result, template arguments and parameters.
@@ -84,6 +86,17 @@ bool is_system(const Frame& frame) {
              : matches_any(kSystemFunctions, plain_name(frame.function));
 }
 
+// Adds the user's Python frames. Then a native frame is worth showing only with its source.
+void add_python_frames(const Stack& stack, std::vector<Frame>& frames) {
+  if (!stack.python) return;
+  auto has_no_source = [](const Frame& each) {
+    return !each.line || access(each.file.c_str(), F_OK);
+  };
+  frames.erase(std::remove_if(frames.begin(), frames.end(), has_no_source), frames.end());
+  for (const python::Frame& each : *stack.python)
+    if (!is_frameworks(each.file)) frames.push_back({each.function, each.file, each.line});
+}
+
 std::vector<Frame> pick_users_frames(unsigned site, const Stack& stack) {
   std::vector<Frame> frames;
   std::string kernel = kernel_launched_at(site);
@@ -102,6 +115,7 @@ std::vector<Frame> pick_users_frames(unsigned site, const Stack& stack) {
       frames.push_back(frame);
     }
   }
+  add_python_frames(stack, frames);
   return frames;
 }
 
@@ -124,6 +138,7 @@ std::vector<Frame> frames_outside(const Stack& stack) {
   for (const ReturnAddress& address : stack.addresses) {
     if (!address.binary->is_program() && name_of(address.binary->path).rfind("libc.so", 0) == 0)
       continue;
+    if (stack.python && (is_system(*address.binary) || is_vendors(*address.binary))) continue;
     for (const Frame& frame : symbolize(address))
       if (frame.line) frames.push_back({frame.function, as_in_sites(frame.file), frame.line});
   }
@@ -132,6 +147,7 @@ std::vector<Frame> frames_outside(const Stack& stack) {
     return frame.line == own.line && name_of(frame.file) == name_of(own.file);
   });
   frames.erase(frames.begin(), at_site + (at_site != frames.end()));
+  add_python_frames(stack, frames);
   return frames;
 }
 

@@ -2,11 +2,13 @@
 
 #include <instrument/device_state.h>
 #include <instrument/preload.h>
+#include <semaphore.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <shared_mutex>
 
+#include "frameworks.h"
 #include "loading.h"
 
 // The CPU device's answer to what the driver is asked below. Null unless the kernel is for a GPU.
@@ -113,8 +115,10 @@ std::string file_holding(const void* address) {
   return dladdr(address, &info) && info.dli_fname ? info.dli_fname : "";
 }
 
+// Returns whether a library or a framework ships the code, already compiled.
 bool is_vendors(const Image& image) {
-  return is_vendors_library(basename(file_holding(image.origin).c_str()));
+  std::string file = file_holding(image.origin);
+  return is_vendors_library(basename(file.c_str())) || (image.is_in_binary && is_frameworks(file));
 }
 
 // Maps the CPU device's code. Each load has a file of its own, and so its own variables.
@@ -128,13 +132,35 @@ const void* open_descriptor(std::string_view code) {
 
 void* variable_in(const Image& image, const std::string& symbol, size_t* size);
 
-// Has the helper make a unit, and loads it. If there is none, `reason` may say why.
-LoadedModule* obtain_unit(const Image* image, const std::string& symbol, std::string& reason) {
+JsonObject request_for(const Image* image, const std::string& symbol) {
   JsonObject request;
+  JsonArray libraries;
+  for (const Json& folder : python_settings()["libraries"].items) libraries.add(folder.text);
+  if (image && !python_settings().keys.empty()) request.add("libraries", libraries);
   request.add("symbol", symbol).add("binary", image ? file_holding(image->origin) : "");
   request.add("arch",
               "sm_" + std::to_string(10 * device_attribute(cudaDevAttrComputeCapabilityMajor) +
                                      device_attribute(cudaDevAttrComputeCapabilityMinor)));
+  return request;
+}
+
+// Has the helper start on a kernel of some PTX, so that several are instrumented at once.
+void instrument_ahead(const Image& image, const std::string& symbol) {
+  static sem_t turns;
+  [[maybe_unused]] static int is_set = sem_init(&turns, 0, std::thread::hardware_concurrency());
+  std::string request = request_for(&image, symbol).text();
+  start_thread([request, code = std::string(image.parts->data, image.parts->size)]() mutable {
+    preload::Bytes part{code.data(), code.size()};
+    Image copy{0, nullptr, false, nullptr, false, &part, 1};
+    TEMP_FAILURE_RETRY(sem_wait(&turns));
+    free(preload::find()->ask_helper(request.c_str(), &copy, nullptr).data);
+    sem_post(&turns);
+  }).detach();
+}
+
+// Has the helper make a unit, and loads it. If there is none, `reason` may say why.
+LoadedModule* obtain_unit(const Image* image, const std::string& symbol, std::string& reason) {
+  JsonObject request = request_for(image, symbol);
   std::string doing =
       "instrumenting " + (symbol.empty() ? "device code" : demangle(symbol.c_str()));
   if (doing.size() > 100) doing.resize(100);
@@ -391,6 +417,16 @@ cudaError_t __instrument_wait_for_value(cudaStream_t stream, void* address, uint
   Call call;
   load_preloaded_kernels();
   return call(stream, address, value, flags);
+}
+
+// Takes the PTX that a kernel's module was compiled from, in place of what was loaded.
+void __instrument_python_give_ptx(const void* function, const char* ptx, bool will_be_launched) {
+  KeepLastError kept;
+  Original original = identify(function);
+  if (!original.module || !original.symbol) return;
+  preload::find()->note_image(original.module, ptx);
+  if (will_be_launched)
+    instrument_ahead(*preload::find()->image_of(original.module), original.symbol);
 }
 
 // The CPU device asks these two of code for a GPU. They give null if there is nothing to run.

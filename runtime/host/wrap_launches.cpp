@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "callers.h"
+#include "frameworks.h"
 #include "graphs.h"
 #include "unbuilt.h"
 
@@ -64,12 +65,17 @@ cudaError_t launch(Event& event, const std::function<cudaError_t()>& call) {
         module && module->is_bound_on_demand)
       bind_modules(module);
   bool is_captured = is_capturing(event.stream);
-  if (is_captured && function && !current_session()) note_node(event);
+  std::vector<Array> arrays =
+      kernel && !current_session() ? announced_arrays(event) : std::vector<Array>();
+  if (!arrays.empty()) event.arrays = &arrays;
+  bool is_node = is_captured && function && !current_session();
+  if (is_node) note_node(event);
   if (kernel && kernel->is_recursive && !is_captured) make_stack_room();
   if (LoadedModule* hooks = hooks_file(); event.function && hooks && hooks->unit->on_launch) {
     if (Outermost once; once) hooks->unit->on_launch(event.kernel, event.grid, event.block);
   }
   cudaError_t status = dispatch(event, [&] {
+    if (event.function != function && is_node) note_variant(function, event.function);
     if (event.function != function)
       inherit_attributes(function, event.function, event.shared_bytes);
     return call();

@@ -54,7 +54,7 @@ Bytes ask_helper(const char* line, const Image* image, const char* doing) {
   Bytes answer{};
   if (is_sent && send_part(own, "", 0)) {
     pollfd waiting{own, POLLIN, 0};
-    if (!TEMP_FAILURE_RETRY(poll(&waiting, 1, kQuietMilliseconds)))
+    if (doing && !TEMP_FAILURE_RETRY(poll(&waiting, 1, kQuietMilliseconds)))
       dprintf(STDERR_FILENO, "instrument: %s...\n", doing);
     if (!read_all(own, answer)) answer.size = 0;
   }

@@ -96,7 +96,8 @@ void note(const void* handle, const char* code, size_t size, const void* caller,
   Lock lock;
   Record& record = renew(handle);
   record.is_library_handle = is_library;
-  record.origin = place_of(code).file ? code : caller;
+  record.is_in_binary = place_of(code).file;
+  record.origin = record.is_in_binary ? code : caller;
   if (!size && strnlen(code, 4) == 4 && read_as<uint32_t>(code) == kWrapperMagic) {
     auto wrapper = read_as<FatbinWrapper>(code);
     add_part(record, wrapper.fatbin, size_of(wrapper.fatbin));
@@ -135,8 +136,7 @@ template <class... Rest>
 int load_file(bool is_library, void** handle, const char* path, Rest... rest) {
   Forward real = forward();
   if (int status = real(handle, path, rest...)) return status;
-  with_content(path,
-               [&](Bytes all) { note(*handle, all.data, all.size, real.caller, is_library); });
+  with_content(path, [&](Bytes all) { note(*handle, all.data, all.size, nullptr, is_library); });
   return 0;
 }
 

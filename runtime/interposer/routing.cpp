@@ -72,8 +72,8 @@ bool load_interposer() {
   return interposer;
 }
 
-// Returns whether it is a tool's function, which a program calls if there is one.
-bool is_tools(const char* name) { return !strncmp(name, "instrument_", 11); }
+// Returns whether it is our function or a tool's, which a program calls if there is one.
+bool is_tools(const char* name) { return strstr(name, "instrument_"); }
 
 int missing() { return CUDA_ERROR_STUB_LIBRARY; }
 
@@ -100,7 +100,18 @@ void* stub_for(void* function, const void* caller) {
   return function;
 }
 
+// Has Python run our start-up file, whatever its parent has made of PYTHONPATH.
+void lead_python_to_us() {
+  const char *ours = getenv("INSTRUMENT_PYTHON_STARTUP"), *others = getenv("PYTHONPATH") ?: "";
+  if (!ours || !real_dlsym()(RTLD_DEFAULT, "Py_Initialize")) return void(dlerror());
+  char* path;
+  if (strncmp(others, ours, strlen(ours)) &&
+      asprintf(&path, "%s%s%s", ours, *others ? ":" : "", others) >= 0)
+    setenv("PYTHONPATH", path, 1), free(path);
+}
+
 __attribute__((constructor)) void start() {
+  lead_python_to_us();
   // Registered before any of the program's, so it runs after them.
   on_exit([](int status, void*) { (__instrument_preload.at_exit ?: [](int, void*) {})(status, 0); },
           nullptr);
@@ -169,9 +180,18 @@ __attribute__((visibility("default"))) void _exit(int status) {
 }
 __attribute__((visibility("default"))) void _Exit(int status) noexcept { _exit(status); }
 
+__attribute__((visibility("default"))) std::atomic<const char*> __instrument_python;
+
 __attribute__((visibility("default"))) Interface __instrument_preload = {
-    load_interposer, image_of, note_image, [](void* real) { return stub_for(real, nullptr); },
-    ask_helper,      {},       {},         nullptr,
+    load_interposer,
+    image_of,
+    note_image,
+    [](void* real) { return stub_for(real, nullptr); },
+    ask_helper,
+    &__instrument_python,
+    {},
+    {},
+    nullptr,
     nullptr};
 
 }  // extern "C"

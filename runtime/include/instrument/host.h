@@ -12,6 +12,7 @@
 
 #include "json.h"
 #include "messages.h"
+#include "tensors.h"
 
 // Generated code defines this as the name of the tool that is being compiled.
 #ifndef INSTRUMENT_TOOL_NAME
@@ -96,6 +97,9 @@ struct Array {
   const char* name;                 // of the parameter; it lives as long as the module
   const void* passed_at = nullptr;  // where its address stands in the launch's arguments
   bool is_copy = false;             // made for this launch alone, which is waited for
+  // These are for a framework's launch, as far as they are known.
+  const Layout* layout = nullptr;
+  std::shared_ptr<const Storage> storage = nullptr;
 };
 
 // One CUDA call of the program.
@@ -130,7 +134,10 @@ struct Event {
   dim3 grid, block;
   size_t shared_bytes = 0;
   bool is_cooperative = false;
-  const std::vector<Array>* arrays = nullptr;  // null in a program; they may overlap
+  // The arrays that Python passes, which may overlap; or null. A graph's launch or copy has the
+  // tensors that it pointed into when it was made, other than those of the graph's own pool.
+  const std::vector<Array>* arrays = nullptr;
+  const void* variant = nullptr;  // what a tool put into a graph in the function's place
   // A graph's launch has no function. These are the allocations, frees, copies and launches that it
   // now holds, each after those that it depends on. A conditional node's are there once.
   const std::vector<Event>* nodes = nullptr;
@@ -201,6 +208,8 @@ class Observer {
     return allocate(padding(event));
   }
   virtual void on_pool(const PoolChange&) {}
+  // Is called under the lock of the framework's allocator.
+  virtual void on_tensor(const TensorChange&) {}
   // Is called when an allocation has failed for lack of memory. Returns true if some was released,
   // to try again.
   virtual bool release_memory() { return false; }
@@ -291,6 +300,13 @@ class OutsideCapture {
 inline bool is_capturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   return stream != cudaStreamLegacy && (cudaStreamIsCapturing(stream, &status) || status);
+}
+// Returns the number of the capture that a stream is in, or 0.
+inline uint64_t capture_of(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long number = 0;
+  if (stream != cudaStreamLegacy) cudaStreamGetCaptureInfo(stream, &status, &number);
+  return status ? number : 0;
 }
 // Binds the modules on the current device now, for a tool that needs its kernels before a launch.
 // If none has a kernel that the tool's pass gave to `add_kernels`, naming it loads one that does.

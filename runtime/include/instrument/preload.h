@@ -19,8 +19,10 @@ struct Image {
   uint64_t serial;     // no other image of the process has it
   const void* handle;  // a CUlibrary if `is_library_handle`, and otherwise a CUmodule
   bool is_library_handle;
-  const void* origin;  // an address in the binary that holds the code, or else that loaded it
-  Bytes* parts;        // what was loaded, and then anything that it was linked from
+  // An address in the binary that holds the code, or else that loaded it; null if it was a file.
+  const void* origin;
+  bool is_in_binary;
+  Bytes* parts;  // what was loaded, and then anything that it was linked from
   size_t part_count;
 };
 
@@ -33,9 +35,11 @@ struct Interface {
   // Returns what a program should call in place of one of the driver's functions.
   void* (*hook_for)(void* function);
   // Sends a line and an image to the helper, and waits for the answer, which the caller frees. It
-  // is empty if the helper failed. `doing` is printed if the wait is long.
+  // is empty if the helper failed. `doing`, if any, is printed if the wait is long.
   Bytes (*ask_helper)(const char* line, const Image* image, const char* doing);
 
+  // JSON that a Python program keeps up to date; see instrument/frameworks/bridge.py.
+  const std::atomic<const char*>* python;
   std::atomic<uint64_t> changes;  // rises whenever a kernel's handle may come to mean another
   std::atomic<bool> has_failed;   // to load the interposer
   // The runtime sets these. The first runs after all of the program's destructors.

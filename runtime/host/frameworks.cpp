@@ -1,0 +1,104 @@
+#include "frameworks.h"
+
+#include <instrument/preload.h>
+
+#include "unbuilt.h"
+
+extern "C" void __instrument_flush();
+extern "C" void __instrument_unfold_findings();
+
+namespace instrument::runtime {
+namespace {
+
+std::atomic<python::ReadStack*> read_stack{nullptr};
+
+std::string ask_helper(const std::string& line, const char* doing) {
+  preload::Bytes answer = preload::find()->ask_helper(line.c_str(), nullptr, doing);
+  std::unique_ptr<char, void (*)(void*)> owner(answer.data, free);
+  return answer.size ? std::string(answer.data, answer.size) : "";
+}
+
+// Has a library of runtime/python/ built, and returns its function; or null, and then a `reason`.
+template <class Probe>
+Probe* load_probe(const std::string& request, const char* doing, std::string& reason) {
+  std::string answer = ask_helper("probe " + request, doing);
+  void* library = answer[0] == '/' ? dlopen(answer.c_str(), RTLD_NOW) : nullptr;
+  if (library) return reinterpret_cast<Probe*>(dlsym(library, "instrument_probe"));
+  reason = answer[0] == '/' ? dlerror() : answer.empty() ? "the helper gave no answer" : answer;
+  return nullptr;
+}
+
+}  // namespace
+
+const Json& python_settings() {
+  struct Parsed {
+    std::mutex mutex;
+    std::map<const char*, Json> by_text;  // Python keeps every text that it has set
+  };
+  const char* text = preload::find() ? preload::find()->python->load() : nullptr;
+  std::lock_guard lock(immortal<Parsed>().mutex);
+  auto [entry, is_new] = immortal<Parsed>().by_text.try_emplace(text);
+  if (is_new && text) entry->second = Json::parse(text).value_or(Json());
+  return entry->second;
+}
+
+void start_python() {
+  const std::string& request = python_settings()["stacks"].text;
+  if (request.empty() || read_stack) return;
+  std::string reason;
+  read_stack = load_probe<python::ReadStack>(request, "building for this Python", reason);
+  if (!read_stack) print("instrument: findings will have no Python stacks: " + reason + "\n");
+}
+
+const python::Stack* python_stack() {
+  python::ReadStack* read = read_stack.load(std::memory_order_relaxed);
+  return read ? read() : nullptr;
+}
+
+bool is_frameworks(const std::string& path) {
+  // The standard library's folder holds that of the installed packages.
+  auto is_in = [&](const std::string& folder) {
+    return !path.rfind(folder, 0) && path.find("-packages/", folder.size()) == path.npos;
+  };
+  for (const char* list : {"libraries", "runners"})
+    for (const Json& folder : python_settings()[list].items)
+      if (is_in(folder.text)) return true;
+  return false;
+}
+
+void note_frameworks_gaps() {
+  if (!preload::find() || !has_checkers() || is_idle(nullptr)) return;
+  for (const Json& reason : python_settings()["gaps"].items) mark_incomplete(reason.text);
+  bool is_seen = !python_settings().keys.empty();
+  if (!is_seen && dlsym(RTLD_DEFAULT, "Py_Initialize"))
+    mark_incomplete("Python was started with -I, -E or -S, so no tool knows its tensors");
+  else if (!is_seen && dlopen("libc10_cuda.so", RTLD_LAZY | RTLD_NOLOAD))
+    mark_incomplete("PyTorch runs without Python, so no tool knows its tensors");
+}
+
+extern "C" {
+
+void __instrument_python_follow_torch(const char* request) {
+  std::string reason;
+  if (auto* follow = load_probe<python::FollowTorch>(request, "building for this PyTorch", reason))
+    reason = follow(change_tensors) ?: "";
+  if (!reason.empty()) mark_incomplete("PyTorch's allocator cannot be followed: " + reason);
+}
+
+// Stores all that has been found, after which any fault counts as new. Returns the results file.
+const char* __instrument_python_checkpoint() {
+  static thread_local std::string path;
+  KeepLastError kept;
+  note_frameworks_gaps();
+  __instrument_flush();
+  __instrument_unfold_findings();
+  return (path = results_file("jsonl")).c_str();
+}
+
+const char* __instrument_python_report(const char* request) {
+  static thread_local std::string answer;
+  return (answer = ask_helper(std::string("report ") + request, "reading the results")).c_str();
+}
+
+}  // extern "C"
+}  // namespace instrument::runtime

@@ -1,0 +1,31 @@
+// The runtime's side of Python programs. instrument/frameworks/bridge.py is the other half.
+#pragma once
+
+#include <instrument/python.h>
+
+#include "calls.h"
+
+namespace instrument::runtime {
+
+// frameworks.cpp
+// Returns what the Python side has said of its process. It is empty where there is none.
+const Json& python_settings();
+// Starts reading Python's stacks, if this is a Python program.
+void start_python();
+// Returns this thread's Python stack, or null.
+const python::Stack* python_stack();
+// Returns whether a source or a binary belongs to Python or a framework, and not to the user.
+bool is_frameworks(const std::string& path);
+// Marks the run incomplete for each framework that the checkers could not follow.
+void note_frameworks_gaps();
+
+// tensors.cpp
+python::Tell change_tensors;
+// Returns the arrays that this thread has announced, as far as a launch's arguments point to them.
+std::vector<Array> announced_arrays(const Event& launch);
+// Adds the other tensors that a launch or a copy points into, for a graph to remember.
+void add_tensors_of(const Event& node, std::vector<Array>& arrays);
+// Returns whether a storage lies in the private pool that a capture allocated from.
+bool is_in_pool_of(uint64_t capture, const Storage& storage);
+
+}  // namespace instrument::runtime

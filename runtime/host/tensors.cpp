@@ -1,0 +1,154 @@
+// Keeps the frameworks' live tensors, and matches launches' arguments with them.
+#include <instrument/address_map.h>
+
+#include <algorithm>
+
+#include "callers.h"
+#include "frameworks.h"
+
+namespace instrument {
+namespace runtime {
+namespace {
+
+struct Tensors {
+  struct Live {
+    uint64_t start, size;
+    std::shared_ptr<Storage> storage;
+  };
+  std::mutex mutex;
+  AddressMap<Live> live;
+  std::map<uint64_t, std::set<uint64_t>> pools;  // by the capture that allocated from them
+};
+
+Tensors& tensors() { return immortal<Tensors>(); }
+std::atomic<bool> has_any{false};
+
+struct Announced {
+  uint64_t address;
+  const Layout* layout;
+};
+thread_local std::vector<std::vector<Announced>> announcements;  // the innermost call's are last
+thread_local bool is_restoring = false;
+
+// Returns false if the change says nothing new.
+bool record(const TensorChange& change) {
+  uint64_t capture = change.pool && change.what == change.allocate ? capture_of(change.stream) : 0;
+  auto end = [&](const Tensors::Live& gone) {
+    gone.storage->freed_at = change.site, gone.storage->is_freed = true;
+  };
+  std::lock_guard lock(tensors().mutex);
+  const Tensors::Live* known = tensors().live.starting_at(change.start);
+  if (change.what == change.free) {
+    if (known) end(*known);
+    return tensors().live.erase(change.start);
+  }
+  if (change.what != change.allocate && change.what != change.adopt) return true;
+  if (known && known->size == change.size && change.what == change.adopt) return false;
+  auto made = std::make_shared<Storage>();
+  made->start = change.start, made->size = change.size;
+  made->pool = change.pool, made->allocated_at = change.site;
+  tensors().live.insert({change.start, change.size, made}, end);
+  if (capture) tensors().pools[capture].insert(change.pool);
+  return true;
+}
+
+// Calls `visit` with the place and value of each of a launch's words that may be a pointer.
+template <class Visit>
+void for_each_word(const Event& launch, Visit visit) {
+  void** argument = launch.arguments;
+  if (!argument) return;
+  for (ParameterPlace parameter : known_parameters(launch.function)) {
+    const char* place = static_cast<const char*>(*argument++);
+    for (uint64_t word, left = parameter.size; left >= 8; place += 8, left -= 8)
+      memcpy(&word, place, sizeof word), visit(place, word);
+  }
+}
+
+}  // namespace
+
+void change_tensors(int what, uint64_t start, uint64_t size, void* stream, uint64_t pool) {
+  if (!size) return;
+  KeepLastError kept;
+  TensorChange change{TensorChange::What(what), start, size, {}, pool, kNoSite};
+  change.stream = stream ? static_cast<cudaStream_t>(stream) : cudaStreamLegacy;
+  if (what == change.allocate || what == change.free)
+    change.site = python_site(what == change.free ? Kind::free : Kind::allocate);
+  if (what == change.allocate && is_restoring) change.what = change.adopt;
+  has_any = true;
+  if (record(change))
+    for (Observer* observer : observers()) observer->on_tensor(change);
+}
+
+std::vector<Array> announced_arrays(const Event& launch) {
+  std::vector<Array> arrays;
+  if (announcements.empty()) return arrays;
+  for_each_word(launch, [&](const char* place, uint64_t word) {
+    // Views that start alike are taken in order, and the last stands for any further words.
+    auto is_here = [&](const Array& each) { return each.start == word; };
+    auto earlier = std::count_if(arrays.begin(), arrays.end(), is_here);
+    const Layout* layout = nullptr;
+    for (const Announced& each : announcements.back())
+      if (each.address == word && earlier-- >= 0) layout = each.layout;
+    if (!layout) return;
+    std::shared_ptr<const Storage> storage = storage_at(word);
+    if (storage && word + layout->size > storage->start + storage->size) storage = nullptr;
+    arrays.push_back({word, layout->size, layout->name.c_str(), place, false, layout, storage});
+  });
+  return arrays;
+}
+
+void add_tensors_of(const Event& node, std::vector<Array>& arrays) {
+  auto add = [&](const void* place, uint64_t word) {
+    std::shared_ptr<const Storage> storage = storage_at(word);
+    auto is_same = [&](const Array& each) { return each.storage == storage; };
+    if (storage && word - storage->start < storage->size &&
+        std::none_of(arrays.begin(), arrays.end(), is_same))
+      arrays.push_back({storage->start, storage->size, "", place, false, nullptr, storage});
+  };
+  if (node.kind == Kind::launch) for_each_word(node, add);
+  if (node.kind == Kind::copy)
+    add(nullptr, uint64_t(node.address)), add(nullptr, uint64_t(node.source));
+}
+
+bool is_in_pool_of(uint64_t capture, const Storage& storage) {
+  std::lock_guard lock(tensors().mutex);
+  auto known = tensors().pools.find(capture);
+  // A capture that allocated nothing does not show which pool it shares.
+  return storage.pool && (known == tensors().pools.end() || known->second.count(storage.pool));
+}
+
+extern "C" {
+
+void __instrument_python_change(int what, uint64_t start, uint64_t size, void* stream) {
+  change_tensors(what, start, size, stream, 0);
+}
+
+// Says whether this thread's allocations now bring back tensors that hold data.
+void __instrument_python_restoring(bool is_on) { is_restoring = is_on; }
+
+const Layout* __instrument_python_layout(const char* name, const char* description, uint64_t size,
+                                         const Layout::Rows* rows, size_t count, int outside) {
+  count = std::min(count, Layout::kMostRows);
+  return new Layout{name, description, size, {rows, rows + count}, Layout::Outside(outside)};
+}
+
+// These two stand around a call that is given arrays, and may launch kernels.
+void __instrument_python_enter(const Announced* arrays, size_t count) {
+  announcements.emplace_back(arrays, arrays + count);
+}
+void __instrument_python_leave() { announcements.pop_back(); }
+
+}  // extern "C"
+}  // namespace runtime
+
+std::shared_ptr<const Storage> storage_at(uint64_t address) {
+  if (!has_tensors()) return nullptr;
+  std::lock_guard lock(runtime::tensors().mutex);
+  auto* found = runtime::tensors().live.holding(address);
+  if (!found) found = runtime::tensors().live.holding(address - 1);
+  return found ? found->storage : nullptr;
+}
+
+bool has_tensors() { return runtime::has_any.load(std::memory_order_relaxed); }
+
+}  // namespace instrument

@@ -1,0 +1,28 @@
+// What the libraries of runtime/python/ offer to the runtime. Tools do not use it.
+//
+// Each is compiled against the program's own Python or PyTorch when a run first needs it, and
+// exports one function, `instrument_probe`.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace instrument::python {
+
+struct Frame {
+  std::string function, file;
+  int line;
+};
+using Stack = std::vector<Frame>;  // innermost first
+
+// stacks.cpp: returns this thread's stack, or null if it has none. Equal stacks are one object,
+// which is never destroyed. The thread need not hold the interpreter's lock.
+using ReadStack = const Stack*();
+
+// torch.cpp: calls `tell` from now on, first with what is allocated already. `what` is a
+// `TensorChange::What`. It returns null, or why the allocator cannot be followed.
+using Tell = void(int what, uint64_t start, uint64_t size, void* stream, uint64_t pool);
+using FollowTorch = const char*(Tell* tell);
+
+}  // namespace instrument::python
