@@ -1,7 +1,11 @@
-"""Keeps tests that need DPC++, a large download, or much time out of runs that do not ask."""
+"""Shares fixtures, and keeps tests that need DPC++ or much time out of runs that do not ask."""
+
+import functools
 
 import pytest
+from support import nvcc
 
+from instrument.platforms.cuda.sdk import find_cuda
 from instrument.platforms.sycl.sdk import find_dpcpp
 from instrument.toolchain.clang import find_clang
 
@@ -58,3 +62,19 @@ def sycl_compilers(pytestconfig):
     if pytestconfig.getoption("dpcpp"):
         find_clang()
         find_dpcpp()
+
+
+@pytest.fixture(scope="session")
+def by_nvcc(tmp_path_factory):
+    """Builds as a user would for that device: without a GPU, with CUDA's runtime shared."""
+
+    @functools.cache
+    def build(device, source, name, *flags):
+        output = tmp_path_factory.mktemp("by nvcc é") / name
+        folder = tmp_path_factory.mktemp("lib")  # NVIDIA's wheels lack this name
+        (folder / "libcudart.so").symlink_to(find_cuda().library_directory / "libcudart.so.13")
+        shared = ["-cudart=shared", f"-L{folder}"] if device == "cpu" else []
+        nvcc(*flags, *shared, source, "-o", output)
+        return output
+
+    return build

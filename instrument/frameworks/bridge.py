@@ -17,7 +17,8 @@ from typing import Any
 FUNCTIONS: list[str] = []
 _process = ctypes.CDLL(None)
 _SETTINGS = "__instrument_python"
-_settings: dict[str, Any] = {"libraries": [], "runners": [], "gaps": []}
+_HIDDEN = "libraries", "generated", "runners"
+_settings: dict[str, Any] = {each: [] for each in (*_HIDDEN, "gaps")}
 _texts: list[bytes] = []  # the runtime may be reading any of them
 
 
@@ -57,7 +58,8 @@ def encode(content: object) -> bytes:
 def hide(group: str, *folders: str) -> None:
     """Keeps some folders' lines out of findings.
 
-    `libraries` have device code, and their compiled kernels count as NVIDIA's do. `runners` do not.
+    The compiled kernels of `libraries` count as NVIDIA's do. `generated` code is the user's in all
+    but its lines. `runners` have no device code.
     """
     _add(group, [each if each == "<" else os.path.join(each, "") for each in folders])
 
@@ -66,7 +68,8 @@ def is_hidden(file: str) -> bool:
     """Returns whether a file is a framework's or Python's own."""
     return any(
         file.startswith(folder) and "-packages/" not in file[len(folder) :]
-        for folder in (*_settings["libraries"], *_settings["runners"])
+        for group in _HIDDEN
+        for folder in _settings[group]
     )
 
 
@@ -76,6 +79,8 @@ def add_gap(reason: str) -> None:
 
 
 def _add(group: str, items: list[str]) -> None:
+    if {*items} <= {*_settings[group]}:
+        return
     _settings[group] = list(dict.fromkeys([*_settings[group], *items]))
     if "stacks" not in _settings:
         headers = [sysconfig.get_path(each) for each in ("include", "platinclude")]

@@ -85,6 +85,7 @@ def with_python_lines(source: str) -> str:
             continue
         first = source.count("\n", 0, at)
         after = first + text.count("\n") + 1
+        marks = {each: mark for each, mark in marks.items() if not first < each < after}
         marks[first] = os.path.abspath(file), line
         marks.setdefault(after, (_UNKNOWN, after + 1))
     for at, (file, line) in marks.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,13 +34,15 @@ def keep_dynamo_out(rules: Any) -> None:
     rules._recompile_re()
 
 
-def note_origins(codegen: Any) -> None:
-    from torch._inductor.runtime.runtime_utils import cache_dir
+def hide_generated_code() -> None:
+    if utilities := sys.modules.get("torch._inductor.runtime.runtime_utils"):
+        bridge.hide("generated", utilities.cache_dir())
 
+
+def note_origins(codegen: Any) -> None:
     own = codegen.TritonScheduling.define_kernel
 
     def define(self: Any, source: str, schedule: Any, *rest: Any, **named: Any) -> Any:
-        bridge.hide("libraries", cache_dir())
         name = own(self, source, schedule, *rest, **named)
         # Only an index that comes from the model's data can stray.
         stacks = sorted(_stacks(schedule), key=lambda each: each[0])

@@ -29,26 +29,28 @@ def adapt(triton: Any) -> None:
     if settings.device() == "cpu":
         triton.runtime.driver.set_active(LaunchingDriver())
     triton_lines.note_functions(triton.runtime.jit.JITFunction)
-    own_load, own_run = CompiledKernel._init_handles, CompiledKernel.run.fget
+    own_load = CompiledKernel._init_handles
 
     def load(kernel: Any) -> None:
         is_new = kernel.module is None
         own_load(kernel)
-        if is_new and kernel.function and "ptx" in kernel.asm:
-            ptx = triton_lines.with_users_lines(kernel, for_inductor.origins.get(kernel.name, []))
-            # Inductor loads all that a graph may launch, before it launches any.
-            bridge.give_ptx(kernel.function, os.fsencode(ptx), kernel.name in for_inductor.origins)
+        if not (is_new and kernel.function and "ptx" in kernel.asm):
+            return
+        for_inductor.hide_generated_code()
+        origin = for_inductor.origins.get(kernel.name, [])
+        ptx, is_users = triton_lines.with_users_lines(kernel, origin)
+        # Inductor loads all that a graph may launch, before it launches any.
+        bridge.give_ptx(kernel.function, os.fsencode(ptx), kernel.name in for_inductor.origins)
+        types = kernel.src.signature.items()
+        # The grid and six arguments of Triton's own come first.
+        passed = [(str(n), at) for at, (n, type) in enumerate(types, 9) if type != "constexpr"]
+        kernel._run = functools.partial(_launch, kernel._run, passed, is_users)
 
-    def run(kernel: Any) -> Any:
-        names = list(map(str, kernel.src.signature))
-        # A generated kernel takes a view for no more than a pointer.
-        is_users = kernel.name not in for_inductor.origins
-        return functools.partial(_launch, own_run(kernel), names, is_users)
-
-    CompiledKernel._init_handles, CompiledKernel.run = load, property(run)
+    CompiledKernel._init_handles = load
 
 
-def _launch(own: Any, names: list[str], is_users: bool, *arguments: Any) -> Any:
-    """The arguments are the grid, six for Triton itself, and then the kernel's."""
-    with Given(zip(names, arguments[9:]), arguments[:3], holds_writes=is_users):
+def _launch(own: Any, passed: list[tuple[str, int]], is_users: bool, *arguments: Any) -> Any:
+    named = [(name, arguments[at]) for name, at in passed if at < len(arguments)]
+    # A generated kernel takes a view for no more than a pointer.
+    with Given(named, arguments[:3], holds_writes=is_users):
         return own(*arguments)

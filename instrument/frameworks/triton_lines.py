@@ -23,6 +23,7 @@ _FILE = re.compile(r'^\s*\.file\s+(\d+)\s+"(.*)".*$', re.MULTILINE)
 _LOC = re.compile(
     r"^\s*\.loc\s+(\d+\s+\d+\s+\d+)(?:,[^/\n]*inlined_at\s+(\d+\s+\d+\s+\d+))?(.*)$", re.MULTILINE
 )
+_ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.DOTALL)
 _COMMENTED_CALLER = re.compile(r"@\[ (.+?):(\d+)")
 _ESCAPE = re.compile(rb"\\([0-7]{3}|.)")
 _QUOTABLE = str.maketrans('"\n\r', "___")
@@ -41,9 +42,13 @@ def note_functions(jit_function: Any) -> None:
     jit_function.__init__ = make
 
 
-def with_users_lines(kernel: Any, callers: Sequence[Place]) -> str:
-    """Returns a compiled kernel's PTX. `callers` become the outermost frames of every line."""
-    ptx: str = kernel.asm["ptx"]
+def with_users_lines(kernel: Any, callers: Sequence[Place]) -> tuple[str, bool]:
+    """Returns a compiled kernel's PTX, and whether the user wrote any of it.
+
+    `callers` become the outermost frames of every line.
+    """
+    # Triton 3.9 counts the lines of an asm statement as further lines of the source.
+    ptx = _ASSEMBLY.sub(lambda found: _LOC.sub("", found[0]), kernel.asm["ptx"])
     paths = _current_paths(kernel, {n: _unescaped(path) for n, path in _FILE.findall(ptx)})
     by_name = {os.path.basename(old): new for old, new in paths.values()}
     files: dict[str, int] = {}
@@ -68,7 +73,8 @@ def with_users_lines(kernel: Any, callers: Sequence[Place]) -> str:
     lines += [".section .debug_str", "{"]
     for name, number in names.items():
         lines += f"$L__function{number}:", f".b8 {','.join(map(str, [*name.encode(), 0]))}"
-    return "\n".join([*lines, "}", ""])
+    is_users = not latest or not all(bridge.is_hidden(each[-1][0]) for each in latest.values())
+    return "\n".join([*lines, "}", ""]), is_users
 
 
 def _locs(stack: Sequence[Place], files: dict[str, int], names: dict[str, int]) -> Iterator[str]:

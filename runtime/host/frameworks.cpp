@@ -55,12 +55,12 @@ const python::Stack* python_stack() {
   return read ? read() : nullptr;
 }
 
-bool is_frameworks(const std::string& path) {
+bool is_frameworks(const std::string& path, std::initializer_list<const char*> groups) {
   // The standard library's folder holds that of the installed packages.
   auto is_in = [&](const std::string& folder) {
     return !path.rfind(folder, 0) && path.find("-packages/", folder.size()) == path.npos;
   };
-  for (const char* list : {"libraries", "runners"})
+  for (const char* list : groups)
     for (const Json& folder : python_settings()[list].items)
       if (is_in(folder.text)) return true;
   return false;

@@ -15,7 +15,9 @@ void start_python();
 // Returns this thread's Python stack, or null.
 const python::Stack* python_stack();
 // Returns whether a source or a binary belongs to Python or a framework, and not to the user.
-bool is_frameworks(const std::string& path);
+// bridge.py explains the groups of folders.
+bool is_frameworks(const std::string& path, std::initializer_list<const char*> groups = {
+                                                "libraries", "generated", "runners"});
 // Marks the run incomplete for each framework that the checkers could not follow.
 void note_frameworks_gaps();
 

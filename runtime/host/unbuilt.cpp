@@ -118,7 +118,8 @@ std::string file_holding(const void* address) {
 // Returns whether a library or a framework ships the code, already compiled.
 bool is_vendors(const Image& image) {
   std::string file = file_holding(image.origin);
-  return is_vendors_library(basename(file.c_str())) || (image.is_in_binary && is_frameworks(file));
+  return is_vendors_library(basename(file.c_str())) ||
+         (image.is_in_binary && is_frameworks(file, {"libraries"}));
 }
 
 // Maps the CPU device's code. Each load has a file of its own, and so its own variables.
@@ -135,7 +136,8 @@ void* variable_in(const Image& image, const std::string& symbol, size_t* size);
 JsonObject request_for(const Image* image, const std::string& symbol) {
   JsonObject request;
   JsonArray libraries;
-  for (const Json& folder : python_settings()["libraries"].items) libraries.add(folder.text);
+  for (const char* group : {"libraries", "generated"})
+    for (const Json& folder : python_settings()[group].items) libraries.add(folder.text);
   if (image && !python_settings().keys.empty()) request.add("libraries", libraries);
   request.add("symbol", symbol).add("binary", image ? file_holding(image->origin) : "");
   request.add("arch",

@@ -1,0 +1,121 @@
+"""Unchanged Python programs under `instrument run`. programs/cases.py explains their marks."""
+
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import cli
+
+PROGRAMS = Path(__file__).parent / "programs"
+ROLES = ("allocated", "freed", "launched")
+TOOL_OF = {"uninitialized-read": "initcheck"}
+
+
+def needs(*packages):
+    missing = [each for each in packages if not importlib.util.find_spec(each)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
+
+
+def marks_of(program):
+    return [
+        (case, what, str(file), number)
+        for file in PROGRAMS.glob(f"{program}.*")
+        for number, line in enumerate(file.read_text().splitlines(), 1)
+        for case, what in re.findall(r"=> (\w+) ([\w-]+)", line)
+    ]
+
+
+def check_cases(program, device, *cases, tool="memcheck", gaps=(), **environment):
+    """Runs cases, holds their findings against the marks, and returns the findings' texts."""
+    marks = marks_of(program)
+    others = {
+        c for c, what, *_ in marks if what not in ROLES and TOOL_OF.get(what, "memcheck") != tool
+    }
+    words = "run", "--tool", tool, "--device", device, PROGRAMS / f"{program}.py", "--", *cases
+    done = cli(*words, status=66, TRITON_DEFAULT_FP_FUSION=1, **environment)
+    results = json.loads(done.stdout.splitlines()[-1])
+    assert len(results) == len(cases) or (results and not cases)
+    found, related = set(), set()
+    for case, result in results.items():
+        assert bool(result["reasons"]) == (case in gaps), (case, result["reasons"])
+        assert result["checked"] or case in gaps, case
+        for finding in result["findings"]:
+            found.add((case, finding["kind"], *finding["place"]))
+            related.update((case, *each) for each in finding["related"])
+    wanted = [each for each in marks if each[0] in results and each[0] not in others]
+    assert found == {each for each in wanted if each[1] not in ROLES}, done.stderr
+    assert {each for each in wanted if each[1] in ROLES} <= related, done.stderr
+    return {case: "".join(f["text"] for f in each["findings"]) for case, each in results.items()}
+
+
+@needs("torch", "triton")
+def test_writes_keep_to_a_view_and_reads_to_its_base(cuda_device):
+    texts = check_cases("views", cuda_device)
+    assert "past the end of the 404-byte tensor 'target' (float32, shape (101,))" in texts["tail"]
+    view = "the view 'target' (float32, shape (8, 81), strides (243, 1))"
+    assert re.search(
+        rf"between the rows, at offset \d+, of {re.escape(view)}", texts["between_rows"]
+    )
+    assert f"the {10 * 83 * 4}-byte storage of the view 'source'" in texts["past_the_base"]
+
+
+@pytest.mark.parametrize(
+    ("tool", "cases"), [("memcheck", ()), ("initcheck", ("replayed", "reused_and_unwritten"))]
+)
+def test_a_pools_pieces_are_the_objects(cuda_device, by_nvcc, tool, cases):
+    flags = "-lineinfo", "-shared", "-Xcompiler=-fPIC"
+    library = by_nvcc(cuda_device, PROGRAMS / "pool.cu", "libpool.so", *flags)
+    texts = check_cases("pool", cuda_device, *cases, tool=tool, POOL_LIBRARY=library)
+    if tool == "memcheck":
+        assert "starts just past the end of the 404-byte tensor" in texts["overrun"]
+    else:
+        assert "offset 400 of a tensor (404 bytes)" in texts["reused_and_unwritten"]
+
+
+@pytest.mark.gpu
+@needs("torch", "triton")
+@pytest.mark.parametrize("allocator", ["expandable_segments:False", "expandable_segments:True"])
+@pytest.mark.parametrize("tool", ["memcheck", "initcheck"])
+def test_pytorch(tool, allocator):
+    clean = "other_streams", "graphs_own_pool", "graph_trees"
+    cases = ("empty", *clean) if tool == "initcheck" else ()
+    gaps = {"descriptor"}
+    check_cases("pytorch", "gpu", *cases, tool=tool, gaps=gaps, PYTORCH_CUDA_ALLOC_CONF=allocator)
+
+
+@pytest.mark.gpu
+@needs("torch")
+def test_an_extension(tmp_path):
+    texts = check_cases("extension", "gpu", TORCH_EXTENSIONS_DIR=tmp_path)
+    assert "the view 'rows' (float32, shape (4, 10), strides (30, 1))" in texts["operator_rows"]
+    assert "the 120-byte tensor 'argument 1'" in texts["function_tail"]
+
+
+@pytest.mark.gpu
+@needs("cupy")
+def test_cupy_whose_cache_is_warm(tmp_path):
+    plain = "import with_cupy; with_cupy.own_kernels()"
+    environment = os.environ | {"CUPY_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-Bc", plain], check=True, cwd=PROGRAMS, env=environment)
+    check_cases("with_cupy", "gpu", CUPY_CACHE_DIR=tmp_path)
+    check_cases(
+        "with_cupy", "gpu", "empty", "own_kernels", tool="initcheck", CUPY_CACHE_DIR=tmp_path
+    )
+    assert not any(b"memcheck" in each.read_bytes() for each in tmp_path.iterdir())
+
+
+@pytest.mark.gpu
+@needs("numba_cuda")
+def test_numba():
+    assert "tensor 'x' (float32, shape (101,))" in check_cases("with_numba", "gpu")["neighbour"]
+
+
+@pytest.mark.gpu
+@needs("jax")
+def test_jax():
+    check_cases("with_jax", "gpu")
