@@ -110,18 +110,23 @@ def _with_pins(
 ) -> Iterator[Statement]:
     """Yields a block's statements backwards, given the registers that are live after it."""
 
-    def pins(at: Statement) -> Iterator[Statement]:
-        for register in sorted(live, reverse=True):
+    def pins(at: Statement, registers: set[str]) -> Iterator[Statement]:
+        for register in sorted(registers, reverse=True):
             operation = Operation(PIN, (), (Name(register),))
             yield Statement(operation, at.location, False, [register], [register])
 
+    # LLVM would set a constant on the edge to a phi, which ptxas can take to be among the products.
+    unwritten = set(live)
     for statement in reversed(statements):
         mnemonic = statement.operation.mnemonic
+        if statement.operation.opcode == "mov":
+            yield from pins(statement, unwritten.intersection(statement.writes))
+        unwritten.difference_update(statement.writes)
         if mnemonic.startswith(("wgmma.wait_group", "tcgen05.wait::ld")):
-            yield from pins(statement)
+            yield from pins(statement, live)
         yield statement
         if mnemonic.startswith("wgmma.fence"):
-            yield from pins(statement)
+            yield from pins(statement, live)
         live.difference_update(statement.writes)
         live.update(pinned.intersection(statement.reads))
 

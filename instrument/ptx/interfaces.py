@@ -13,6 +13,7 @@ from instrument.ptx.module import Function
 from instrument.ptx.nodes import GENERIC, REAL_TYPES, VOID, Node
 
 _LARGEST_IN_REGISTERS = 512
+_MOST_THREADS = 1024
 _DIRECTIVE = re.compile(r'\.(\w+)((?:"[^"]*"|[^."])*)')
 _ATTRIBUTES = {
     "maxntid": "maxntid",
@@ -163,3 +164,10 @@ def attributes(function: Function) -> list[str]:
         elif name not in _HINTS:
             raise Unsupported(f"the PTX directive .{name}")
     return [f'"nvvm.{name}"{value}' for name, value in found.items()]
+
+
+def required_threads(kernel: Function) -> int | None:
+    """Returns the size that a kernel fixes for its blocks, if they have one dimension."""
+    sizes = dict(_DIRECTIVE.findall(kernel.directives)).get("reqntid", "0")
+    first, *others = (int(each, 0) for each in sizes.split(","))
+    return first if 0 < first <= _MOST_THREADS and set(others) <= {1} else None

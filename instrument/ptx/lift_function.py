@@ -19,6 +19,7 @@ from instrument.ptx.body import (
 )
 from instrument.ptx.declarations import Variable
 from instrument.ptx.emitter import Unsupported
+from instrument.ptx.exchanges import follow_exchanges
 from instrument.ptx.flow import PIN, Flow
 from instrument.ptx.frames import split_frame
 from instrument.ptx.interfaces import Interface, Passing, Slot, array_type
@@ -224,7 +225,10 @@ class LiftedFunction:
             lifter = None  # LLVM would add a shift, which is often why this was written by hand
         if guard and operation.opcode in ("mov", "cvta"):  # through which pointers are followed
             values.guard, guard = values.read(guard, 1), None
-        if lifter and not guard:
+        if guard and (holds := values.read(guard, 1).number) is not None:
+            if holds:  # Triton guards its accesses even where it knows their masks
+                lift_assembly.lift(values, operation, None)
+        elif lifter and not guard:
             lifter(values, operation)
         else:
             lift_assembly.lift(values, operation, guard)
@@ -304,8 +308,10 @@ class LiftedFunction:
     def text(self) -> str:
         for node, slots in self._typed_late:
             node.wants[: len(slots)] = [each.type for each in slots]
-        anchors.mark(self.blocks, self._program.metadata.add("!{}"))
         function = self._function
+        if function.is_kernel:
+            follow_exchanges(self.blocks, interfaces.required_threads(function))
+        anchors.mark(self.blocks, self._program.metadata.add("!{}"))
         parameters = ", ".join(f"{each} {each.node.name}" for each in self.interface.parameters)
         words = ["ptx_kernel"] if function.is_kernel else [] if function.linkage else ["internal"]
         words[:0] = ["weak_odr"] if function.linkage == "weak" else []

@@ -186,7 +186,9 @@ class Values:
             case ptx.Negated(ptx.Negated(inner)):
                 return self.read(inner, 1)
             case ptx.Negated(inner):
-                return self.binary("xor", self.read(inner, 1), 1)
+                value = self.read(inner, 1)
+                is_known = value.number is not None
+                return constant(not value.number, 1) if is_known else self.binary("xor", value, 1)
             case ptx.Arithmetic("+" | "-" as sign, left, right):
                 opcode = ptx.OPERATORS[sign].opcode
                 return self.binary(opcode, self.read(left, bits), self.read(right, bits))

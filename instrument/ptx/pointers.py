@@ -67,6 +67,8 @@ class _Inference:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._kinds: dict[Node, Kind] = {}
         self._users = defaultdict[Node, list[Node]](list)
+        self._cuts: set[Node] = set()
+        """These cut a local or constant address to the 32 bits that are then used."""
         integers = [node for node in nodes if node.type in ("i32", "i64")]
         for node in integers:
             self._kinds[node] = Kind.NOTHING
@@ -79,6 +81,8 @@ class _Inference:
             for argument, type in zip(node.arguments, node.wants, strict=False)
             if type in (GENERIC, GLOBAL)
         ]
+        self._cuts = self._find_cuts(addresses)
+        self._spread([node for node in integers if node in self._cuts])
         while bases := self._find_bases(addresses):
             self._kinds.update(dict.fromkeys(bases, Kind.GENERIC))
             self._spread([user for base in bases for user in self._users[base]])
@@ -112,6 +116,8 @@ class _Inference:
             return Kind.MIXED if is_mixed else max(merged, default=Kind.NOTHING)
         if opcode in ("zext", "sext", "trunc") and _is_narrow_pointer(node.arguments[0], kinds[0]):
             return kinds[0]
+        if node in self._cuts:
+            return Kind.GENERIC
         if opcode in ("call", "result") and node.bits == 64:
             is_pointer = any(self.kind(each) == Kind.GENERIC for each in node.links)
             return Kind.GENERIC if is_pointer else Kind.UNKNOWN
@@ -124,6 +130,20 @@ class _Inference:
         is_high_half = opcode == "shl" and node.arguments[1].number == 32
         is_offset = opcode in _OFFSETS or opcode == "shl" or node.bits < 64
         return Kind.OFFSET if is_offset and not is_high_half else Kind.UNKNOWN
+
+    def _find_cuts(self, addresses: list[Node]) -> set[Node]:
+        """Returns where the 32-bit addresses that have no base yet were cut from a pointer."""
+        narrow = (each.arguments[0] if each.opcode == "zext" else each for each in addresses)
+        pending = [each for each in narrow if each.bits == 32 and self.kind(each) != Kind.GENERIC]
+        seen = set(pending)
+        while pending:
+            node = pending.pop()
+            if node.opcode in ("add", "sub", *_MERGES):
+                fresh = set(node.arguments[:1] if node.opcode == "sub" else node.arguments) - seen
+                seen |= fresh
+                pending += fresh
+        cuts = (each for each in seen if each.opcode == "trunc" and each.bits == 32)
+        return {each for each in cuts if self.kind(each.arguments[0]) == Kind.GENERIC}
 
     def _find_bases(self, addresses: list[Node]) -> list[Node]:
         """Returns the values of unknown kind that some address is clearly an offset from."""

@@ -222,6 +222,68 @@ def test_an_address_leads_to_its_object_or_to_none(body, origins):
     assert {made.opcode if made else value.text for value, made in found.items()} == origins
 
 
+def test_a_local_address_may_be_cut_to_32_bits():
+    body = """.local .b32 words[8]; mov.u64 %d2, words; add.u64 %d2, %d2, 4; cvt.u32.u64 %r1, %d2;
+        L: st.local.b32 [%r1], 1; add.s32 %r1, %r1, 4; sub.s32 %r0, %r0, 1;
+        setp.ne.u32 %p0, %r0, 0; @%p0 bra L; sub.s32 %r2, %r1, %r0; st.local.b32 [%r2+-4], 2;"""
+    (function,) = lifted(kernel(body)).kernels
+    stores = [each for each in function.instructions if each.opcode == "store"]
+    found = [root for each in stores for root in roots(function, each.operands[1])]
+    assert [function.definition(each).opcode for each in found] == ["alloca"] * 2
+
+
+def handing_on(body):
+    """Each of 32 threads has two pointers and a slot in shared memory, and writes through %d3."""
+    return f"""{HEAD}.extern .shared .align 16 .b8 room[];
+    .entry k(.param .u64 .ptr .global a, .param .u64 .ptr .global b) .reqntid 32 {{
+      .reg .b64 %d<5>; .reg .b32 %r<7>; .reg .pred %p;
+      ld.param.b64 %d0, [a]; ld.param.b64 %d1, [b]; mov.u32 %r0, %tid.x;
+      mad.wide.u32 %d2, %r0, 4, %d0; mad.wide.u32 %d4, %r0, 4, %d1;
+      mov.b32 %r1, room; shl.b32 %r2, %r0, 3; xor.b32 %r3, %r2, 40;
+      add.s32 %r2, %r1, %r2; add.s32 %r3, %r1, %r3; setp.lt.u32 %p, %r0, 9;
+      {body} st.global.u32 [%d3], 7; }}"""
+
+
+PUT, TAKE = "st.shared.b64 [%r2], %d2; bar.sync 0;", "ld.shared.b64 %d3, [%r3];"
+
+
+@pytest.mark.parametrize(
+    ("body", "is_followed"),
+    [
+        (PUT + TAKE, True),
+        (f"st.shared.b64 [%r2], %d4; bar.sync 0; st.shared.b64 [%r2+256], %d4; {PUT} {TAKE}", True),
+        (
+            f"{PUT} sub.s32 %r3, %r2, %r1; sub.s32 %r3, %r1, %r3; ld.shared.b64 %d3, [%r3+248];",
+            True,
+        ),
+        (
+            """mov.b64 {%r4, %r5}, %d2; shfl.sync.bfly.b32 %r4, %r4, 1, 31, -1;
+            shfl.sync.bfly.b32 %r5, %r5, 1, 31, -1; mov.b64 %d3, {%r4, %r5};""",
+            True,
+        ),
+        (f"{PUT} ld.shared.b64 %d3, [%r3+8];", False),
+        (f"{PUT} st.shared.b64 [%r2+64], %d4; bar.sync 0; {TAKE}", False),
+        (f"{PUT} @%p st.shared.b64 [%r2], %d4; bar.sync 0; {TAKE}", False),
+        (f"{PUT} st.u64 [%d1], %d4; bar.sync 0; {TAKE}", False),
+        (f"selp.b64 %d2, %d2, %d4, %p; {PUT} {TAKE}", False),
+        (f"ld.global.b64 %d2, [%d2]; {PUT} {TAKE}", False),
+    ],
+    ids=lambda value: value if isinstance(value, bool) else "",
+)
+def test_a_pointer_from_another_thread_leads_to_the_one_object_that_it_can(body, is_followed):
+    (function,) = lifted(handing_on(body)).kernels
+    *_, store = (each for each in function.instructions if each.opcode == "store")
+    (root,) = roots(function, store.operands[1])
+    assert (root.text == "%0") if is_followed else function.definition(root)
+
+
+def test_a_constant_guard_is_decided():
+    body = """mov.pred %p0, -1; @%p0 st.u32 [%d0], 1; @!%p0 ld.u32 %r0, [%d1]; st.u32 [%d1], %r0;"""
+    (function,) = lifted(kernel(body)).kernels
+    assembly = [each.assembly.template for each in function.instructions if each.assembly]
+    assert assembly == ["st.u32 [$0], 1;"]
+
+
 @pytest.mark.parametrize(
     "statements",
     [
@@ -263,6 +325,18 @@ def test_accumulators_are_read_only_after_their_wait():
     *_, wait, pin, store, _ = function.instructions
     assert "wait_group" in wait.text and pin.assembly.has_side_effects
     assert store.operands[0] == pin.value
+
+
+def test_products_in_a_loop_that_may_be_skipped_are_not_serialised():
+    zeros = "".join(f"mov.f32 %f{n}, 0f00000000;" for n in range(4))
+    body = f"""{zeros} setp.eq.u32 %p0, %r0, 0; @%p0 bra END; {zeros}
+        L: wgmma.fence.sync.aligned;
+        wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{%f0,%f1,%f2,%f3}}, %d1, %d1, 1,1,1,0,0;
+        wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;
+        sub.s32 %r0, %r0, 1; setp.ne.u32 %p0, %r0, 0; @%p0 bra L;
+        END: wgmma.wait_group.sync.aligned 0; st.v4.f32 [%d0], {{%f0,%f1,%f2,%f3}};"""
+    said = lowering.run_ptxas(round_trip(kernel(body)).encode(), "sm_90a", ["-v"], "ptxas").messages
+    assert "registers" in said and "serialized" not in said
 
 
 def test_unusual_operands_still_assemble():
