@@ -4,7 +4,7 @@ import operator
 from dataclasses import dataclass, replace
 
 EXACT = {"+": operator.add, "-": operator.sub, "*": operator.mul, "<<": operator.lshift}
-MASKING = {"&": operator.and_, "^": operator.xor, ">>": operator.rshift}
+MASKING = {"&": operator.and_, "|": operator.or_, "^": operator.xor, ">>": operator.rshift}
 TESTS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, "!=": operator.ne}
 ALL_TESTS = TESTS | {">=": operator.ge}
 REGISTERS = ("threadIdx.x", "threadIdx.x", "blockIdx.x", "blockDim.x", "gridDim.x")
@@ -148,6 +148,8 @@ def expression(random, variables, depth):
 class Kernel:
     """It may have a loop and a guard, and adds up what it reads."""
 
+    block_sizes = (1, 2, 5)
+
     def __init__(self, random, name):
         self.name, self.loop, self.guard = name, None, None
         variables = [variable(each, "unsigned") for each in (*REGISTERS, "u")]
@@ -204,6 +206,49 @@ class Kernel:
             yield
             names["i"] = update.evaluate(names)
         raise TooManyRoundsError
+
+
+class Tiles(Kernel):
+    """Its index and its guard are made of bit fields of the thread's, as tile compilers' are."""
+
+    block_sizes = (4, 8, 21)
+
+    def __init__(self, random, name):
+        self.name, self.loop = name, None
+        thread, _, block = (cast("int", variable(r, "unsigned")) for r in REGISTERS[:3])
+        sources = [thread, thread, thread, variable("b", "int"), block]
+        if random.random() < 0.4:
+            counter, step = variable("i", "int"), literal(random.choice([4, 8, 12]))
+            self.loop = (
+                literal(0),
+                comparison("<", counter, literal(24)),
+                binary("+", counter, step),
+            )
+            sources.append(counter)
+
+        def field():
+            moved = binary(random.choice(["<<", ">>"]), random.choice(sources), literal(bits(2)))
+            return binary("&", moved, literal(bits(random.randint(1, 3)) << bits(2)))
+
+        def bits(count):
+            return random.getrandbits(count)
+
+        fields = [field() for _ in range(3)]
+
+        def joined(count):
+            part = random.choice([*fields, *fields, sources[-1], literal(1 << bits(3))])
+            if random.random() < 0.2:
+                test = comparison(random.choice([*TESTS]), field(), literal(bits(2)))
+                part = choice(test, literal(bits(6)), part)
+            if random.random() < 0.3:
+                part = binary("*", part, literal(random.choice([3, 16, -12])))
+            return binary(random.choice("||^^+-"), joined(count - 1), part) if count else part
+
+        self.base = joined(random.randint(1, 3))
+        base = variable("base", "int")
+        self.index = binary(random.choice("|^+"), base, joined(random.randint(0, 1)))
+        tested = random.choice([base, fields[0], joined(1)])
+        self.guard = comparison("<", tested, random.choice([variable("a", "int"), literal(9)]))
 
 
 class Loops(Kernel):
@@ -281,7 +326,7 @@ class Loops(Kernel):
         raise TooManyRoundsError
 
 
-def arguments(random):
+def arguments(random, block_sizes):
     """A launch's blocks, threads, `a`, `b` and `u`."""
     chance = random.choice([0, 0, 0.3, 0.7])
 
@@ -290,4 +335,4 @@ def arguments(random):
         return random.choice([*LARGE, *rare]) if is_large else random.choice([0, *SMALL])
 
     a, b = (number(2**31 - 1, 2**31 - 3) * random.choice([1, 1, 1, -1]) for _ in range(2))
-    return random.randint(1, 3), random.choice([1, 2, 5]), a, b, number(2**31, 2**32 - 2)
+    return random.randint(1, 3), random.choice(block_sizes), a, b, number(2**31, 2**32 - 2)

@@ -9,6 +9,7 @@ from instrument import ir
 from instrument.analysis import GEOMETRY, thread_register
 
 from .expressions import Node
+from .known_bits import KnownBits
 
 MAX_DEPTH = 120
 _MOST_STEPS_BACK = 3
@@ -55,6 +56,7 @@ class Conditions:
         self.function, self.leaves = function, leaves
         self.flow = ir.ControlFlow(function)
         self.reachable = set(self.flow.order)
+        self.bits = KnownBits(function)
         self._numbers: dict[ir.Value, int] = {}
         self._keys: dict[Hashable, int] = {}
         self._block_facts: dict[ir.Block, Facts] = {}
@@ -119,7 +121,7 @@ class Conditions:
                 source = self.function.definition(value)
                 if not source or len(outer.path) >= _MOST_STEPS_BACK:
                     continue
-                for position in _invertible_operands(source):
+                for position in self._invertible_operands(source):
                     operand = source.operands[position]
                     if self.function.definition(operand) and operand not in self.leaves:
                         part = Part(self.number(operand), fact, (*outer.path, (source, position)))
@@ -170,8 +172,8 @@ class Conditions:
         loop = self.flow.loop_of(block)
         return bool(loop and loop.header is block)
 
-
-def _invertible_operands(source: ir.Instruction) -> tuple[int, ...]:
-    if source.opcode in ("add", "sub") or (source.opcode == "or" and "disjoint" in source.flags):
-        return 0, 1
-    return (0,) if source.opcode == "shl" else ()
+    def _invertible_operands(self, source: ir.Instruction) -> tuple[int, ...]:
+        is_disjoint = source.opcode == "or" and "disjoint" in source.flags
+        if source.opcode in ("add", "sub") or is_disjoint or self.bits.is_sum(source):
+            return 0, 1
+        return (0,) if source.opcode == "shl" else ()

@@ -68,13 +68,14 @@ class CountedLoops:
 
     def if_possible(self, found: Range, bits: int, facts: Facts, assumed: Assumed) -> Range:
         """Empties a range in a launch that cannot get there, as when no remainder is left."""
-        return self._guarded("when", found, bits, facts, assumed) if self._loops else found
+        return self.guarded("when", found, bits, facts, assumed) if self._loops else found
 
     def given(self, found: Range, facts: Facts) -> Range:
         """Empties a range likewise, and narrows it by the facts that share its variables."""
-        return self._guarded("given", found, 64, facts[::-1], ())
+        return self.guarded("given", found, 64, facts[::-1], ())
 
-    def _guarded(self, op: str, found: Range, bits: int, facts: Facts, assumed: Assumed) -> Range:
+    def guarded(self, op: str, found: Range, bits: int, facts: Facts, assumed: Assumed) -> Range:
+        """Applies `when` or `given` for each fact that a launch can test."""
         low, high = found.has_low, found.has_high
         for fact in facts:
             if isinstance(fact, Fact) and (guard := self._guard(fact, assumed)):

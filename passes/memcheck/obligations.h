@@ -130,10 +130,11 @@ class Obligations {
   std::optional<size_t> variable_to_split(const Relations& relations, Obligation failed) const {
     auto [counts, branches] = relations.doubts[failed.offset];
     if (counts) return relations.variables[__builtin_ctzll(counts)];
-    // A mask often ties a thread's index to a loop's counter.
+    // A mask often ties a thread's index to a loop's counter. Shared memory is often swizzled.
+    bool may_help = has_masks_ || failed.is_declared;
     for (size_t index : relations.variables) {
       bool is_thread = nodes_[index].op == Op::dimension_ && nodes_[index].inputs[0] == 0;
-      if (has_masks_ && is_thread && !relations.values[index].is_point()) return index;
+      if (may_help && is_thread && !relations.values[index].is_point()) return index;
     }
     if (branches) return relations.variables[__builtin_ctzll(branches)];
     return {};

@@ -32,12 +32,14 @@ class Ranges:
         """Returns its range when `block` runs and `given` holds, if a launch could bound it."""
         if block not in self._conditions.reachable or not self._conditions.flow.is_reducible:
             return None
+        if given and given.as_int == 0:
+            return self.graph.intern(("below", 64, 0))  # which is empty
         mask = [*self._conditions.implied(given, True)] if given else []
         facts = *self._conditions.facts_at(block), *mask, *self._conditions.parts(mask)
         found = self._range(value, tuple(dict.fromkeys(facts)), ())
         if not found.is_bounded:
             return None
-        return self._phis.loops.given(found, self._conditions.facts_at(block))
+        return self._phis.loops.given(found, (*self._conditions.facts_at(block), *mask))
 
     def unwrapped(self, operation: ir.Instruction) -> Range | None:
         """Returns the range that a 32-bit operation on signed operands would have in 64 bits."""
@@ -118,10 +120,11 @@ class Ranges:
             return self._phis.range_of(source, facts, assumed)
         if source.opcode == "select":
             condition, *choices = source.operands
-            arms = [
-                self._range(choice, (*facts, *self._conditions.implied(condition, holds)), assumed)
-                for choice, holds in zip(choices, (True, False), strict=True)
-            ]
+            arms = []
+            for choice, holds in zip(choices, (True, False), strict=True):
+                implied = tuple(self._conditions.implied(condition, holds))
+                arm = self._range(choice, (*facts, *implied), assumed)
+                arms.append(self._phis.loops.guarded("when", arm, bits, implied, assumed))
             return self.graph.union(bits, arms)
         if source.is_call:
             return self._called(source, facts, assumed)
@@ -147,7 +150,18 @@ class Ranges:
         )
         if is_masked or (source.opcode == "urem" and inputs[1].is_bounded):
             return self.graph.node(source.opcode, bits, *inputs, low=True, high=True)
+        if source.opcode in ("or", "xor"):
+            return self._joined(source, inputs)
         return self.graph.strict(source.opcode, bits, *inputs)
+
+    def _joined(self, source: ir.Instruction, inputs: list[Range]) -> Range:
+        """Returns the range of an `or` or a `xor`, given which bits its operands may have."""
+        bits, known = bits_of(source.value), self._conditions.bits
+        opcode = "add" if known.is_sum(source) else source.opcode
+        found, possible = self.graph.strict(opcode, bits, *inputs), known.possible(source.value)
+        if opcode == "add" or possible >> bits - 1:
+            return found
+        return self.graph.strict("sle", bits, found, self.graph.constant(bits, possible))
 
     def _looks_negative(self, value: ir.Value) -> bool:
         """Guesses whether a mask keeps high bits, as `~(n - 1)` does, and so limits nothing."""

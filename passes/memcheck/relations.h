@@ -9,7 +9,8 @@
 
 namespace memcheck {
 
-// A sum of multiples of variables, which are nodes, and of some value of an interval.
+// A sum of multiples of some nodes, and of some value of an interval. Each is a variable, or a
+// function of variables that is not linear, such as `threadIdx.x & 7`.
 struct Linear {
   struct Term {
     int64_t variable, factor;
@@ -17,7 +18,7 @@ struct Linear {
   Interval rest;
   uint64_t rest_varies = 0;  // the set of variables that the interval's width comes from
   size_t count = 0;
-  std::array<Term, 6> terms{};
+  std::array<Term, 8> terms{};
 };
 
 // The values of one kernel's nodes, for a part of a launch. A variable is a node that stands for
@@ -37,7 +38,8 @@ class Relations {
         nodes_(nodes),
         forms_(nodes.size()),
         ends_(nodes.size()),
-        bits_(nodes.size()) {
+        bits_(nodes.size()),
+        is_definite_(nodes.size()) {
     auto add_each = [&](auto is_wanted) {
       for (size_t index = 0; index < nodes.size() && variables.size() < 64; ++index) {
         if (!is_wanted(nodes[index])) continue;
@@ -77,6 +79,11 @@ class Relations {
       if (node.op == Op::when_ || node.op == Op::given_)
         own.branches |= doubt_of_guard(node.inputs[1]);
       if (value.is_empty()) own = {};
+      is_definite_[index] = value.is_point() || is_function_of_variables(node);
+      if (!form && varies && is_definite_[index]) {
+        form = Linear{Interval::point(0), 0, 1, {{{int64_t(index), 1}}}};
+        bits_[index] = varies;
+      }
       forms_[index] = form.value_or(Linear{value, varies});
     }
   }
@@ -91,6 +98,16 @@ class Relations {
 
   const Linear& form_of(const Node& node, int position) const {
     return forms_[node.inputs[position]];
+  }
+
+  // Other nodes, such as a union, can stand for several values of one thread at once.
+  bool is_function_of_variables(const Node& node) const {
+    Op op = node.op;
+    if (op == Op::variable_ || op == Op::dimension_) return true;
+    bool is_arithmetic = op >= Op::add_ && op <= Op::natural_rem_ && op != Op::union_;
+    bool is_narrowing = (op >= Op::eq_ && op <= Op::uge_) || op == Op::when_ || op == Op::given_;
+    if (!(is_arithmetic || is_narrowing) || !is_definite_[node.inputs[0]]) return false;
+    return is_narrowing || input_count(op) == 1 || is_definite_[node.inputs[1]];
   }
 
   uint64_t variation(const Linear& form) const {
@@ -116,9 +133,33 @@ class Relations {
     return found;
   }
 
+  static bool is_small(Wide number) { return -kLargest < number && number < kLargest; }
+
+  // Adds a term to a form's interval, in place of its terms.
+  void add_to_rest(Linear& form, Linear::Term term) const {
+    Interval multiple = product(values[term.variable], Interval::point(term.factor));
+    form.rest = computed(Op::add_, 64, form.rest, multiple);
+    form.rest_varies |= bits_[term.variable];
+  }
+
+  // Returns a form that has only the terms which another has too.
+  Linear shared_with(const Linear& form, const Linear& other) const {
+    Linear found{form.rest, form.rest_varies};
+    for (size_t index = 0; index < form.count; ++index) {
+      Linear::Term term = form.terms[index];
+      auto is_same = [&](Linear::Term each) {
+        return each.variable == term.variable && each.factor == term.factor;
+      };
+      if (std::any_of(other.terms.begin(), other.terms.begin() + other.count, is_same))
+        found.terms[found.count++] = term;
+      else
+        add_to_rest(found, term);
+    }
+    return found;
+  }
+
   // Returns `a + times * b`, unless that is too large to keep.
-  static std::optional<Linear> sum(Linear a, const Linear& b, Wide times) {
-    auto is_small = [](Wide number) { return -kLargest < number && number < kLargest; };
+  std::optional<Linear> sum(Linear a, const Linear& b, Wide times) const {
     for (Wide number : {times, a.rest.low, a.rest.high, b.rest.low, b.rest.high})
       if (!is_small(number)) return {};
     a.rest = computed(Op::add_, 64, a.rest, product(b.rest, Interval::point(times)));
@@ -126,11 +167,15 @@ class Relations {
     for (size_t index = 0; index < b.count; ++index) {
       size_t place = 0;
       while (place < a.count && a.terms[place].variable != b.terms[index].variable) ++place;
-      if (place == a.terms.size()) return {};
-      if (place == a.count) a.terms[a.count++] = {b.terms[index].variable, 0};
-      Wide factor = a.terms[place].factor + times * b.terms[index].factor;
+      Wide factor = (place < a.count ? a.terms[place].factor : 0) + times * b.terms[index].factor;
       if (!is_small(factor)) return {};
-      a.terms[place].factor = int64_t(factor);
+      Linear::Term term{b.terms[index].variable, int64_t(factor)};
+      if (place == a.terms.size()) {
+        add_to_rest(a, term);
+        continue;
+      }
+      a.count += place == a.count;
+      a.terms[place] = term;
       if (!factor) a.terms[place] = a.terms[--a.count];
     }
     return a;
@@ -239,11 +284,10 @@ class Relations {
       value = compared(Op::eq_, value, is_first ? left : right);
       return is_first ? a : b;
     }
-    if (difference->count) return {};
-    Linear form = a;
-    form.rest = hull(a.rest, b.rest);
-    form.rest_varies |= b.rest_varies;
-    return form;
+    Linear form = shared_with(a, b), other = shared_with(b, a);
+    form.rest = hull(form.rest, other.rest);
+    form.rest_varies |= other.rest_varies;
+    return form.count ? std::optional(form) : std::nullopt;
   }
 
   static Op as_signed(Op op) {
@@ -254,7 +298,8 @@ class Relations {
   const std::vector<Node>& nodes_;
   std::vector<Linear> forms_;
   std::vector<std::array<Linear, 2>> ends_;
-  std::vector<uint64_t> bits_;  // each variable's bit in a set
+  std::vector<uint64_t> bits_;  // the set of variables that each term stands for
+  std::vector<char> is_definite_;
 };
 
 }  // namespace memcheck

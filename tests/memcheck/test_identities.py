@@ -1,4 +1,6 @@
-"""Holds the remainders that proofs recognise against Python's arithmetic."""
+"""Holds the remainders and the bits that proofs recognise against Python's arithmetic."""
+
+import operator
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,6 +8,7 @@ from support import seeded
 
 from instrument import ir
 from instrument.passes.memcheck.identities import divisor_behind
+from instrument.passes.memcheck.known_bits import KnownBits
 
 LARGEST = 2**31 - 1
 
@@ -46,3 +49,32 @@ def test_a_remainder_is_recognised_only_if_it_is_one(divisor, error, less):
 def test_the_remainders_of_compilers_are_recognised():
     for divisor, factor, shift in ((3, 0x55555556, 0), (7, 0x92492493, 2), (1000, 0x10624DD3, 6)):
         assert recognised(divisor, factor, shift) == divisor
+
+
+STEPS = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "xor")},
+    "and": operator.and_,
+    "or": operator.or_,
+    "shl": operator.lshift,
+    "lshr": operator.rshift,
+    "ashr": lambda value, shift: (value ^ 128) - 128 >> shift,
+}
+BYTES = st.integers(0, 255)
+
+
+@seeded(150)
+@given(BYTES, st.lists(st.tuples(st.sampled_from([*STEPS]), BYTES, BYTES, BYTES), max_size=5))
+def test_a_value_has_only_its_possible_bits(mask, steps):
+    lines, values = [f"%v0 = and i8 %x, {mask}"], [[x & mask for x in range(256)]]
+    for opcode, first, second, number in steps:
+        first, second = first % len(values), second % (2 * len(values))
+        number %= 8 if "sh" in opcode else 256
+        is_constant = "sh" in opcode or second >= len(values)
+        name, right = (number, [number] * 256) if is_constant else (f"%v{second}", values[second])
+        lines.append(f"%v{len(values)} = {opcode} i8 %v{first}, {name}")
+        values.append([each % 256 for each in map(STEPS[opcode], values[first], right)])
+    body = "".join(f"  {line}\n" for line in lines)
+    known = KnownBits(ir.Module(f"define void @f(i8 %x) {{\n{body}  ret void\n}}").definitions[0])
+    for number, taken in enumerate(values):
+        possible = known.possible(ir.Value(ir.IntType(8), f"%v{number}"))
+        assert not any(each & ~possible for each in taken)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from random import Random
 
 import pytest
-from index_expressions import Kernel, Loops, TooManyRoundsError, UndefinedError, arguments
+from index_expressions import Kernel, Loops, Tiles, TooManyRoundsError, UndefinedError, arguments
 from nvcc_programs import built_by_nvcc
 
-KERNELS, LAUNCHES, LARGEST = 40, 50, 4096
+KERNELS, TILES, LAUNCHES, LARGEST = 40, 8, 50, 4096
 MAIN = r"""
 int main(int, char** argv) {
   FILE* launches = fopen(argv[1], "r");
@@ -49,7 +49,7 @@ class Launch:
 def launches_of(random, number, kernel, is_optimised=False):
     """Each is on an array that just holds the reads near its start, or is one element short."""
     for _ in range(LAUNCHES):
-        given = arguments(random)
+        given = arguments(random, kernel.block_sizes)
         try:
             indices = list(kernel.indices(*given, is_optimised))
         except (TooManyRoundsError, UndefinedError):
@@ -84,6 +84,7 @@ def source_for(kernels, launches, folder):
 def test_random_indices(cuda, tmp_path, seed):
     random = Random(seed)
     kernels = [Kernel(random, f"kernel{number}") for number in range(KERNELS)]
+    kernels += [Tiles(random, f"kernel{KERNELS + number}") for number in range(TILES)]
     launches = [each for pair in enumerate(kernels) for each in launches_of(random, *pair)]
     source = source_for(kernels, launches, tmp_path)
     program = cuda.build(source, tools=["memcheck:show_variants=true"], flags=["-O3", "-w"])
@@ -122,6 +123,7 @@ def test_random_indices_from_nvcc(cuda_device, tmp_path, seed):
     """Only unsigned arithmetic wraps here. PTX may hide that it did, but not where a read fell."""
     random = Random(seed)
     kernels = [(Loops if n % 3 else Kernel)(random, f"kernel{n}") for n in range(KERNELS)]
+    kernels += [Tiles(random, f"kernel{KERNELS + number}") for number in range(TILES)]
     launches = [each for pair in enumerate(kernels) for each in launches_of(random, *pair, True)]
     (source := tmp_path / "random.cu").write_text(source_for(kernels, launches, tmp_path))
     with built_by_nvcc(source, cuda_device, tmp_path, "-O3") as program:
