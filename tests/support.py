@@ -29,7 +29,7 @@ def cli(*words, cwd=None, status=0, **environment):
         text=True,
         errors="replace",
     )
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == status, done.stdout + done.stderr
     return done
 

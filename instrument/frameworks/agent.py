@@ -51,7 +51,10 @@ class _Watcher:
         finally:
             self._finding.remove(name)
         if spec and spec.loader and name in _RUNNERS:
-            bridge.hide("runners", *spec.submodule_search_locations or ())
+            for folder in spec.submodule_search_locations or ():  # xdist runs code unimported
+                bridge.hide(
+                    "runners", *(os.path.join(os.path.dirname(folder), n) for n in _RUNNERS)
+                )
         elif spec and spec.loader:
             spec.loader = _Adapting(spec.loader)  # type: ignore[assignment]
         return spec

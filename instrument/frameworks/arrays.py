@@ -48,8 +48,8 @@ def rows_of(item: int, steps: Iterable[tuple[int, int]]) -> tuple[int, list[tupl
 
 
 @functools.cache
-def _layout(name: str, shape: Shape, outside: Outside) -> int:
-    """Returns the runtime's `Layout`, or 0 if the array does not start at its lowest byte."""
+def layout_of(make: Callable[..., int], name: str, shape: Shape, outside: Outside) -> int:
+    """Returns a runtime's `Layout`, or 0 if the array does not start at its lowest byte."""
     if 0 in shape.extents or any(each < 0 for each in shape.strides):
         return 0
     size, rows = rows_of(shape.item, zip([n * shape.unit for n in shape.strides], shape.extents))
@@ -60,7 +60,16 @@ def _layout(name: str, shape: Shape, outside: Outside) -> int:
     description = f"'{name}' ({facts}{f', strides {strides}' if rows else ''})"
     packed = struct.pack(f"{2 * len(rows)}Q", *itertools.chain(*rows))
     outside = Outside.FAULTY if rows and outside else outside
-    return int(bridge.layout(name.encode(), description.encode(), size, packed, len(rows), outside))
+    return make(name.encode(), description.encode(), size, packed, len(rows), outside)
+
+
+def shape_of(tensor: Any) -> Shape:
+    item = tensor.itemsize
+    return Shape(tensor.dtype, item, tensor.shape, tensor.stride(), item)
+
+
+def _make_layout(*description: Any) -> int:
+    return int(bridge.layout(*description))
 
 
 def _flattened(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -75,8 +84,7 @@ def _of_tensor(tensor: Any) -> tuple[int, Shape] | None:
     if not (tensor.is_cpu if _IS_ON_CPU and not tensor.is_cuda else tensor.is_cuda):
         return None
     try:
-        address, item = tensor.data_ptr(), tensor.itemsize
-        shape = Shape(tensor.dtype, item, tensor.shape, tensor.stride(), item)
+        address, shape = tensor.data_ptr(), shape_of(tensor)
     except RuntimeError:  # it has no storage, or no strides
         return None
     if _IS_ON_CPU and not tensor.is_cuda:  # the CPU device uses it where it lies
@@ -150,7 +158,7 @@ class Given:
             outside = Outside.FAULTY if holds_writes else Outside.ALLOWED
             if outside and _knows_base(value, (*grid, *(each for _, each in arguments))):
                 outside = Outside.DOUBTFUL
-            layout = _layout(name, shape, outside)
+            layout = layout_of(_make_layout, name, shape, outside)
             if not is_in_order and address in self._words[::2]:
                 self._words[2 * self._words[::2].index(address) + 1] = 0
             else:

@@ -98,14 +98,16 @@ def with_python_lines(source: str) -> str:
 def _literals(file: str) -> list[tuple[str, int]]:
     """Returns the strings of a file that may be code, each with the line that it starts on."""
     with contextlib.suppress(OSError, SyntaxError, ValueError), open(file, "rb") as source:
-        found = []
-        for node in ast.walk(ast.parse(source.read())):
-            text = node.value if isinstance(node, ast.Constant) else None
-            if isinstance(text, str) and len(text) >= _SHORTEST_CODE and {*"=;"} & {*text}:
-                spanned = (node.end_lineno or 0) - node.lineno  # type: ignore[attr-defined]
-                if spanned >= text.count("\n"):  # a first line may be escaped
-                    found.append((text, node.end_lineno - text.count("\n")))
-        return found
+        nodes = (
+            each for each in ast.walk(ast.parse(source.read())) if isinstance(each, ast.Constant)
+        )
+        return [
+            (text, first)  # counted from its end, since its first newline may be escaped
+            for node in nodes
+            if isinstance(text := node.value, str) and len(text) >= _SHORTEST_CODE
+            if {*"=;"} & {*text}
+            and (first := (node.end_lineno or 0) - text.count("\n")) >= node.lineno
+        ]
     return []
 
 

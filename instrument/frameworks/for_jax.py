@@ -8,6 +8,9 @@ from typing import Any
 from . import bridge
 
 NAME, VERSIONS = "JAX", ("0.11",)
+_ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
+# The first is part of the key of JAX's own cache. Tuning would instrument every candidate.
+_FLAGS = "--xla_gpu_generate_line_info", "--xla_gpu_autotune_level=0"
 
 
 def version(jax: Any) -> str:
@@ -18,24 +21,25 @@ def adapt(jax: Any) -> None:
     folder = jax.__path__[0]
     plugins = (f"{folder}_cuda{release}_plugin" for release in (12, 13))
     bridge.hide("libraries", folder, f"{folder}lib", f"{folder}_plugins", *plugins)
-    # A program often sets these after the import, so we wait until its back end starts.
+    _add_flags()
+    # XLA's own allocator is one block to us, in which an overrun cannot be seen.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault(_ALLOCATOR, "cuda_async")
     xla = jax._src.xla_bridge
     own = xla._init_backend
 
     def start(platform: str) -> Any:
-        if platform in ("cuda", "gpu"):
-            _use_cudas_pool()
+        """A program may change the settings until this is called."""
+        allocator = os.environ.get(_ALLOCATOR)
+        if platform == "cuda" and allocator not in ("cuda_async", "platform"):
+            bridge.add_gap(f"{_ALLOCATOR} is {allocator}, so no tool knows JAX's arrays")
+        _add_flags()
         return own(platform)
 
     xla._init_backend = start
-    # The flag is part of the key of JAX's own cache.
-    if "--xla_gpu_generate_line_info" not in (flags := os.environ.get("XLA_FLAGS", "")):
-        os.environ["XLA_FLAGS"] = f"--xla_gpu_generate_line_info {flags}".strip()
 
 
-def _use_cudas_pool() -> None:
-    """XLA's own allocator is one block to us, in which an overrun cannot be seen."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    allocator = os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
-    if allocator not in ("cuda_async", "platform"):
-        bridge.add_gap(f"XLA's allocator is {allocator}, so no tool knows its arrays")
+def _add_flags() -> None:
+    flags = os.environ.get("XLA_FLAGS", "")
+    ours = (each for each in _FLAGS if each.partition("=")[0] not in flags)
+    os.environ["XLA_FLAGS"] = " ".join([*ours, flags]).strip()

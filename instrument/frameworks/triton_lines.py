@@ -125,7 +125,8 @@ def _definitions(file: str) -> list[tuple[int, int, str, str]]:
 
 def _code(function: Any) -> str:
     """Inductor renames a kernel, and may indent its docstring anew."""
-    return repr([(each.lineno - function.lineno, ast.dump(each)) for each in function.body[-8:]])
+    body = function.body[ast.get_docstring(function) is not None :]
+    return repr([(each.lineno - function.lineno, ast.dump(each)) for each in body])
 
 
 def _original(file: str, line: int) -> Place:

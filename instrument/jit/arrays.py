@@ -42,6 +42,8 @@ class View(NamedTuple):
     """The stream where work on it was last queued, or would be."""
     owner: object = None
     """An object that keeps the memory alive."""
+    layout: int = 0
+    """The runtime's `Layout`, if writes are to be held to the elements."""
 
 
 def view_of(value: Any, stream: int | None = None) -> View | None:

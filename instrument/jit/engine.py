@@ -10,6 +10,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
+from instrument.frameworks import bridge
 from instrument.jit import libraries
 from instrument.platforms import host_runtime
 from instrument.platforms.cuda.platform import cuda_platform
@@ -47,6 +48,7 @@ class Engine:
         self.mark_incomplete = own("mark_incomplete", None, c_void_p, c_char_p)
         self.flush = own("flush", None, c_void_p)
         self.close = own("close", None, c_void_p)
+        self._layout = self.function("__instrument_python_layout", *bridge.LAYOUT)
         self.wait_for_stream = self.function("cudaStreamSynchronize", c_int, c_void_p)
 
     def _own(self, name: str, result: Any, *parameters: Any) -> Any:
@@ -56,6 +58,9 @@ class Engine:
         found = self._library[name + self.runtime.suffix]
         found.restype, found.argtypes = result, parameters
         return found
+
+    def layout(self, *description: Any) -> int:
+        return int(self._layout(*description))
 
     def describe_error(self, status: int) -> str:
         text, name = (

@@ -31,7 +31,7 @@ from instrument.support.files import make_folder
 
 # `LaunchRequest` and `ArrayArgument`, of runtime/jit/launch.cpp.
 _REQUEST = struct.Struct("6I2Q4I")
-_PASSED = struct.Struct("2QI3Bx")
+_PASSED = struct.Struct("3QI3Bx")
 _DEFAULT_STREAMS = (0, 1)  # the second is the legacy stream's explicit handle
 
 
@@ -171,7 +171,9 @@ class Session:
                 raise ArgumentError(f"{title} runs on the CPU device, and got an array on the GPU")
             is_copied = view.place == "host" or (view.place == "cpu" and not is_cpu)
             parts.append(
-                _PASSED.pack(view.address, view.size, position, is_copied, is_written, view.lead)
+                _PASSED.pack(
+                    view.address, view.size, view.layout, position, is_copied, is_written, view.lead
+                )
             )
         with engine.lock:
             self._check_open()

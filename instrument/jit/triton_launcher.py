@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from instrument import ir
+from instrument.frameworks.arrays import Outside, layout_of, shape_of
 from instrument.frameworks.triton_cpu import allocate_scratch, passed
 from instrument.ir import llvm
+from instrument.ir.module import TAKES_TENSORS
 from instrument.ir.newer import as_llvm_22
 from instrument.ir.values import quote
 from instrument.jit import arguments, arrays, building, lanes, sources
+from instrument.jit.engine import Engine
 from instrument.jit.session import Session
 from instrument.jit.types import Field, Kind, Pointer, Scalar, Type
 from instrument.platforms.cuda import lowering as nvidia
@@ -58,6 +62,7 @@ def _adapt(kernel: Any, library: Path) -> str:
     """Returns the kernel's IR, in which it says what Triton tells its back end by options."""
     module = ir.Module(llvm.read(as_llvm_22(kernel.asm["llir"])))
     module.retarget(nvidia.TRIPLE, DATA_LAYOUT)  # hooks have 64-bit shared pointers
+    module.metadata[TAKES_TENSORS] = "!{}"
     if python := getattr(getattr(kernel.src, "fn", None), "fn", None):
         _correct_paths(module, Path(python.__code__.co_filename).absolute(), library)
     for each in _arithmetic(module) if kernel.metadata.enable_fp_fusion else ():
@@ -106,9 +111,13 @@ def _parameters(signature: Sequence[tuple[str, Any]]) -> Iterator[tuple[str, Typ
             raise InstrumentError(f"its parameter {name} is a {type.partition('<')[0]}")
 
 
-def _put_pointer(value: Any, packed: arguments.Packed, offset: int) -> None:
+def _put_pointer(
+    engine: Engine, name: str, value: Any, packed: arguments.Packed, offset: int
+) -> None:
     """Encodes a tensor unchecked: Triton chose the type by it, and passes any strides."""
     view = arrays.view_of(value) or arrays.view_of(getattr(value, "base", None))
+    if view and not view.is_dense and hasattr(value, "stride"):
+        view = view._replace(layout=layout_of(engine.layout, name, shape_of(value), Outside.FAULTY))
     if view:
         packed.arrays.append((view._replace(stream=None) if view.stream else view, offset, True))
     elif value is not None:
@@ -116,11 +125,16 @@ def _put_pointer(value: Any, packed: arguments.Packed, offset: int) -> None:
         packed.data[offset : offset + 8] = address.to_bytes(8, "little")
 
 
-def _encoder(type: Type) -> arguments.Encoder:
+def _encoder(engine: Engine, parameter: Field) -> arguments.Encoder:
+    type = parameter.type
     encode = arguments.encoder_for(type)
     if type.name == "fp32":  # too large a number becomes infinite
         return lambda value, packed, at: encode(ctypes.c_float(value).value, packed, at)
-    return _put_pointer if isinstance(type, Pointer) else encode
+    return (
+        functools.partial(_put_pointer, engine, parameter.name)
+        if isinstance(type, Pointer)
+        else encode
+    )
 
 
 class Launcher:
@@ -132,7 +146,9 @@ class Launcher:
         self._session, self._metadata, self._name = session, kernel.metadata, kernel.name
         self._handle = session.load(built, {}).kernel(signature)
         self._types, self._size = list(kernel.src.signature.values()), signature.size
-        self._steps = [(_encoder(each.type), each.offset) for each in signature.parameters]
+        self._steps = [
+            (_encoder(session.engine, each), each.offset) for each in signature.parameters
+        ]
 
     def launch(self, grid: tuple[int, int, int], stream: int, values: Sequence[Any]) -> None:
         metadata, blocks = self._metadata, grid[0] * grid[1] * grid[2]

@@ -29,6 +29,17 @@ class Faults {
                           shared_objects_.lower_bound(first + module.device_site_count()));
   }
 
+  // Keeps what a launch calls its tensors, for the faults that it may send.
+  void learn_names(const instrument::Event& launch) {
+    std::lock_guard lock(mutex_);
+    if (names_.size() > kMostNames) names_.clear();
+    for (const instrument::Array& each : *launch.arrays) {
+      if (!each.layout || !each.storage) continue;
+      auto& [size, layout] = names_[{each.storage->start, launch.kernel}];
+      size = each.storage->size, layout = each.layout;
+    }
+  }
+
   void add(unsigned site, const Fault& fault) {
     std::lock_guard lock(mutex_);
     tallied_.add(fault.device, fault.tallied, [&] { return describe(site, fault); });
@@ -68,7 +79,8 @@ class Faults {
     finding.message =
         std::to_string(fault.size) + "-byte " + (is_shared ? "shared " : "global ") +
         (fault.is_atomic ? "atomic" : "read") + thread + ": nothing wrote the byte at " +
-        (is_shared ? shared_place(site, fault.address) : global_place(fault.address, fault.owner));
+        (is_shared ? shared_place(site, fault.address)
+                   : global_place(fault.address, fault.owner, instrument::locate(site).kernel));
     add_allocation(finding, fault.owner);
     if (may_be_chance(fault)) {
       finding.severity = instrument::Severity::warning;
@@ -96,17 +108,25 @@ class Faults {
            (known == shared_objects_.end() ? "the block's shared window" : *known->second);
   }
 
-  std::string global_place(uint64_t address, Owner owner) const {
+  std::string global_place(uint64_t address, Owner owner, const std::string& kernel = "") const {
     std::optional<Object> object = objects_.blame(address, owner);
     if (!object)
       return "address " + instrument::hexadecimal(address) +
              (owner == kDeviceHeap ? " in the device heap" : "");
+    if (auto named = names_.find({object->start, kernel});
+        named != names_.end() && named->second.first == object->size)
+      object->name = (named->second.second->size == object->size ? "the tensor "
+                                                                 : "the storage of the view ") +
+                     named->second.second->description;
     return "offset " + std::to_string(address - object->start) + " of " +
            (object->name.empty() ? "an allocation" : object->name) + " (" +
            std::to_string(object->size) + " bytes)";
   }
 
+  static constexpr size_t kMostNames = 1 << 12;
   const Objects& objects_;
+  // The size of a storage and a kernel's view of it, by the storage's start and the kernel.
+  std::map<std::pair<uint64_t, std::string>, std::pair<uint64_t, const instrument::Layout*>> names_;
   std::mutex mutex_;
   std::map<unsigned, const std::string*> shared_objects_;
   instrument::TalliedFindings tallied_;

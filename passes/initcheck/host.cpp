@@ -48,6 +48,7 @@ class Initcheck final : public instrument::Observer {
     if (event.nodes)
       for (const Event& node : *event.nodes) before_node(node, event.stream);
     expose_arguments(event);
+    if (event.arrays) faults_.learn_names(event);
     if (event.kind == Kind::launch)
       if (auto shadow = shadow_of(current_context())) shadow->cover_heap();
     return Verdict::proceed;

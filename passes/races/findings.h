@@ -89,9 +89,11 @@ inline instrument::Finding describe(const Race& race, const KernelSites& sites,
   text << second.at(1).text << thread(1) << " races with " << first.at(1).text << thread(0);
   const std::string& variable = (second.at(2).text.empty() ? first : second).at(2).text;
   auto allocation = race.is_shared ? std::nullopt : allocations.holding(race.address);
+  auto tensor = race.is_shared ? nullptr : instrument::storage_at(race.address);
+  if (tensor) allocation = {tensor->start, tensor->size, tensor->allocated_at, 0};
   if (allocation) {
     text << " at offset " << race.address - allocation->start << " of a " << allocation->size
-         << "-byte allocation";
+         << (tensor ? "-byte tensor" : "-byte allocation");
     if (allocation->site != instrument::kNoSite)
       finding.related.emplace_back("allocated", allocation->site);
   } else if (!variable.empty()) {

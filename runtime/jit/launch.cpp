@@ -20,12 +20,13 @@ struct LaunchRequest {
 
 struct ArrayArgument {
   uint64_t start, size;
+  const Layout* layout;
   uint32_t position;  // of its address among the parameters
   uint8_t is_on_host, is_written;
   uint8_t lead;  // how far a view starts past an aligned address of the array that it shows
   uint8_t unused;
 };
-static_assert(sizeof(LaunchRequest) == 56 && sizeof(ArrayArgument) == 24);
+static_assert(sizeof(LaunchRequest) == 56 && sizeof(ArrayArgument) == 32);
 
 // The device's copies of a launch's host arrays. Host arrays that overlap must overlap on the
 // device too.
@@ -139,7 +140,10 @@ extern "C" int __instrument_jit_launch(Kernel* kernel, const LaunchRequest* requ
     char* place = parameters.data() + each->position;
     memcpy(place, &address, sizeof address);
     arrays.push_back({address, each->size, parameter_at(*kernel, each->position), place,
-                      bool(each->is_on_host)});
+                      bool(each->is_on_host), each->layout});
+    if (!each->layout) continue;
+    auto span = std::make_shared<Storage>();
+    span->start = address, span->size = each->size, arrays.back().storage = span;
   }
   if (!status) status = start(*kernel, *request, parameters.data(), arrays);
   if (status) return cudaGetLastError(), status;

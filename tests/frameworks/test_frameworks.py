@@ -85,7 +85,10 @@ def test_pytorch(tool, allocator):
     clean = "other_streams", "graphs_own_pool", "graph_trees"
     cases = ("empty", *clean) if tool == "initcheck" else ()
     gaps = {"descriptor"}
-    check_cases("pytorch", "gpu", *cases, tool=tool, gaps=gaps, PYTORCH_CUDA_ALLOC_CONF=allocator)
+    texts = check_cases(
+        "pytorch", "gpu", *cases, tool=tool, gaps=gaps, PYTORCH_CUDA_ALLOC_CONF=allocator
+    )
+    assert "tensor 'source' (float32, shape (1001,))" in texts["empty" if cases else "graph"]
 
 
 @pytest.mark.gpu

@@ -52,6 +52,17 @@ def test_a_missing_mask_is_caught_at_its_line(kernels, torch, cuda_device):
     ]
 
 
+def test_a_write_between_a_views_rows_is_caught(kernels, torch, cuda_device):
+    x, out = torch.rand(256), torch.zeros(2, 192)
+    with instrument.TritonKernels("memcheck", cuda_device) as run:
+        kernels.add[(1,)](x, x, out[:, :128], 128, BLOCK=256)
+        assert not run.results().findings
+        kernels.add_unmasked[(1,)](x, x, out[:, :128], 128, BLOCK=256)
+    (finding,) = run.results().findings
+    assert finding.line == line_of(SOURCE, "# unmasked write")
+    assert "between the rows" in finding.message
+
+
 def test_a_mask_is_proved_only_if_it_is_right(kernels, torch, cuda_device, capfd):
     for size, n, is_right in ((1008, 1008, True), (1007, 1008, False), (1008, 1024, False)):
         x, y = torch.rand(2, 1024)
@@ -198,7 +209,10 @@ def test_the_rewriting_for_a_named_gpu(kernels, tmp_path):
     )
     ptx = (tmp_path / "kernel.sm_90a.ptx").read_text()
     entries = dict(re.findall(r"\.entry (\w+)\((.*?)\n}", ptx, re.DOTALL))
-    assert set(entries) == {"add", "add__memcheck_resolved", "add__memcheck_proved"}
+    assert set(entries) == {
+        "add",
+        *(f"add__memcheck_{n}" for n in ("located", "resolved", "proved")),
+    }
     assert "call" in entries["add__memcheck_resolved"]
     for word in ("call", "bra", "ld.global", "st.global"):
         assert entries["add__memcheck_proved"].count(word) == kernel.asm["ptx"].count(word)

@@ -26,12 +26,12 @@ def launch(n):
 def model():
     def loss(w, x):
         for _ in range(3):
-            x = jax.nn.softmax(x @ w).cumsum(1)
+            x = jax.nn.softmax(x * w).cumsum(1)
         return x[:, -1].sum()
 
     step = jax.jit(jax.value_and_grad(loss))
     for _ in range(3):
-        value, gradient = step(jnp.eye(64), jnp.ones((100, 64)))
+        value, gradient = step(jnp.ones(64), jnp.ones((100, 64)))
     assert abs(value - 100) < 0.1 and abs(gradient).max() < 0.1
 
 
