@@ -7,8 +7,8 @@ import functools
 import itertools
 import struct
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from . import bridge, settings
 
@@ -21,14 +21,8 @@ class Outside(enum.IntEnum):
     ALLOWED, DOUBTFUL, FAULTY = range(3)
 
 
-class Shape(NamedTuple):
-    """How an array's elements lie. The strides count in `unit` bytes."""
-
-    type: Any
-    item: int
-    extents: Sequence[int]
-    strides: Sequence[int]
-    unit: int
+Shape = tuple[Any, Sequence[int], Sequence[int], bool]
+"""A shape is a type, extents, strides, and whether those count in bytes and not in elements."""
 
 
 def rows_of(item: int, steps: Iterable[tuple[int, int]]) -> tuple[int, list[tuple[int, int]]]:
@@ -50,51 +44,43 @@ def rows_of(item: int, steps: Iterable[tuple[int, int]]) -> tuple[int, list[tupl
 @functools.cache
 def layout_of(make: Callable[..., int], name: str, shape: Shape, outside: Outside) -> int:
     """Returns a runtime's `Layout`, or 0 if the array does not start at its lowest byte."""
-    if 0 in shape.extents or any(each < 0 for each in shape.strides):
+    type, extents, strides, is_in_bytes = shape
+    if 0 in extents or any(each < 0 for each in strides):
         return 0
-    size, rows = rows_of(shape.item, zip([n * shape.unit for n in shape.strides], shape.extents))
-    if size == shape.item:  # one element is a way to pass a pointer
+    item = type.itemsize
+    steps = [each if is_in_bytes else each * item for each in strides]
+    size, rows = rows_of(item, zip(steps, extents))
+    if size == item:  # one element is a way to pass a pointer
         outside = Outside.ALLOWED
-    strides = tuple(each * shape.unit // shape.item for each in shape.strides)
-    facts = f"{str(shape.type).removeprefix('torch.')}, shape {tuple(shape.extents)}"
-    description = f"'{name}' ({facts}{f', strides {strides}' if rows else ''})"
+    facts = f"{str(type).removeprefix('torch.')}, shape {tuple(extents)}"
+    facts += f", strides {tuple(each // item for each in steps)}" if rows else ""
+    description = f"'{name}' ({facts})"
     packed = struct.pack(f"{2 * len(rows)}Q", *itertools.chain(*rows))
     outside = Outside.FAULTY if rows and outside else outside
     return make(name.encode(), description.encode(), size, packed, len(rows), outside)
 
 
 def shape_of(tensor: Any) -> Shape:
-    item = tensor.itemsize
-    return Shape(tensor.dtype, item, tensor.shape, tensor.stride(), item)
+    return tensor.dtype, tensor.shape, tensor.stride(), False
 
 
 def _make_layout(*description: Any) -> int:
     return int(bridge.layout(*description))
 
 
-def _flattened(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    for name, value in named:
-        if isinstance(value, (tuple, list)):
-            yield from _flattened((f"{name}[{at}]", each) for at, each in enumerate(value))
-        else:
-            yield name, value
-
-
 def _of_tensor(tensor: Any) -> tuple[int, Shape] | None:
-    if not (tensor.is_cpu if _IS_ON_CPU and not tensor.is_cuda else tensor.is_cuda):
-        return None
     try:
-        address, shape = tensor.data_ptr(), shape_of(tensor)
+        found = tensor.data_ptr(), shape_of(tensor)
     except RuntimeError:  # it has no storage, or no strides
         return None
-    if _IS_ON_CPU and not tensor.is_cuda:  # the CPU device uses it where it lies
+    if _IS_ON_CPU and tensor.is_cpu:  # the CPU device uses it where it lies
         storage = tensor.untyped_storage()
         bridge.change(bridge.Change.ADOPT, storage.data_ptr(), storage.nbytes(), None)
-    return address, shape
+    return found
 
 
 def _of_cupy(array: Any) -> tuple[int, Shape]:
-    return array.data.ptr, Shape(array.dtype, array.itemsize, array.shape, array.strides, 1)
+    return array.data.ptr, (array.dtype, array.shape, array.strides, True)
 
 
 def _of_interface(array: Any) -> tuple[int, Shape]:
@@ -104,7 +90,7 @@ def _of_interface(array: Any) -> tuple[int, Shape]:
     type, extents = numpy.dtype(interface["typestr"]), tuple(interface["shape"])
     dense = itertools.accumulate(extents[:0:-1], int.__mul__, initial=type.itemsize)
     strides = interface.get("strides") or [*dense][::-1][: len(extents)]
-    return interface["data"][0] or 0, Shape(type, type.itemsize, extents, tuple(strides), 1)
+    return interface["data"][0] or 0, (type, extents, tuple(strides), True)
 
 
 @functools.cache
@@ -118,12 +104,13 @@ def _reader_for(kind: type) -> Callable[[Any], tuple[int, Shape] | None] | None:
     return _of_interface if hasattr(kind, "__cuda_array_interface__") else None
 
 
-def _knows_base(view: Any, numbers: Collection[Any]) -> bool:
+def _base_of(array: Any, read: object) -> Any:
+    return array._base if read is _of_tensor else getattr(array, "base", None)
+
+
+def _knows_base(view: Any, base: Any, numbers: Iterable[Any]) -> bool:
     """Returns whether a call is told an extent of a view's base, and so may mean all of that."""
-    base = getattr(view, "_base", getattr(view, "base", None))
-    if not hasattr(base, "shape"):
-        return False
-    wider = _extents(base) - _extents(view) - {1}
+    wider = _extents(base) - _extents(view) - {1} if hasattr(base, "shape") else ()
     return any(type(each) is int and each in wider for each in numbers)
 
 
@@ -148,21 +135,25 @@ class Given:
         is_in_order: bool = True,
         holds_writes: bool = True,
     ) -> None:
-        arguments = list(_flattened(named))
-        self._words: list[int] = []
-        for name, value in arguments:
-            read = _reader_for(type(value))  # type: ignore[arg-type]
-            if not read or not (found := read(value)):
-                continue
-            address, shape = found
-            outside = Outside.FAULTY if holds_writes else Outside.ALLOWED
-            if outside and _knows_base(value, (*grid, *(each for _, each in arguments))):
-                outside = Outside.DOUBTFUL
-            layout = layout_of(_make_layout, name, shape, outside)
-            if not is_in_order and address in self._words[::2]:
-                self._words[2 * self._words[::2].index(address) + 1] = 0
-            else:
-                self._words += address, layout
+        arguments, words = list(named), list[int]()
+        usual = Outside.FAULTY if holds_writes else Outside.ALLOWED
+        pending = arguments[::-1]
+        while pending:
+            name, value = pending.pop()
+            if isinstance(value, (tuple, list)):
+                pending += [(f"{name}[{at}]", each) for at, each in enumerate(value)][::-1]
+            elif (read := _reader_for(value.__class__)) and (found := read(value)):
+                (address, shape), outside = found, usual
+                if holds_writes and (base := _base_of(value, read)) is not None:
+                    numbers = (*grid, *(each for _, each in arguments))
+                    outside = Outside.DOUBTFUL if _knows_base(value, base, numbers) else usual
+                if not address:  # it is empty, or has no memory
+                    continue
+                if not is_in_order and address in words[::2]:
+                    words[2 * words[::2].index(address) + 1] = 0
+                else:
+                    words += address, layout_of(_make_layout, name, shape, outside)
+        self._words = words
 
     def __enter__(self) -> None:
         bridge.enter(struct.pack(f"{len(self._words)}Q", *self._words), len(self._words) // 2)

@@ -124,7 +124,7 @@ def _announce_raw_kernels(cupy: Any) -> None:
             launch(super().__call__, *values, **named)
 
     class Function:
-        __class__ = RawKernel  # type: ignore[assignment]
+        __class__ = RawKernel
 
         def __init__(self, kernel: Any) -> None:
             vars(self)["_kernel"] = kernel
