@@ -28,6 +28,8 @@ _DEBUG_SECTION = re.compile(r"^\.section\s+\.debug_(\w+)\s*+\{([^{}]*+)\}", re.M
 _DEBUG_TARGET = re.compile(r"^(\.target\b.{0,80}?),\s*debug\b", re.MULTILINE)
 _INSTRUCTION = re.compile(r"[{\s]*+(?:@!?[%\w$]++\s++)?([a-z][\w.:]*+)(?:[\s;]|$)")
 _BASE = re.compile(r"\[\s*+([%\w$]++)")
+_TRITON_READ = re.compile(r"(?:@\S++ )?(?:ld|atom)\.\S++ ([^\[]{1,400})\[ %")
+_TRITON_DEFAULT = re.compile(r"mov\.u\d++ (%\w++), ")
 _QUOTABLE = str.maketrans('"\n\r', "___")
 
 
@@ -134,6 +136,7 @@ def _stacks(lines: list[str], evidence: Evidence) -> dict[int, Stack]:
             known |= dict.fromkeys(paragraph, votes.most_common(1)[0][0])
     stacks: dict[int, Stack] = {}
     alike: dict[tuple[str, str], Stack] = {}
+    early: dict[int, tuple[str, str]] = {}
     last: Stack = ()
     opcodes = dict(_instructions(lines))
     for number, line in enumerate(lines):
@@ -147,9 +150,29 @@ def _stacks(lines: list[str], evidence: Evidence) -> dict[int, Stack]:
             last = known[number]
         if access and number in known:
             alike[access] = last
+        elif access and access not in alike:
+            early[number] = access
         if number in opcodes and last:
             stacks[number] = alike.get(access, last) if access else last
-    return stacks
+    return stacks | {n: alike[each] for n, each in early.items() if n in stacks and each in alike}
+
+
+def _lines_counted_on(lines: list[str], number: int) -> int:
+    """Returns how far the line of one of Triton's reads is past its true one.
+
+    Its asm statement first sets the read's results, and newer LLVM counts each as a source line.
+    """
+    read = _TRITON_READ.match(lines[number])
+    results = re.findall(r"%\w+", read[1]) if read else []
+    count = 0
+    for _ in results:
+        has_loc = number > 1 and not lines[number - 1]
+        number -= 1 + has_loc
+        default = _TRITON_DEFAULT.match(lines[max(number, 0)])
+        if not default or default[1] not in results:
+            return 0
+        count += has_loc
+    return count
 
 
 def _restore(text: str, evidence: Evidence) -> str:
@@ -158,7 +181,11 @@ def _restore(text: str, evidence: Evidence) -> str:
     files: dict[str, int] = {}
     functions: dict[str, int] = {}
     last: Stack = ()
-    for number, stack in _stacks(lines, evidence).items():
+    stacks = _stacks(lines, evidence)
+    for number, (*callers, own) in stacks.items():
+        line = max(own.line - _lines_counted_on(lines, number), 0)
+        stacks[number] = (*callers, own._replace(line=line))
+    for number, stack in stacks.items():
         if stack != last:
             lines[number] = "".join(_locs(stack, files, functions)) + lines[number]
         last = stack

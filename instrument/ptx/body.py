@@ -114,7 +114,7 @@ class Body:
         self._scoped: list[tuple[Statement, _Scope]] = []
         self._resolved: dict[tuple[str, _Scope], str] = {}
         self.entry_location = self._location = lines.start(function)
-        self._is_inline, self._inline_start = False, 0
+        self._is_inline, self._has_inline_line, self._inline_start = False, False, 0
         for found in _STATEMENT.finditer(function.body or ""):
             self._take(found)
         self._add(Operation("ret", (), ()))
@@ -131,7 +131,10 @@ class Body:
             forms.check(operation)
             self._add(operation)
         elif kind == "place":
-            self._location = self._lines.locate(found["place"]) or self._location
+            # Newer LLVM counts the lines of an asm statement on from that of its source.
+            if not (self._is_inline and self._has_inline_line):
+                self._location = self._lines.locate(found["place"]) or self._location
+            self._has_inline_line = self._is_inline
         elif kind == "label":
             self._scope.names.add(found["label"])
             self._start_block(found["label"] + self._scope.suffix)
@@ -150,7 +153,7 @@ class Body:
                 raise PTXSyntaxError(f"braces are nested more than {MAX_NESTING} deep")
             self._scope = _Scope(self._scope, f"#{position}", self._scope.depth + 1)
         elif mark != "}":
-            self._is_inline = mark == INLINE_START
+            self._is_inline, self._has_inline_line = mark == INLINE_START, False
             last = self.blocks[-1].statements[-1:]
             is_repeated = any(each.operation.opcode == COMPILER_BARRIER for each in last)
             if not self._is_inline and self._inline_start == len(self._scoped) and not is_repeated:

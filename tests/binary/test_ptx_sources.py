@@ -15,6 +15,8 @@ from instrument.binary.contents import open_parts
 from instrument.binary.elf import Elf
 from instrument.binary.ptx_sources import NoPtx, ptx_of
 from instrument.platforms.cuda.sdk import find_cuda
+from instrument.ptx.lifter import lift
+from instrument.ptx.module import parse_module
 from instrument.support.damage import Damaged
 
 given = pytest.importorskip("hypothesis").given
@@ -106,6 +108,35 @@ def test_tritons_cubin_gives_its_lines(tmp_path, monkeypatch):
     made = triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm
     (found,) = ptx_of([made["cubin"]], "sm_90")
     assert accesses(found) == accesses(made["ptx"])
+
+
+def test_the_lines_within_tritons_asm_statements_are_not_counted(tmp_path):
+    (tmp_path / "read.ptx").write_text(
+        """.version 8.0
+        .target sm_90
+        .address_size 64
+        .file 1 "/a.py"
+        .entry k(.param .u64 p) {
+          .reg .b32 %r<2>; .reg .b64 %d;
+          .loc 1 5 1
+          ld.param.u64 %d, [p];
+          // begin inline asm
+          .loc 1 7 1
+          mov.u32 %r0, 0x0;
+          .loc 1 8 1
+          mov.u32 %r1, 0x0;
+          .loc 1 9 1
+          ld.global.v2.b32 { %r0, %r1 }, [ %d + 0 ];
+          // end inline asm
+          .loc 1 12 1
+          st.global.v2.b32 [ %d + 8 ], { %r1, %r0 };
+        }"""
+    )
+    tool(tmp_path, "ptxas", "-arch=sm_90", "-lineinfo", "read.ptx", "-o", "read.cubin")
+    for name in ("read.ptx", "read.cubin"):
+        (text,) = ptx_of([(tmp_path / name).read_bytes()], "sm_90")
+        lines = re.findall(r"DILocation\(line: (\d+)", lift([parse_module(text)]).text)
+        assert "7" in lines and "9" not in lines
 
 
 def test_a_links_inputs_come_once_and_without_the_device_runtime(built):
