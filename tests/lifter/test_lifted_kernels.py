@@ -117,6 +117,18 @@ def test_opt_keeps_what_the_host_relies_on(ptx, tmp_path):
     assert sorted(kept.findall(output.read_text())) == sorted(kept.findall(original.decode()))
 
 
+def test_warps_that_give_up_registers_can_still_call_hooks(tmp_path):
+    (source := tmp_path / "in.ptx").write_text(
+        f"""{HEAD.replace("sm_75", "sm_90a")}.entry k(.param .u64 p) .reqntid 256 .maxnreg 128 {{
+        .reg .b64 %d; .reg .b32 %r; .reg .pred %p;
+        ld.param.u64 %d, [p]; mov.u32 %r, %tid.x; setp.lt.u32 %p, %r, 128; @%p bra MORE;
+        setmaxnreg.dec.sync.aligned.u32 24; ld.global.u64 %d, [%d]; st.global.u32 [%d], %r; ret;
+        MORE: setmaxnreg.inc.sync.aligned.u32 232; st.global.u32 [%d+8], %r; }}"""
+    )
+    cli("opt", "--tool", "memcheck", source, "-o", tmp_path / "out.ptx")
+    assert "setmaxnreg" not in (tmp_path / "out.ptx").read_text()
+
+
 def test_opt_refuses_a_module_that_it_cannot_lift_whole(tmp_path):
     source, output = tmp_path / "in.ptx", tmp_path / "out.ptx"
     source.write_text(HEAD + ".entry fine() { ret; }\n.entry odd() { levitate.up; }")

@@ -34,6 +34,7 @@ LLVM_OPTIONS: tuple[str, ...] = (
 LLVM_OPTIONS += ("-expand-fp-convert-bits=64",)
 
 _ENTRY_REGISTERS = re.compile(r"entry function '([^']+)'.*?Used (\d+) registers", re.DOTALL)
+_REGISTER_TRADE = re.compile(r"\s*setmaxnreg\.[^;]*;\s*")
 _LAUNCH_BOUNDS = ('"nvvm.maxntid"', '"nvvm.reqntid"', '"nvvm.maxnreg"')
 _REGISTERS_FOR_FULL_BLOCK = 64
 _SIGNAL_FENCE = 'fence syncscope("singlethread")'
@@ -107,7 +108,36 @@ def _ready_for_ptxas(code: DeviceCode) -> ir.Module:
     module = ir.Module(code.text)
     if code.uninstrumented:
         hide_seventh_bits(module)
+        if "setmaxnreg" in code.text:
+            _keep_registers_around_calls(module)
     return module
+
+
+def _keep_registers_around_calls(module: ir.Module) -> None:
+    """Stops the warps of a kernel with calls from trading registers, which is only for speed.
+
+    ptxas crashes if a hook needs more registers than the warp that calls it has kept.
+    """
+    trades = {
+        function: found
+        for function in module.definitions
+        if (found := [each for each in function.instructions if "setmaxnreg." in each.text])
+    }
+    if not all(_only_trades_registers(each) for found in trades.values() for each in found):
+        return
+    # Warps wait for what others give up, so a kernel must keep all of its trades or none.
+    is_spread = any(not function.is_kernel for function in trades)
+    for function, found in trades.items():
+        calls = (each for each in function.instructions if each.is_call and not each.assembly)
+        if is_spread or any(not (each.callee or "").startswith("llvm.") for each in calls):
+            for each in found:
+                each.erase()
+
+
+def _only_trades_registers(instruction: ir.Instruction) -> bool:
+    if assembly := instruction.assembly:
+        return bool(_REGISTER_TRADE.fullmatch(assembly.template))
+    return (instruction.callee or "").startswith("llvm.nvvm.setmaxnreg.")
 
 
 def make_fatbin(images: Sequence[Image], job: Job) -> bytes:
