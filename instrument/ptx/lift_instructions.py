@@ -99,7 +99,7 @@ def _negate(values: Values, op: Operation) -> None:
         values.write(op.operands[0], values.binary("sub", constant(0, value.bits), value))
 
 
-@lifts(rf"(mul|mad)\.(lo|wide)\.{_INTEGER}", r"mul\.hi\.[su]32")
+@lifts(rf"(mul|mad)\.(lo|wide)\.{_INTEGER}", r"mul\.hi\.[su](16|32)")
 def _multiply(values: Values, op: Operation) -> None:
     type, part = last_type(op), op.modifiers[0]
     bits = type.bits if part == "lo" else 2 * type.bits

@@ -180,6 +180,14 @@ def divisor_behind(function: ir.Function, rest: ir.Instruction) -> int | None:
     return divisor if left.least > -1 and left.most < divisor else None
 
 
+def high_half(function: ir.Function, cut: ir.Instruction) -> ir.Instruction | None:
+    """Returns the shift with which this takes the high half of a value, such as a product."""
+    shift = function.definition(cut.operands[0]) if cut.opcode == "trunc" else None
+    if not shift or shift.opcode != "lshr" or bits_of(shift.value) != 2 * bits_of(cut.value):
+        return None
+    return shift if shift.operands[1].as_int == bits_of(cut.value) else None
+
+
 def _line(function: ir.Function, value: ir.Value, x: ir.Value, depth: int) -> _Line | None:
     """Describes a value that is made from `x` alone, and never wraps."""
     source = function.definition(value)
@@ -187,9 +195,8 @@ def _line(function: ir.Function, value: ir.Value, x: ir.Value, depth: int) -> _L
         return _Line(Fraction(1), Fraction(0), Fraction(0))
     if not source or depth > _MOST_DEPTH or not bits_of(value):
         return None
-    inner = function.definition(source.operands[0]) if source.opcode == "trunc" else None
-    if inner and inner.opcode == "lshr" and inner.operands[1].as_int == bits_of(value) == 32:
-        source, opcode = inner, "ashr"  # the high half of a product
+    if shift := high_half(function, source):
+        source, opcode = shift, "ashr"
     else:
         opcode = source.opcode
     if opcode not in ("sext", "zext", "trunc", "add", "mul", "shl", "lshr", "ashr", "and"):

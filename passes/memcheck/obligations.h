@@ -65,7 +65,11 @@ class Obligations {
       std::vector<const Obligation*> open;
       for (const Obligation& each : obligations_)
         if (each.is_declared == is_declared) open.push_back(&each);
-      if ((verdict.unproved = prove_by_cases(relations, open, leaf))) break;
+      Search search{false, 0};
+      verdict.unproved = prove_by_cases(relations, open, leaf, search);
+      search = {true, std::max(credit_ - kMostStepsByBlocks, 0.0)};
+      if (verdict.unproved) verdict.unproved = prove_by_cases(relations, open, leaf, search);
+      if (verdict.unproved) break;
     }
     verdict.steps_needed = int64_t(credit_ < 0 ? 2 * before : 2 * kMostSteps);
     return verdict.unproved;
@@ -75,7 +79,14 @@ class Obligations {
   // A step is the evaluation of one node.
   static constexpr size_t kMostVerdicts = 256;
   static constexpr int64_t kLeastEvaluations = 64, kBlocksPerStep = 4;
-  static constexpr double kMostSteps = 2e6;
+  static constexpr double kMostSteps = 2e6, kMostStepsByBlocks = 5e5;
+
+  // Quotients and remainders of a flat index are known more closely over fewer blocks, and only
+  // the blocks near an object's ends need be few. That search is the longer, so it comes second.
+  struct Search {
+    bool is_by_blocks;
+    double least_credit;
+  };
 
   struct Verdict {
     const Obligation* unproved = nullptr;
@@ -97,7 +108,7 @@ class Obligations {
   // round in only a few ways, and what holds of those with one count need not hold of all.
   template <class Leaf>
   const Obligation* prove_by_cases(Relations& relations, const std::vector<const Obligation*>& open,
-                                   Leaf leaf) {
+                                   Leaf leaf, Search search) {
     if (open.empty()) return nullptr;
     credit_ -= nodes_.size();
     relations.evaluate(leaf);
@@ -108,8 +119,9 @@ class Obligations {
     std::map<size_t, Split> splits;
     for (const Obligation* each : open) {
       if (holds(*each, relations.values)) continue;
-      std::optional<size_t> variable = variable_to_split(relations, *each);
-      if (!variable || credit_ < 0) return each;
+      std::optional<size_t> variable = search.is_by_blocks ? widest_variable(relations, *each)
+                                                           : variable_to_split(relations, *each);
+      if (!variable || credit_ < search.least_credit) return each;
       Interval range = relations.values[*variable];
       splits[*variable].middle = (range.low + range.high) >> 1;
       splits[*variable].open.push_back(each);
@@ -119,7 +131,7 @@ class Obligations {
       for (Interval half : {Interval::between(split.middle + 1, whole.high),
                             Interval::between(whole.low, split.middle)}) {
         relations.limits[variable] = half;
-        const Obligation* failed = prove_by_cases(relations, split.open, leaf);
+        const Obligation* failed = prove_by_cases(relations, split.open, leaf, search);
         relations.limits[variable] = whole;
         if (failed) return failed;
       }
@@ -130,14 +142,27 @@ class Obligations {
   std::optional<size_t> variable_to_split(const Relations& relations, Obligation failed) const {
     auto [counts, branches] = relations.doubts[failed.offset];
     if (counts) return relations.variables[__builtin_ctzll(counts)];
-    // A mask often ties a thread's index to a loop's counter. Shared memory is often swizzled.
-    bool may_help = has_masks_ || failed.is_declared;
+    // A mask often ties a thread's index to a loop's counter.
     for (size_t index : relations.variables) {
       bool is_thread = nodes_[index].op == Op::dimension_ && nodes_[index].inputs[0] == 0;
-      if (may_help && is_thread && !relations.values[index].is_point()) return index;
+      if (has_masks_ && is_thread && !relations.values[index].is_point()) return index;
     }
     if (branches) return relations.variables[__builtin_ctzll(branches)];
     return {};
+  }
+
+  // Returns the widest variable that an offset depends on, taking threads last.
+  std::optional<size_t> widest_variable(const Relations& relations, Obligation failed) const {
+    auto rank = [&](size_t index) {
+      bool is_thread = nodes_[index].op == Op::dimension_ && nodes_[index].inputs[0] < 3;
+      return std::pair(!is_thread, relations.values[index].high - relations.values[index].low);
+    };
+    std::optional<size_t> found;
+    for (uint64_t rest = relations.variation_of(failed.offset); rest; rest &= rest - 1) {
+      size_t index = relations.variables[__builtin_ctzll(rest)];
+      if (rank(index).second > 0 && (!found || rank(index) > rank(*found))) found = index;
+    }
+    return found;
   }
 
   static bool holds(Obligation obligation, const std::vector<Interval>& values) {

@@ -11,7 +11,7 @@ from instrument.analysis import GEOMETRY, thread_register
 
 from .conditions import ARITHMETIC, CASTS, MAX_DEPTH, Conditions, Fact, Facts, Part
 from .expressions import Assumed, Expressions, Range, bits_of
-from .identities import divisor_behind, opcode_of
+from .identities import divisor_behind, high_half, opcode_of
 from .induction import Phis
 
 _MAX_NODES = 20_000
@@ -135,6 +135,9 @@ class Ranges:
         if division := self._division_behind(source):
             inputs = [self._range(each, facts, assumed) for each in division.operands]
             return self.graph.strict(division.opcode.replace("div", "rem"), bits, *inputs)
+        if shift := high_half(self._kernel, source):  # which has the sign of the whole
+            inputs = [self._range(each, facts, assumed) for each in shift.operands]
+            return self.graph.strict("trunc", bits, self.graph.strict("ashr", 2 * bits, *inputs))
         inputs = [self._range(each, facts, assumed) for each in source.operands]
         if divisor := divisor_behind(self._kernel, source):
             return self.graph.strict(

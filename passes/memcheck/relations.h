@@ -88,6 +88,11 @@ class Relations {
     }
   }
 
+  // Returns the set of variables that leave a node's value open, or whether it is reached.
+  uint64_t variation_of(size_t index) const {
+    return variation(forms_[index]) | doubts[index].counts | doubts[index].branches;
+  }
+
   std::vector<Interval> values;
   std::vector<Interval> limits;  // the part of each variable's range that is looked at
   std::vector<Doubts> doubts;
