@@ -98,7 +98,7 @@ class _Exchanges:
         if not (wanted := self._bytes_of(load)):
             return []
         nodes = next(each.nodes for each in self._blocks if load in each.nodes)
-        found, written, has_waited = [], set[int](), False
+        found, written, has_waited = list[Node](), set[int](), False
         for node in reversed(nodes[: nodes.index(load)]):
             if node.opcode == "nvvm.barrier.cta.sync.aligned.all":
                 wanted, has_waited = wanted - written, True

@@ -103,6 +103,21 @@ def test_untyped_parameters_go_by_the_value(cuda_device):
         assert (out.view(np.int32)[0], out.view(np.int64)[1]) == (-3, 2**40)
 
 
+def test_a_pointer_from_another_thread_keeps_its_value_and_its_object(cuda_device):
+    text = f"""{HEAD}.extern .shared .align 16 .b8 room[];
+    .visible .entry k(.param .u64 .ptr .global out) .reqntid 32 {{
+        .reg .b64 %d<2>; .reg .b32 %r<5>;
+        ld.param.b64 %d0, [out]; mov.u32 %r0, %tid.x; mad.wide.u32 %d0, %r0, 4, %d0;
+        mov.b32 %r1, room; shl.b32 %r2, %r0, 3; xor.b32 %r3, %r2, 40;
+        add.s32 %r2, %r1, %r2; st.shared.b64 [%r2], %d0; bar.sync 0;
+        add.s32 %r3, %r1, %r3; ld.shared.b64 %d1, [%r3]; st.global.u32 [%d1], %r0; }}"""
+    with instrument.compile(text, ["memcheck"], cuda_device) as module:
+        module["k"].launch(1, 32, out := np.zeros(31, np.int32), shared=256)
+        assert out.tolist() == [index ^ 5 for index in range(31)]
+        (finding,) = module.results().findings
+    assert "just past the end of the 124-byte" in finding.message
+
+
 def test_opt_keeps_what_the_host_relies_on(ptx, tmp_path):
     original, output = ptx["-lineinfo"].read_bytes(), tmp_path / "out.ptx"
     cli("opt", ptx["-lineinfo"], "-o", output)

@@ -5,9 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from random import Random
 
+import numpy as np
 import pytest
 from index_expressions import Kernel, Loops, Tiles, TooManyRoundsError, UndefinedError, arguments
 from nvcc_programs import built_by_nvcc
+from random_ptx import HEAD
+
+import instrument
 
 KERNELS, TILES, LAUNCHES, LARGEST = 40, 8, 50, 4096
 MAIN = r"""
@@ -144,3 +148,30 @@ def test_random_indices_from_nvcc(cuda_device, tmp_path, seed):
     assert not wrong, "\n".join(map("".join, wrong.items()))
     assert seen["faulty"] >= 200, seen
     assert seen["proved"] >= 2 * (seen["resolved"] + seen["general"]), seen
+
+
+TILED = """.extern .shared .align 16 .b8 room[];
+.visible .entry tiled(.param .u64 .ptr .global p) .reqntid 128 {
+  .reg .b64 %d<2>; .reg .b32 %r<9>; .reg .pred %p;
+  ld.param.u64 %d0, [p]; mov.u32 %r0, %tid.x; mov.u32 %r1, %ctaid.x;
+  // A row of 96, under a mask that shares only the thread with its index.
+  and.b32 %r2, %r0, 127; mad.lo.s32 %r3, %r1, 96, %r2; mad.wide.s32 %d1, %r3, 4, %d0;
+  and.b32 %r4, %r0, 96; setp.ne.b32 %p, %r4, 96; @%p st.global.b32 [%d1], 1;
+  // Rows of 48, reversed.
+  mul.hi.s32 %r4, %r3, 715827883; shr.s32 %r4, %r4, 3; mul.lo.s32 %r4, %r4, 96;
+  sub.s32 %r4, %r4, %r3; mad.wide.s32 %d1, %r4, 4, %d0; @%p st.global.b32 [%d1+188], 1;
+  // A swizzle, and an address that is made from another.
+  mov.b32 %r5, room; shl.b32 %r6, %r2, 3; selp.b32 %r7, 0, 2112, %p; xor.b32 %r6, %r6, %r7;
+  add.s32 %r6, %r5, %r6; st.shared.b32 [%r6], 1;
+  and.b32 %r7, %r0, 7; mad.lo.s32 %r8, %r7, 128, %r5; mad.lo.s32 %r8, %r7, -112, %r8;
+  st.shared.b32 [%r8], 1;
+}"""
+
+
+def test_the_indices_of_tile_compilers_are_proved(cuda_device, capfd):
+    with instrument.compile(HEAD + TILED, ["memcheck:show_variants=true"], cuda_device) as module:
+        for size, shared in ((96 * 50, 3072), (96 * 50 - 1, 3072), (96 * 50, 3064)):
+            module["tiled"].launch(50, 128, np.zeros(size, np.int32), shared=shared)
+        assert sum(each.count for each in module.results().findings) == 2 + 50
+    shown = re.findall(r"(\w+) variant of", capfd.readouterr().err)
+    assert shown == ["proved", "resolved", "general"]
