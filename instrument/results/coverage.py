@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from instrument.results.journal import Journal
 from instrument.results.model import Coverage
+from instrument.support.names import short_kernel_name
 
 
 def by_kernel(journals: Sequence[Journal]) -> list[Coverage]:
@@ -45,4 +46,4 @@ def idle_checkers(journals: Sequence[Journal], checkers: Collection[str]) -> Ite
         elif launches and not any(tool in seen_by for _, seen_by in launches):
             first = launches[0][0]
             cause = first.reason or f"it was built without {tool}"
-            yield f"{tool} checked no launch; as for {first.kernel}, {cause}"
+            yield f"{tool} checked no launch; as for {short_kernel_name(first.kernel)}, {cause}"

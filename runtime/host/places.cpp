@@ -48,7 +48,7 @@ bool is_system(const Binary& binary) {
 
 bool is_vendors(const Binary& binary) {
   return !binary.is_program() && !is_system(binary) &&
-         (is_vendors_library(name_of(binary.path)) || is_frameworks(binary.path));
+         (is_vendors_library(binary.path.c_str()) || is_frameworks(binary.path));
 }
 
 // Returns a function's name, without its result, template arguments and parameters.

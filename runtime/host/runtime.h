@@ -5,6 +5,7 @@
 #include <instrument/host.h>
 #include <instrument/own_file.h>
 #include <instrument/support.h>
+#include <instrument/vendors.h>
 
 #include <deque>
 #include <functional>
@@ -199,7 +200,6 @@ struct UnseenBinary {
 };
 // Returns the binaries that are loaded, and have kernels and a CUDA runtime of their own.
 std::vector<UnseenBinary> unseen_binaries();
-bool is_vendors_library(const std::string& name);
 // Returns why the driver cannot be used, or "" if it can.
 std::string why_no_gpu();
 

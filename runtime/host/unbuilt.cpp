@@ -118,7 +118,7 @@ std::string file_holding(const void* address) {
 // Returns whether a library or a framework ships the code, already compiled.
 bool is_vendors(const Image& image) {
   std::string file = file_holding(image.origin);
-  return is_vendors_library(basename(file.c_str())) ||
+  return is_vendors_library(file.c_str()) ||
          (image.is_in_binary && is_frameworks(file, {"libraries"}));
 }
 

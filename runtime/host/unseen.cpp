@@ -1,6 +1,5 @@
 // Looks, as the program ends, for what may have kept kernels from every tool.
 #include <dlfcn.h>
-#include <fnmatch.h>
 #include <link.h>
 
 #include <algorithm>
@@ -11,14 +10,6 @@
 namespace instrument::runtime {
 namespace {
 
-// NVIDIA's and PyTorch's. A user's library may well begin as one of them does.
-constexpr char kLibraries[] =
-    "lib@(cublas?(Lt|Mp)|cudnn?(_@(adv|cnn|engines|graph|heuristic|ops)*)|cudss|cufft?(w|Mp)|"
-    "cufile|"
-    "curand|cusolver?(Mg|Mp)|cusparse?(Lt)|cutensor?(Mg|net)|nccl|npp@(c|s|i?([a-z])?([a-z])?([a-z]"
-    "))|"
-    "nv@(blas|comp|cuvid|idia-*|infer*|jpeg*|optix|shmem*)|cuda?(debugger)|c10?(_cuda)|"
-    "torch?(_@(cpu|cuda|cuda_linalg|nvshmem|python))).so*";
 constexpr int kLeastDriver = CUDART_VERSION / 1000 * 1000;
 constexpr char kRegister[] = "__cudaRegisterFatBinary";
 
@@ -62,10 +53,6 @@ void* driver_symbol(const char* name) {
 
 }  // namespace
 
-bool is_vendors_library(const std::string& name) {
-  return !fnmatch(kLibraries, name.c_str(), FNM_EXTMATCH);
-}
-
 std::vector<UnseenBinary> unseen_binaries() {
   std::vector<std::string> paths;
   auto add = [](dl_phdr_info* file, size_t, void* list) {
@@ -76,7 +63,7 @@ std::vector<UnseenBinary> unseen_binaries() {
   for (const std::string& path : paths) {
     std::string name = path.empty() ? program_invocation_short_name : basename(path.c_str());
     if (launches_by_itself(path.empty() ? "/proc/self/exe" : path))
-      found.push_back({name, is_vendors_library(name)});
+      found.push_back({name, is_vendors_library(name.c_str())});
   }
   return found;
 }

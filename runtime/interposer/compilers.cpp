@@ -1,6 +1,7 @@
 // Makes the compilers that start under `instrument run` add line info. That gives PTX too, since
 // ptxas then copies it into each cubin, so we add no architecture: that would change which GPUs
 // the output runs on, and modes such as -cubin refuse it.
+#include <instrument/vendors.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -111,8 +112,16 @@ __attribute__((constructor)) void add_lines_to_nvcc(int count, char** words) {
 constexpr char kCompile[] = "nvrtcCompileProgram";
 constexpr int kNvrtcInternalError = 11;
 
+using Compile = int(void* program, int count, const char* const* options);
+
+// Their kernels stay closed anyway, and cuDNN's do not compile with line info.
+bool is_vendors(const void* caller) {
+  const char* file = place_of(caller).file;
+  return file && is_vendors_library(file);
+}
+
 int compile_with_lines(void* real, void* program, int count, const char* const* options) {
-  auto compile = reinterpret_cast<int (*)(void*, int, const char* const*)>(real);
+  auto* compile = reinterpret_cast<Compile*>(real);
   if (!compile) return kNvrtcInternalError;
   bool is_left_alone = count < 0 || (count && !options);  // NVRTC refuses these itself
   for (int i = 0; i < count && !is_left_alone; ++i)
@@ -148,13 +157,15 @@ void* hook_for(void* real) {
 
 }  // namespace
 
-void* compiler_hook(const char* name, void* real) {
-  return real && !strcmp(name, kCompile) ? hook_for(real) : real;
+void* compiler_hook(const char* name, void* real, const void* caller) {
+  return real && !strcmp(name, kCompile) && !is_vendors(caller) ? hook_for(real) : real;
 }
 
 extern "C" __attribute__((visibility("default"))) int nvrtcCompileProgram(
     void* program, int count, const char* const* options) {
   void* real = next_function(kCompile, __builtin_return_address(0));
+  if (real && is_vendors(__builtin_return_address(0)))
+    return reinterpret_cast<Compile*>(real)(program, count, options);
   return compile_with_lines(real, program, count, options);
 }
 

@@ -42,6 +42,6 @@ bool read_all(int file, Bytes& into);
 Bytes ask_helper(const char* line, const Image* image, const char* doing);
 
 // compilers.cpp
-void* compiler_hook(const char* name, void* real);
+void* compiler_hook(const char* name, void* real, const void* caller);
 
 }  // namespace instrument::preload

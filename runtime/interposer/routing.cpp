@@ -154,7 +154,9 @@ void* __instrument_choose(Entry* entry, const void* caller) {
 Lookup* __instrument_choose_lookup(void* handle, const char* name) {
   if (handle == RTLD_NEXT || handle == RTLD_DEFAULT) return real_dlsym();
   if (!strncmp(name, "nvrtc", 5))
-    return [](void* in, const char* text) { return compiler_hook(text, real_dlsym()(in, text)); };
+    return [](void* in, const char* text) {
+      return compiler_hook(text, real_dlsym()(in, text), __builtin_return_address(0));
+    };
   if (strncmp(name, "cu", 2) || name[2] < 'A' || name[2] > 'Z' || __instrument_is_for_cpu)
     return real_dlsym();
   return [](void* in, const char* text) {

@@ -45,7 +45,9 @@ def check_cases(program, device, *cases, tool="memcheck", gaps=(), **environment
         assert bool(result["reasons"]) == (case in gaps), (case, result["reasons"])
         assert result["checked"] or case in gaps, case
         for finding in result["findings"]:
-            found.add((case, finding["kind"], *finding["place"]))
+            launch = (each[1:] for each in finding["related"] if each[0] == "launched")
+            place = finding["place"] if finding["place"][1] else next(launch)  # XLA drops lines
+            found.add((case, finding["kind"], *place))
             related.update((case, *each) for each in finding["related"])
     wanted = [each for each in marks if each[0] in results and each[0] not in others]
     assert found == {each for each in wanted if each[1] not in ROLES}, done.stderr

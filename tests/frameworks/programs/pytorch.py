@@ -2,6 +2,7 @@
 
 import cases
 import torch
+import torch.nn.attention
 import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -124,6 +125,14 @@ def graph_trees():
         assert last(first(ones())).sum().item() == 2 * factor * N
 
 
+def attention():
+    """cuDNN compiles this as the program runs."""
+    q = torch.ones(1, 4, 128, 64, device="cuda", dtype=torch.bfloat16)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        result = torch.nn.functional.scaled_dot_product_attention(q, q, q)
+    assert launch(result.float(), ones()).sum().item() == 2 * N
+
+
 def clusters():
     if torch.cuda.get_device_capability() >= (9, 0):
         assert launch(ones(), ones(), num_ctas=2).sum().item() == 2 * N
@@ -138,5 +147,5 @@ def descriptor():
 
 cases.run(
     *(tail, empty, other_streams, pointer_table, graph, closed_kernel_in_a_graph, graphs_own_pool),
-    *(own_kernel_compiled, generated_kernel, graph_trees, clusters, descriptor),
+    *(own_kernel_compiled, generated_kernel, graph_trees, attention, clusters, descriptor),
 )

@@ -8,12 +8,12 @@ from jax.experimental.pallas import triton
 
 
 def add_one(x, out):
-    out[...] = x[...] + 1  # => overhang out-of-bounds
+    out[...] = x[...] + 1
 
 
 def launch(n):
     blocks = pallas.BlockSpec((256,), lambda i: (i,))
-    return pallas.pallas_call(
+    return pallas.pallas_call(  # => overhang out-of-bounds
         add_one,
         jax.ShapeDtypeStruct((1024,), jnp.float32),
         grid=(4,),
