@@ -26,7 +26,7 @@ _LOC = re.compile(
 _ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.DOTALL)
 _COMMENTED_CALLER = re.compile(r"@\[ (.+?):(\d+)")
 _ESCAPE = re.compile(rb"\\([0-7]{3}|.)")
-_QUOTABLE = str.maketrans('"\n\r', "___")
+_QUOTABLE = str.maketrans({'"': r"\"", "\\": r"\\", "\n": r"\012", "\r": r"\015"})
 _functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 

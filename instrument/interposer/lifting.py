@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from instrument import ir
-from instrument.analysis.worklist import closure
 from instrument.binary.ptx_sources import NoPtx, ptx_of
+from instrument.interposer.index import index_with
 from instrument.ir.module import TAKES_TENSORS
 from instrument.jit.building import IMAGE, image_pointer
 from instrument.pipeline import device, variables
@@ -25,7 +25,7 @@ from instrument.platforms.cuda import lowering
 from instrument.platforms.cuda.platform import cuda_platform
 from instrument.plugin import loading
 from instrument.ptx import lifter
-from instrument.ptx.module import Function, Module, Variable, parse_module
+from instrument.ptx.module import Module
 from instrument.support import cache
 from instrument.support.errors import InstrumentError
 from instrument.toolchain import RUNTIME, native
@@ -63,11 +63,10 @@ class Lifting:
 
     def answer(self, request: Request) -> bytes:
         """Returns a line that describes the unit, a line with its site table, and its image."""
-        key = cache.digest(
-            self._key, request.symbol, request.arch, request.libraries, *request.parts
-        )
+        code = cache.digest(request.arch, *request.parts)
+        key = cache.digest(self._key, request.symbol, request.libraries, code)
         try:
-            made = cache.obtain(key, lambda: self._lift(request), fresh=self._is_fresh).data
+            made = cache.obtain(key, lambda: self._lift(request, code), fresh=self._is_fresh).data
         except InstrumentError as error:
             return _answer({"reason": " ".join(error.cause.split())[:400]})
         description, table, image = made.split(b"\n", 2)
@@ -75,11 +74,15 @@ class Lifting:
         place = {"source": request.binary or "<loaded code>", "directory": ""}
         return _answer(json.loads(description), table and _encode(json.loads(table) | place), image)
 
-    def _lift(self, request: Request) -> cache.Product:
-        modules = [parse_module(text) for text in self._ptx_of(request)] if request.parts else []
-        common = common_symbols(modules, with_all_variables=self._platform.is_emulated)
-        kernels = {name for each in modules for name, f in each.functions.items() if f.is_kernel}
-        if request.symbol and request.symbol not in kernels:
+    def _lift(self, request: Request, code: str) -> cache.Product:
+        index = index_with(
+            request.symbol,
+            code,
+            lambda: self._ptx_of(request) if request.parts else [],
+            with_all_variables=self._platform.is_emulated,
+        )
+        modules, common = index.modules, index.common
+        if request.symbol and request.symbol not in index.kernels:
             raise InstrumentError("its module's PTX does not have it")
         is_common = not request.symbol or request.symbol in common
         if is_common and modules and not common:
@@ -166,25 +169,6 @@ def _share_literals(module: ir.Module, held: Collection[str]) -> None:
         defined = str(literal).replace(" = private unnamed_addr ", " = ", 1)
         if defined != str(literal):
             module.add_variable(defined.replace(" constant ", " externally_initialized global ", 1))
-
-
-def common_symbols(modules: Sequence[Module], *, with_all_variables: bool) -> set[str]:
-    """Returns the kernels and variables that must be in one unit, for function pointers' sake."""
-    functions = [each for module in modules for each in module.functions.values()]
-    held = [v for module in modules for v in module.variables.values() if v.space != "shared"]
-    users: dict[str, list[str]] = {}
-    symbols: list[Function | Variable] = [*functions, *held]
-    for each in symbols:
-        for name in each.references:
-            users.setdefault(name, []).append(each.name)
-    code, data = {each.name for each in functions}, {each.name for each in held}
-    mentions = {each.name: data & each.references for each in held}
-    seeds = [each.name for each in functions if each.uses_function_pointers]
-    seeds += [each.name for each in held if code & each.references]
-    # A variable that moves takes along those whose addresses it starts with.
-    common = set(closure(seeds, lambda name: [*users.get(name, ()), *mentions.get(name, ())]))
-    common -= {each.name for each in functions if not each.is_kernel}
-    return common | {each.name for each in held if with_all_variables and each.is_defined}
 
 
 def _keep_constant_space(module: ir.Module, names: Sequence[str]) -> None:

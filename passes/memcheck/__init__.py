@@ -95,7 +95,11 @@ class Memcheck(Tool):
 
         plans = context.data.setdefault("plans", {}).setdefault(context.arch, {})
         # Functions, and kernels that the device launches, look their pointers up there.
-        has_callees = any(not function.is_kernel for function in accesses) or module.child_kernels
+        # Among tensors, to update the table is to wait for the device, so we look closer.
+        callees = [origins[each] for each in accesses if not each.is_kernel]
+        has_callees = module.child_kernels or any(
+            each.uses_table or not module.takes_tensors for each in callees
+        )
         for function, own in checks.items():
             if not function.is_kernel:
                 context.defer(partial(make_arithmetic_wrap, function))

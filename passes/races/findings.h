@@ -72,6 +72,12 @@ inline const char* what_is_missing(const Race& race) {
   }
 }
 
+// Triton's code has several threads put the same value into its scratch memory, by design.
+inline bool is_intended(const Race& race, const KernelSites& sites) {
+  return race.cause == Cause::same_value &&
+         sites.at(race.sites[1]).at(2).text == "shared variable 'global_smem'";
+}
+
 inline instrument::Finding describe(const Race& race, const KernelSites& sites,
                                     const Allocations& allocations) {
   const instrument::Json &first = sites.at(race.sites[0]), &second = sites.at(race.sites[1]);

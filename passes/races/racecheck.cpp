@@ -102,6 +102,7 @@ class Racecheck final : public instrument::Observer {
     if (message.type != kRaceMessage) return;
     Race race = message.as<Race>();
     std::lock_guard lock(mutex_);
+    if (is_intended(race, kernels_.at(message.site))) return;
     findings_.add(race.device, race.tallied,
                   [&] { return describe(race, kernels_.at(message.site), allocations_); });
   }
