@@ -126,8 +126,9 @@ JsonObject last_line(int status, Session* session) {
 }
 
 void save_after_signal(int signal) {
-  mark_incomplete("the program was killed by signal " + std::to_string(signal) + " (" +
-                  strsignal(signal) + ")");
+  if (signal != SIGTERM || !is_idle(nullptr))  // which is how a pool ends its workers
+    mark_incomplete("the program was killed by signal " + std::to_string(signal) + " (" +
+                    strsignal(signal) + ")");
   store_everything();
   write_line(JsonObject().add("signal", signal));
   // Last, because these can wait for the driver.

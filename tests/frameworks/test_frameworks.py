@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,18 @@ def check_cases(program, device, *cases, tool="memcheck", gaps=(), **environment
     return {case: "".join(f["text"] for f in each["findings"]) for case, each in results.items()}
 
 
+def check_other_tools(program, *cases, **environment):
+    """Runs clean cases on a GPU under the other checkers, and then under the profilers."""
+    for tools in (("initcheck", "racecheck", "synccheck"), ("count", "profile", "trace")):
+        with tempfile.TemporaryDirectory() as folder:
+            words = *(f"--tool={each}" for each in tools), "--json", "report.json"
+            cli("run", *words, PROGRAMS / f"{program}.py", "--", *cases, cwd=folder, **environment)
+            report = json.loads(Path(folder, "report.json").read_text())
+        assert report["complete"] and not report["findings"], report["reasons"]
+        assert any(row["checked"] for row in report["coverage"])
+        assert report["sites"] or "count" not in tools
+
+
 @needs("torch", "triton")
 def test_writes_keep_to_a_view_and_reads_to_its_base(cuda_device):
     texts = check_cases("views", cuda_device)
@@ -94,11 +107,26 @@ def test_pytorch(tool, allocator):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("program", "cases"),
+    [
+        pytest.param("pytorch", ("graphs_own_pool", "graph_trees"), marks=needs("torch", "triton")),
+        pytest.param("with_cupy", ("own_kernels",), marks=needs("cupy")),
+        pytest.param("with_numba", ("in_bounds",), marks=needs("numba_cuda")),
+        pytest.param("with_jax", ("model", "in_bounds"), marks=needs("jax")),
+    ],
+)
+def test_other_tools(program, cases):
+    check_other_tools(program, *cases)
+
+
+@pytest.mark.gpu
 @needs("torch")
 def test_an_extension(tmp_path):
     texts = check_cases("extension", "gpu", TORCH_EXTENSIONS_DIR=tmp_path)
     assert "the view 'rows' (float32, shape (4, 10), strides (30, 1))" in texts["operator_rows"]
     assert "the 120-byte tensor 'argument 1'" in texts["function_tail"]
+    check_other_tools("extension", "in_bounds", TORCH_EXTENSIONS_DIR=tmp_path)
 
 
 @pytest.mark.gpu

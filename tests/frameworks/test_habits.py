@@ -148,6 +148,17 @@ def test_what_cannot_be_followed_is_incomplete(folder, command, reason):
     assert [reason in each for each in report["reasons"]] == [True] * bool(reason)
 
 
+@pytest.mark.parametrize("has_launched", [False, True])
+def test_a_worker_that_is_terminated_counts_only_if_it_used_the_device(folder, has_launched):
+    work = "import kernels; kernels.put(1)" if has_launched else "ctypes.CDLL(None).cuInit(0)"
+    worker = f"import ctypes, os; {work}; os.kill(os.getpid(), 15)"
+    shell = 'PYTHONPATH=. "$0" -c "$1"; "$0" -c "import kernels; kernels.put(1)"'
+    command = "sh", "-c", shell, sys.executable, worker
+    report = run_with_report(folder, "cpu", *command, status=67 * has_launched)
+    assert len(report["processes"]) == 2
+    assert ["signal 15" in each for each in report["reasons"]] == [True] * has_launched
+
+
 @seeded(300)
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 4)), max_size=4))
 def test_a_views_rows_hold_its_elements_and_without_overlaps_no_others(steps):
