@@ -19,6 +19,7 @@ _ADAPTERS = {
     "torch.utils.cpp_extension": "for_torch.build_with_lines",
     "torch._dynamo.trace_rules": "for_inductor.keep_dynamo_out",
     "torch._inductor.codegen.triton": "for_inductor.note_origins",
+    "torch._inductor.runtime.triton_heuristics": "for_triton.follow_static_launcher",
     "triton": "for_triton.adapt",
     "cupy": "for_cupy.adapt",
     "numba.cuda": "for_numba.adapt",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from . import bridge
+from . import bridge, settings
 
 NAME, VERSIONS = "JAX", ("0.11",)
 _ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
@@ -41,5 +41,7 @@ def adapt(jax: Any) -> None:
 
 def _add_flags() -> None:
     flags = os.environ.get("XLA_FLAGS", "")
-    ours = (each for each in _FLAGS if each.partition("=")[0] not in flags)
+    # racecheck can follow only a few kernels of a graph that is built by hand, as XLA's are.
+    no_graphs = ["--xla_gpu_enable_command_buffer="] * ("racecheck" in settings.tool_names())
+    ours = (each for each in (*_FLAGS, *no_graphs) if each.partition("=")[0] not in flags)
     os.environ["XLA_FLAGS"] = " ".join([*ours, flags]).strip()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+from pathlib import Path
 from typing import Any
 
 from . import bridge, for_inductor, settings, triton_lines
@@ -14,6 +15,8 @@ from .arrays import Given
 from .triton_cpu import LaunchingDriver
 
 NAME, VERSIONS = "Triton", ("3.6", "3.9")
+Passed = list[tuple[str, int]]
+"""Each of a kernel's parameters has a name, and a place among its launcher's arguments."""
 
 
 def version(triton: Any) -> str:
@@ -36,20 +39,55 @@ def adapt(triton: Any) -> None:
         own_load(kernel)
         if not (is_new and kernel.function and "ptx" in kernel.asm):
             return
-        for_inductor.hide_generated_code()
-        origin = for_inductor.origins.get(kernel.name, [])
-        ptx, is_users = triton_lines.with_users_lines(kernel, origin)
-        # Inductor loads all that a graph may launch, before it launches any.
-        bridge.give_ptx(kernel.function, os.fsencode(ptx), kernel.name in for_inductor.origins)
-        types = kernel.src.signature.items()
+        function = getattr(getattr(kernel.src, "fn", None), "fn", None)
+        source = os.path.abspath(function.__code__.co_filename) if function else None
         # The grid and six arguments of Triton's own come first.
-        passed = [(str(n), at) for at, (n, type) in enumerate(types, 9) if type != "constexpr"]
-        kernel._run = functools.partial(_launch, kernel._run, passed, is_users)
+        types = enumerate(kernel.src.signature.items(), 9)
+        passed = [(str(name), at) for at, (name, type) in types if type != "constexpr"]
+        kernel._run = _adopt(kernel, kernel.asm["ptx"], source, kernel._run, passed)
 
     CompiledKernel._init_handles = load
 
 
-def _launch(own: Any, passed: list[tuple[str, int]], is_users: bool, *arguments: Any) -> Any:
+def follow_static_launcher(heuristics: Any) -> None:
+    """Does the same for the kernels that Inductor loads and launches itself."""
+    results = heuristics.StaticTritonCompileResult
+    own = results.make_launcher
+
+    def make_launcher(result: Any) -> Any:
+        kernel = result.kernel
+        if not kernel.cubin_path:
+            result.reload_cubin_path()
+        file = Path(kernel.cubin_path).with_suffix(".ptx")
+        launcher = own(result)
+        if file.exists():
+            ptx = os.fsdecode(file.read_bytes())
+            # The PTX names the generated file as it was, before any move of the cache.
+            within = Path(triton_lines.paths_in(ptx).get("1", "")).parts[-2:]
+            source = os.path.join(for_inductor.hide_generated_code(), *within)
+            names = (n for at, n in enumerate(kernel.arg_names) if at not in kernel.full_constexprs)
+            passed = [(name, at) for at, name in enumerate(names, 4)]  # after the grid and stream
+            scope = launcher.__globals__
+            scope["runner"] = _adopt(kernel, ptx, source, scope["runner"], passed)
+        return launcher
+
+    results.make_launcher = make_launcher
+
+
+def _adopt(kernel: Any, ptx: str, source: str | None, run: Any, passed: Passed) -> Any:
+    """Gives the runtime a loaded kernel's PTX, and returns what should launch it."""
+    for_inductor.hide_generated_code()
+    is_generated = kernel.name in for_inductor.origins
+    origin = for_inductor.origins.get(kernel.name, [])
+    ptx, is_users = triton_lines.with_users_lines(ptx, source, origin)
+    # Inductor loads all that a graph may launch, before it launches any.
+    bridge.give_ptx(kernel.function, os.fsencode(ptx), is_generated)
+    if is_generated and not is_users and kernel.name not in for_inductor.indexing:
+        return run  # to name its arguments would cost more than the launch, and none is the user's
+    return functools.partial(_launch, run, passed, is_users)
+
+
+def _launch(own: Any, passed: Passed, is_users: bool, *arguments: Any) -> Any:
     named = [(name, arguments[at]) for name, at in passed if at < len(arguments)]
     # A generated kernel takes a view for no more than a pointer.
     with Given(named, arguments[:3], holds_writes=is_users):

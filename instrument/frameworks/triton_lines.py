@@ -42,14 +42,18 @@ def note_functions(jit_function: Any) -> None:
     jit_function.__init__ = make
 
 
-def with_users_lines(kernel: Any, callers: Sequence[Place]) -> tuple[str, bool]:
-    """Returns a compiled kernel's PTX, and whether the user wrote any of it.
+def paths_in(ptx: str) -> dict[str, str]:
+    return {number: _unescaped(path) for number, path in _FILE.findall(ptx)}
 
-    `callers` become the outermost frames of every line.
+
+def with_users_lines(ptx: str, source: str | None, callers: Sequence[Place]) -> tuple[str, bool]:
+    """Returns a kernel's PTX, and whether the user wrote any of it.
+
+    `source` is the kernel's file, if known. `callers` become the outermost frames of every line.
     """
     # Triton 3.9 counts the lines of an asm statement as further lines of the source.
-    ptx = _ASSEMBLY.sub(lambda found: _LOC.sub("", found[0]), kernel.asm["ptx"])
-    paths = _current_paths(kernel, {n: _unescaped(path) for n, path in _FILE.findall(ptx)})
+    ptx = _ASSEMBLY.sub(lambda found: _LOC.sub("", found[0]), ptx)
+    paths = _current_paths(source, paths_in(ptx))
     by_name = {os.path.basename(old): new for old, new in paths.values()}
     files: dict[str, int] = {}
     names: dict[str, int] = {}
@@ -93,20 +97,19 @@ def _unescaped(path: str) -> str:
     return os.fsdecode(_ESCAPE.sub(byte, os.fsencode(path)))
 
 
-def _current_paths(kernel: Any, paths: dict[str, str]) -> dict[str, tuple[str, str]]:
+def _current_paths(file: str | None, paths: dict[str, str]) -> dict[str, tuple[str, str]]:
     """Pairs each path with that of the file which this program has in its place."""
     import triton
 
-    function = getattr(getattr(kernel.src, "fn", None), "fn", None)
     first = paths.get("1", "")
-    source = os.path.abspath(function.__code__.co_filename) if function else first
+    source = file or first
 
     def current(old: str) -> str:
         _, is_tritons, within = old.rpartition("/triton/language/")
         if is_tritons:
             return os.path.join(triton.__path__[0], "language", within)
         if old == first:
-            return str(source)
+            return source
         beside = os.path.relpath(old, os.path.dirname(first) or ".")
         new = os.path.normpath(os.path.join(os.path.dirname(source), beside))
         return new if os.path.isfile(new) else old

@@ -72,6 +72,7 @@ class Initcheck final : public instrument::Observer {
   }
 
   void on_tensor(const instrument::TensorChange& change) override {
+    instrument::KeepLastError kept;
     if (change.what == change.add_segment) add_mapping(change.start, change.size);
     std::optional<Object> segment = objects_.overlapping(change.start, change.size);
     if (change.what != change.allocate || !segment || segment->device != current_context()) return;

@@ -57,6 +57,9 @@ class CopyCheck {
   // Checks one side. `must_be_device` is set if the call says that it is device memory.
   bool check(const char* what, const void* pointer, uint64_t length, bool must_be_device) {
     uint64_t address = uint64_t(pointer);
+    auto storage = instrument::storage_at(address);
+    if (storage && length <= storage->start + storage->size - address) return true;
+    tracker_.catch_up();
     Allocation* known = object_at(address, length, must_be_device);
     if (known && known->memory == Memory::registered && !must_be_device) return true;
     if (known && known->owner == Owner::foreign)

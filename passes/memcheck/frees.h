@@ -1,8 +1,6 @@
 // Carries out the program's frees.
 #pragma once
 
-#include <mutex>
-
 #include "tracker.h"
 
 namespace memcheck {
@@ -13,7 +11,7 @@ class Frees {
   using Verdict = instrument::Observer::Verdict;
 
   // `table` gives the current context's, and is called under the mutex, which guards the tracker.
-  Frees(Tracker& tracker, std::recursive_mutex& mutex, std::function<DeviceTable&()> table)
+  Frees(Tracker& tracker, TrackerMutex& mutex, std::function<DeviceTable&()> table)
       : tracker_(tracker), mutex_(mutex), table_(std::move(table)) {}
 
   // Carries out a free that is not in stream order. memcheck makes the real call, or a like one, so
@@ -102,7 +100,7 @@ class Frees {
 
  private:
   Tracker& tracker_;
-  std::recursive_mutex& mutex_;
+  TrackerMutex& mutex_;
   std::function<DeviceTable&()> table_;
 };
 

@@ -30,6 +30,7 @@ class LaunchPlan {
 
   std::vector<ResolvedPointer> read_pointers(const instrument::Event& launch) const {
     std::vector<ResolvedPointer> found;
+    found.reserve(pointers_.size());
     for (const Pointer& each : pointers_)
       found.push_back({uint64_t(read(launch, each.argument, each.offset, 64)),
                        static_cast<const char*>(launch.arguments[each.argument]) + each.offset,

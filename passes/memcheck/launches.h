@@ -8,7 +8,8 @@
 
 namespace memcheck {
 
-// The checks that the host makes of launches. It is used under the tracker's lock.
+// The checks that the host makes of launches. It is used under the tracker's lock, and has that
+// catch up only where it must.
 class Launches {
  public:
   explicit Launches(Tracker& tracker) : tracker_(tracker) {}
@@ -115,7 +116,7 @@ class Launches {
     std::optional<Allocation> object;
     if (auto storage = array ? array->storage : instrument::storage_at(pointer.address)) {
       object = as_allocation(*storage);
-    } else if (const Allocation* known = tracker_.resolve(pointer.address)) {
+    } else if (const Allocation* known = (tracker_.catch_up(), tracker_.resolve(pointer.address))) {
       object = *known;
       // Only the general variant can let an access go to the object that was really meant.
       is_certain &= array || tracker_.allocations.is_unambiguous(*known, pointer.address);
@@ -135,6 +136,7 @@ class Launches {
   // as live, so the general variant cannot tell that it is freed.
   void check_for_graph_memory(const Event& launch, unsigned graph_site) {
     if (!tracker_.has_graph_memory()) return;
+    tracker_.catch_up();
     for (const ResolvedPointer& pointer : plan_of(launch).read_pointers(launch))
       if (const Allocation* freed = tracker_.freed_by_graph(pointer.address))
         report_given(launch, *freed, graph_site);

@@ -2,7 +2,6 @@
 #include <instrument/tally.h>
 
 #include <memory>
-#include <mutex>
 #include <thread>
 
 #include "frees.h"
@@ -57,7 +56,7 @@ class Memcheck final : public instrument::Observer {
     if (event.nodes && !replay(event)) return Verdict::refuse;
     if (event.kind == Kind::launch) textures_.before_launch(event), before_launch(event);
     if (event.kind != Kind::copy) return Verdict::proceed;
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(mutex_.without_catching_up);
     return CopyCheck(tracker_, event).passes() ? Verdict::proceed : Verdict::refuse;
   }
 
@@ -93,7 +92,7 @@ class Memcheck final : public instrument::Observer {
   }
 
   void on_tensor(const instrument::TensorChange& change) override {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(mutex_.without_catching_up);
     if (follows_pools_) tracker_.follow(change);
   }
 
@@ -223,16 +222,23 @@ class Memcheck final : public instrument::Observer {
 
   void before_launch(Event& launch) {
     bool is_captured = is_capturing(launch.stream);
-    std::unique_lock lock(mutex_);
+    std::unique_lock lock(mutex_.without_catching_up);
     if (!is_captured) launches_.check_closed_kernel(launch);
     auto found = devices_.find(current_context());
     if (found == devices_.end() || !found->second.mailbox) return;
     Device& own = found->second;
     bool needs_table = launches_.prepare(launch, is_captured, own.views);
     own.mailbox->epoch = (own.mailbox->epoch + 1) % (1 << 23);
+    if (launch.arrays && launch.module->session()) arrays_.remember(launch);
+    if (!needs_table) return;
+    lock.unlock();
+    update_table(launch, own, is_captured);
+  }
+
+  void update_table(const Event& launch, Device& own, bool is_captured) {
+    std::unique_lock lock(mutex_);
     bool has_arrays = launch.arrays && launch.module->session();
-    if (has_arrays) arrays_.remember(launch);
-    if (needs_table && has_arrays && !is_captured && arrays_.would_change_table(launch)) {
+    if (has_arrays && !is_captured && arrays_.would_change_table(launch)) {
       // Earlier kernels must not be measured against this one's arrays, and may yet ask questions.
       lock.unlock();
       cudaDeviceSynchronize();
@@ -240,7 +246,6 @@ class Memcheck final : public instrument::Observer {
       lock.lock();
       arrays_.put_in_table(*launch.arrays, tracker_.allocations);
     }
-    if (!needs_table) return;
     if (tracker_.pools.has_changed) settle_pools(own, lock);
     own.table.update(tracker_.allocations);
     launch_reads_table_ = !tracker_.pools.is_empty() && !is_captured;
@@ -248,7 +253,7 @@ class Memcheck final : public instrument::Observer {
 
   // Waits for the launches that read the table, and then lets it show the pools' changes. Earlier
   // kernels must not be measured against a pool's later pieces.
-  void settle_pools(Device& own, std::unique_lock<std::recursive_mutex>& lock) {
+  void settle_pools(Device& own, std::unique_lock<TrackerMutex>& lock) {
     instrument::PendingWork readers = std::exchange(own.readers, {});
     lock.unlock();
     bool have_ended = std::move(readers).await(kLongestWaitForReaders);
@@ -347,8 +352,8 @@ class Memcheck final : public instrument::Observer {
     }
   }
 
-  std::recursive_mutex mutex_;
   Tracker tracker_;
+  TrackerMutex mutex_{tracker_};
   Frees frees_{tracker_, mutex_, [this]() -> DeviceTable& { return device().table; }};
   Launches launches_{tracker_};
   Placer placer_;

@@ -47,10 +47,10 @@ class Obligations {
                        : Interval::point(extents[which - 6]);
     };
     // Most launches repeat an earlier one, and then so does the answer.
-    std::vector<Wide> inputs(extents, extents + 6);
-    for (const Node& node : given_) inputs.push_back(given(node));
+    inputs_.assign(extents, extents + 6);
+    for (const Node& node : given_) inputs_.push_back(given(node));
     if (verdicts_.size() > kMostVerdicts) verdicts_.clear();
-    auto [entry, is_new] = verdicts_.try_emplace(std::move(inputs));
+    auto [entry, is_new] = verdicts_.try_emplace(inputs_);
     Verdict& verdict = entry->second;
     if (is_new) verdict = {first_to_fail(leaf), kLeastEvaluations * int64_t(nodes_.size())};
     if (!verdict.unproved) return nullptr;
@@ -178,6 +178,7 @@ class Obligations {
   std::vector<Node> nodes_, given_;
   std::vector<Obligation> obligations_;
   std::vector<Interval> values_;
+  std::vector<Wide> inputs_;
   std::map<std::vector<Wide>, Verdict> verdicts_;
 };
 

@@ -51,7 +51,7 @@ class Pools {
   }
 
   // Does the same for a framework. Its segment need not be known, as a mapping's is not.
-  void apply(const instrument::TensorChange& change, const Allocation* segment) {
+  void apply(const instrument::TensorChange& change, const Allocation* segment, int context) {
     Allocation* piece = allocations_.starting_at(change.start);
     if (change.what == change.free && piece && piece->owner == Owner::tensor)
       mark_freed(*piece, change.site);
@@ -61,7 +61,7 @@ class Pools {
     if (segment) make_pool(*segment);
     Allocation made;
     made.start = change.start, made.size = change.size, made.owner = Owner::tensor;
-    made.context = instrument::current_context(), made.allocated_at = change.site;
+    made.context = context, made.allocated_at = change.site;
     allocations_.add(made);
     has_tensors_ = true;
   }

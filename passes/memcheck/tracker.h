@@ -5,6 +5,8 @@
 #include <instrument/callers.h>
 #include <unistd.h>
 
+#include <mutex>
+
 #include "pools.h"
 #include "quarantine.h"
 
@@ -35,11 +37,21 @@ class Tracker {
   }
 
   // Follows a framework's pool. A private one stays whole, since a graph uses what was freed there.
+  // Most launches never ask about the change, so it is put off until `catch_up`.
   void follow(const instrument::TensorChange& change) {
     if (change.pool || change.what == change.add_segment) return;
-    Allocation* segment = allocations.holding(change.start);
-    bool is_ours = segment && segment->owner == Owner::program && !segment->is_freed;
-    pools.apply(change, is_ours ? segment : nullptr);
+    put_off_.emplace_back(change, change.what == change.free ? 0 : current_context());
+    if (put_off_.size() == kMostPutOff) catch_up();
+  }
+
+  void catch_up() {
+    for (const auto& [change, context] : put_off_) {
+      Allocation* segment =
+          change.what == change.free ? nullptr : allocations.holding(change.start);
+      bool is_ours = segment && segment->owner == Owner::program && !segment->is_freed;
+      pools.apply(change, is_ours ? segment : nullptr, context);
+    }
+    put_off_.clear();
   }
 
   // Returns what a pointer from the host points to. The driver is asked about those that are not
@@ -239,8 +251,19 @@ class Tracker {
     if (foreign.size) allocations.add(foreign);
   }
 
+  static constexpr size_t kMostPutOff = 1 << 12;
+  std::vector<std::pair<instrument::TensorChange, int>> put_off_;  // each with its context
   Allocations in_graphs_;  // as the launches so far have left them
   pid_t process_ = 0;      // that made the latest allocation
+};
+
+// The mutex that guards a tracker. To take it is to have the tracker catch up.
+struct TrackerMutex {
+  void lock() { without_catching_up.lock(), tracker.catch_up(); }
+  void unlock() { without_catching_up.unlock(); }
+
+  Tracker& tracker;
+  std::recursive_mutex without_catching_up = {};
 };
 
 }  // namespace memcheck

@@ -148,8 +148,11 @@ unsigned unbuilt_site(Kind kind) { return capture(kNoSite, kind); }
 
 unsigned python_site(Kind kind) {
   const python::Stack* stack = python_stack();
+  if (!stack) return kNoSite;
+  std::atomic<unsigned>& site = kind == Kind::free ? stack->freeing : stack->allocating;
+  if (site != kNoSite) return site;
   std::lock_guard lock(depot().mutex);
-  return stack ? number_of({nullptr, kNoSite, kind, stack, {}, 0}, {}) : kNoSite;
+  return site = number_of({nullptr, kNoSite, kind, stack, {}, 0}, {});
 }
 
 const Stack* find_stack(unsigned site) {

@@ -54,7 +54,7 @@ struct Stack {
 // callers.cpp
 // Returns the site of the unbuilt call that this thread is making; kNoSite if there are too many.
 unsigned unbuilt_site(Kind kind);
-// Does the same for a call that only its Python stack need place; kNoSite if it has none.
+// Does the same for an allocation or a free, by its Python stack alone; kNoSite if it has none.
 unsigned python_site(Kind kind);
 // Returns the stack behind a number from `unbuilt_site` or `with_callers`, and otherwise null.
 const Stack* find_stack(unsigned site);

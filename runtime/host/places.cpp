@@ -93,7 +93,7 @@ void add_python_frames(const Stack& stack, std::vector<Frame>& frames) {
     return !each.line || access(each.file.c_str(), F_OK);
   };
   frames.erase(std::remove_if(frames.begin(), frames.end(), has_no_source), frames.end());
-  for (const python::Frame& each : *stack.python)
+  for (const python::Frame& each : stack.python->frames)
     if (!is_frameworks(each.file)) frames.push_back({each.function, each.file, each.line});
 }
 

@@ -11,12 +11,12 @@ namespace runtime {
 namespace {
 
 struct Tensors {
-  struct Live {
+  struct Block {
     uint64_t start, size;
     std::shared_ptr<Storage> storage;
   };
   std::mutex mutex;
-  AddressMap<Live> live;
+  AddressMap<Block> blocks;  // a freed one stays, since the pool will most likely hand it out again
   std::map<uint64_t, std::set<uint64_t>> pools;  // by the capture that allocated from them
 };
 
@@ -32,22 +32,26 @@ thread_local bool is_restoring = false;
 
 // Returns false if the change says nothing new.
 bool record(const TensorChange& change) {
-  uint64_t capture = change.pool && change.what == change.allocate ? capture_of(change.stream) : 0;
-  auto end = [&](const Tensors::Live& gone) {
-    gone.storage->freed_at = change.site, gone.storage->is_freed = true;
+  uint64_t capture = 0;
+  if (change.pool && change.what == change.allocate) {
+    KeepLastError kept;
+    capture = capture_of(change.stream);
+  }
+  auto end = [&](const Tensors::Block& gone) {
+    if (!gone.storage->is_freed)
+      gone.storage->freed_at = change.site, gone.storage->is_freed = true;
   };
   std::lock_guard lock(tensors().mutex);
-  const Tensors::Live* known = tensors().live.starting_at(change.start);
-  if (change.what == change.free) {
-    if (known) end(*known);
-    return tensors().live.erase(change.start);
-  }
+  Tensors::Block* known = tensors().blocks.starting_at(change.start);
+  bool is_live = known && !known->storage->is_freed, is_alike = known && known->size == change.size;
+  if (change.what == change.free) return is_live && (end(*known), true);
   if (change.what != change.allocate && change.what != change.adopt) return true;
-  if (known && known->size == change.size && change.what == change.adopt) return false;
-  auto made = std::make_shared<Storage>();
-  made->start = change.start, made->size = change.size;
-  made->pool = change.pool, made->allocated_at = change.site;
-  tensors().live.insert({change.start, change.size, made}, end);
+  if (is_live && is_alike && change.what == change.adopt) return false;
+  if (!is_alike || known->storage.use_count() > 1)
+    known = &tensors().blocks.insert({change.start, change.size, std::make_shared<Storage>()}, end);
+  Storage& made = *known->storage;
+  made.start = change.start, made.size = change.size, made.pool = change.pool;
+  made.allocated_at = change.site, made.freed_at = kNoSite, made.is_freed = false;
   if (capture) tensors().pools[capture].insert(change.pool);
   return true;
 }
@@ -68,13 +72,12 @@ void for_each_word(const Event& launch, Visit visit) {
 
 void change_tensors(int what, uint64_t start, uint64_t size, void* stream, uint64_t pool) {
   if (!size) return;
-  KeepLastError kept;
   TensorChange change{TensorChange::What(what), start, size, {}, pool, kNoSite};
   change.stream = stream ? static_cast<cudaStream_t>(stream) : cudaStreamLegacy;
   if (what == change.allocate || what == change.free)
     change.site = python_site(what == change.free ? Kind::free : Kind::allocate);
   if (what == change.allocate && is_restoring) change.what = change.adopt;
-  has_any = true;
+  if (!has_tensors()) has_any = true;
   if (record(change))
     for (Observer* observer : observers()) observer->on_tensor(change);
 }
@@ -144,9 +147,11 @@ void __instrument_python_leave() { announcements.pop_back(); }
 std::shared_ptr<const Storage> storage_at(uint64_t address) {
   if (!has_tensors()) return nullptr;
   std::lock_guard lock(runtime::tensors().mutex);
-  auto* found = runtime::tensors().live.holding(address);
-  if (!found) found = runtime::tensors().live.holding(address - 1);
-  return found ? found->storage : nullptr;
+  for (uint64_t byte : {address, address - 1}) {
+    auto* found = runtime::tensors().blocks.holding(byte);
+    if (found && !found->storage->is_freed) return found->storage;
+  }
+  return nullptr;
 }
 
 bool has_tensors() { return runtime::has_any.load(std::memory_order_relaxed); }

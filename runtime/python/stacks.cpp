@@ -79,16 +79,17 @@ const Stack* instrument_probe() {
   uint64_t digest = 0;
   for_each_frame(thread, [&](PyCodeObject* code, int offset) {
     // A code object's address is used again once it has gone, so that alone will not do.
-    for (uint64_t word : {uint64_t(code), uint64_t(code->co_filename), uint64_t(code->co_name),
-                          uint64_t(code->co_firstlineno) << 32 | unsigned(offset)})
-      digest = (digest ^ word) * 0x9E3779B97F4A7C15, digest ^= digest >> 32;
+    uint64_t place = uint64_t(code->co_firstlineno) << 32 | unsigned(offset);
+    uint64_t frame = uint64_t(code) * 0xFF51AFD7ED558CCD + place * 0xC4CEB9FE1A85EC53 +
+                     uint64_t(code->co_filename) * 0xBF58476D1CE4E5B9 + uint64_t(code->co_name);
+    digest = (digest ^ frame) * 0x9E3779B97F4A7C15, digest ^= digest >> 32;
   });
   std::lock_guard lock(depot->mutex);
   if (auto known = depot->stacks.find(digest); known != depot->stacks.end()) return &known->second;
   if (!digest || depot->stacks.size() == kMostStacks) return nullptr;
   Stack& stack = depot->stacks[digest];
   for_each_frame(thread, [&](PyCodeObject* code, int offset) {
-    stack.push_back(
+    stack.frames.push_back(
         {encoded(code->co_name), encoded(code->co_filename), PyCode_Addr2Line(code, offset)});
   });
   return &stack;

@@ -63,7 +63,8 @@ def check_other_tools(program, *cases, **environment):
             words = *(f"--tool={each}" for each in tools), "--json", "report.json"
             cli("run", *words, PROGRAMS / f"{program}.py", "--", *cases, cwd=folder, **environment)
             report = json.loads(Path(folder, "report.json").read_text())
-        assert report["complete"] and not report["findings"], report["reasons"]
+        assert report["complete"], report["reasons"]
+        assert {each["severity"] for each in report["findings"]} <= {"note"}
         assert any(row["checked"] for row in report["coverage"])
         assert report["sites"] or "count" not in tools
 
@@ -104,6 +105,7 @@ def test_pytorch(tool, allocator):
         "pytorch", "gpu", *cases, tool=tool, gaps=gaps, PYTORCH_CUDA_ALLOC_CONF=allocator
     )
     assert "tensor 'source' (float32, shape (1001,))" in texts["empty" if cases else "graph"]
+    assert cases or "(float32, shape (1001,))" in texts["generated_kernel"]
 
 
 @pytest.mark.gpu

@@ -193,16 +193,14 @@ def test_cupys_source_gets_the_lines_of_its_literals():
 
 def test_tritons_commented_calls_and_a_models_line_become_frames(tmp_path):
     pytest.importorskip("triton")
-    from types import SimpleNamespace
-
     from instrument import ir
     from instrument.ptx import lifter, module
 
     (source := tmp_path / "é.py").write_text("def outer():\n    inner()\ndef inner():\n    pass\n")
     escaped = str(source).replace("é", r"\303\251")
     ptx = KERNELS.split('"""')[1].replace("  st.", "  .loc 1 4 1 // é.py:4:1 @[ é.py:2:1 ]\n  st.")
-    kernel = SimpleNamespace(asm={"ptx": f'{ptx}\n.file 1 "{escaped}"\n'}, src=None)
-    text, _ = triton_lines.with_users_lines(kernel, [("/model.py", 7, "forward")])
+    ptx += f'\n.file 1 "{escaped}"\n'
+    text, _ = triton_lines.with_users_lines(ptx, None, [("/model.py", 7, "forward")])
     (lifted,) = ir.Module(lifter.lift([module.parse_module(text)]).text).kernels
     (store,) = (
         each

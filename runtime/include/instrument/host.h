@@ -208,7 +208,7 @@ class Observer {
     return allocate(padding(event));
   }
   virtual void on_pool(const PoolChange&) {}
-  // Is called under the lock of the framework's allocator.
+  // Is called under the lock of the framework's allocator, and must keep the last error itself.
   virtual void on_tensor(const TensorChange&) {}
   // Is called when an allocation has failed for lack of memory. Returns true if some was released,
   // to try again.

@@ -4,6 +4,7 @@
 // exports one function, `instrument_probe`.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -14,7 +15,11 @@ struct Frame {
   std::string function, file;
   int line;
 };
-using Stack = std::vector<Frame>;  // innermost first
+struct Stack {
+  std::vector<Frame> frames;  // innermost first
+  // The runtime's sites for an allocation and a free from here, once it has numbered them.
+  mutable std::atomic<unsigned> allocating{~0u}, freeing{~0u};
+};
 
 // stacks.cpp: returns this thread's stack, or null if it has none. Equal stacks are one object,
 // which is never destroyed. The thread need not hold the interpreter's lock.
