@@ -19,7 +19,7 @@ origins: dict[str, list[Place]] = {}
 indexing: set[str] = set()
 """These are the generated kernels that take an index from the model's data, which may stray."""
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
-_INDEXING = re.compile(r"index|gather|scatter|embedding|as_strided")
+_INDEXING = re.compile(r"index|gather|aten.scatter|embedding|as_strided")
 
 
 def configure() -> None:

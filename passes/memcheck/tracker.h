@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <mutex>
+#include <unordered_map>
 
 #include "pools.h"
 #include "quarantine.h"
@@ -41,7 +42,7 @@ class Tracker {
   void follow(const instrument::TensorChange& change) {
     if (change.pool || change.what == change.add_segment) return;
     put_off_.emplace_back(change, change.what == change.free ? 0 : current_context());
-    if (put_off_.size() == kMostPutOff) catch_up();
+    if (put_off_.size() == kMostPutOff) drop_superseded(), catch_up();
   }
 
   void catch_up() {
@@ -223,6 +224,22 @@ class Tracker {
   }
 
  private:
+  // Drops the changes to bytes that were handed out again later, as in each step of training.
+  void drop_superseded() {
+    std::unordered_map<uint64_t, uint64_t> later;  // sizes, by their starts
+    auto kept = put_off_.rbegin();
+    for (auto each = kept; each != put_off_.rend(); ++each) {
+      const instrument::TensorChange& change = each->first;
+      auto found = later.find(change.start);
+      bool is_known = found != later.end() && found->second >= change.size;
+      if (is_known && change.what != change.remove_segment) continue;
+      if (change.what == change.allocate) later[change.start] = change.size;
+      *kept++ = *each;
+    }
+    put_off_.erase(put_off_.begin(), kept.base());
+    pools.has_changed = true;  // as the frees would have said
+  }
+
   static bool outlives_context(const Allocation& each) {
     return each.is_stream_ordered && !each.is_in_graph;
   }

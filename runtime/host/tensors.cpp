@@ -15,7 +15,18 @@ struct Tensors {
     uint64_t start, size;
     std::shared_ptr<Storage> storage;
   };
+
+  // Nearly every search is for a start, and a tree is slow where it has left the processor's cache.
+  Block*& shortcut_to(uint64_t start) { return shortcuts[start * 0x9E3779B97F4A7C15 >> 53]; }
+  Block* holding(uint64_t address) {
+    Block*& known = shortcut_to(address);
+    if (known && known->start == address) return known;
+    Block* found = blocks.holding(address);
+    return found && found->start == address ? known = found : found;
+  }
+
   std::mutex mutex;
+  Block* shortcuts[1 << 11] = {};
   AddressMap<Block> blocks;  // a freed one stays, since the pool will most likely hand it out again
   std::map<uint64_t, std::set<uint64_t>> pools;  // by the capture that allocated from them
 };
@@ -42,13 +53,18 @@ bool record(const TensorChange& change) {
       gone.storage->freed_at = change.site, gone.storage->is_freed = true;
   };
   std::lock_guard lock(tensors().mutex);
-  Tensors::Block* known = tensors().blocks.starting_at(change.start);
+  Tensors::Block* known = tensors().holding(change.start);
+  if (known && known->start != change.start) known = nullptr;
   bool is_live = known && !known->storage->is_freed, is_alike = known && known->size == change.size;
   if (change.what == change.free) return is_live && (end(*known), true);
   if (change.what != change.allocate && change.what != change.adopt) return true;
   if (is_live && is_alike && change.what == change.adopt) return false;
+  auto evict = [&](const Tensors::Block& gone) {
+    end(gone), tensors().shortcut_to(gone.start) = nullptr;
+  };
   if (!is_alike || known->storage.use_count() > 1)
-    known = &tensors().blocks.insert({change.start, change.size, std::make_shared<Storage>()}, end);
+    known =
+        &tensors().blocks.insert({change.start, change.size, std::make_shared<Storage>()}, evict);
   Storage& made = *known->storage;
   made.start = change.start, made.size = change.size, made.pool = change.pool;
   made.allocated_at = change.site, made.freed_at = kNoSite, made.is_freed = false;
@@ -148,7 +164,7 @@ std::shared_ptr<const Storage> storage_at(uint64_t address) {
   if (!has_tensors()) return nullptr;
   std::lock_guard lock(runtime::tensors().mutex);
   for (uint64_t byte : {address, address - 1}) {
-    auto* found = runtime::tensors().blocks.holding(byte);
+    auto* found = runtime::tensors().holding(byte);
     if (found && !found->storage->is_freed) return found->storage;
   }
   return nullptr;

@@ -9,7 +9,9 @@ __global__ void shift(int* target, const int* source, int n, int by) {
 }
 
 __global__ void fetch(int* target, int* const* table, int at) {
-  *target = table[0][at];  // => through_a_table use-after-free
+  // clang-format off
+  *target = table[0][at];  // => through_a_table use-after-free => reused_many_times use-after-free
+  // clang-format on
 }
 
 static cudaStream_t stream;

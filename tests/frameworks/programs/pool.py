@@ -50,6 +50,18 @@ def through_a_table():
     library.gather(Tensor(0), table, 99)
 
 
+def reused_many_times():
+    table = Tensor(1024)
+    library.put(table, struct.pack("Q", segment.value + 2048), 8)
+    for _ in range(2045):  # so memcheck has put off all that it will by the last free
+        Tensor(2048).free()
+    source = Tensor(2048)  # => reused_many_times allocated
+    Tensor(4096), Tensor(8192), Tensor(4096), Tensor(8192)
+    source.free()  # => reused_many_times freed
+    Tensor(4096), Tensor(8192)
+    library.gather(Tensor(0), table, 99)
+
+
 def replayed():
     source, target = filled(512), Tensor(0)
     library.capture(target, source, 101)
@@ -80,6 +92,6 @@ def reused_and_unwritten():
 
 cases.run(
     *(overrun, after_free, through_a_table, replayed, replayed_after_reuse, overrun_in_a_replay),
-    reused_and_unwritten,
+    *(reused_and_unwritten, reused_many_times),
 )
 library.stop(segment)

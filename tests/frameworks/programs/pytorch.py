@@ -133,6 +133,13 @@ def attention():
     assert launch(result.float(), ones()).sum().item() == 2 * N
 
 
+def profiled():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        launch(ones().erf(), ones(), num_warps=1).sum().item()
+    names = [each.name for each in profile.events()]
+    assert names.count("cudaLaunchKernel") >= 4 and "cuLaunchKernelEx" in names, names
+
+
 def clusters():
     if torch.cuda.get_device_capability() >= (9, 0):
         assert launch(ones(), ones(), num_ctas=2).sum().item() == 2 * N
@@ -147,5 +154,6 @@ def descriptor():
 
 cases.run(
     *(tail, empty, other_streams, pointer_table, graph, closed_kernel_in_a_graph, graphs_own_pool),
-    *(own_kernel_compiled, generated_kernel, graph_trees, attention, clusters, descriptor),
+    *(own_kernel_compiled, generated_kernel, graph_trees, attention, profiled),
+    *(clusters, descriptor),
 )

@@ -1,4 +1,4 @@
-"""Compilers that start under `instrument run` add line info, and so PTX."""
+"""What the preloaded library changes in compilers, which add line info, and in CUPTI."""
 
 import json
 import os
@@ -81,6 +81,17 @@ def test_each_release_of_nvrtc_adds_lines(preloaded, tmp_path):
         "release 13, looked up: -arch=sm_90 -lineinfo",
         str(3 * 13 + 12),
     ]
+    preloaded("gcc", "-shared", "-fPIC", CALLER, releases[1], "-o", tmp_path / "libcudnn.so.9")
+    preloaded("gcc", tmp_path / "libcudnn.so.9", "-o", "vendors")
+    said = preloaded("./vendors", *releases)
+    assert said.count("release") == 4 and "-lineinfo" not in said
+
+
+def test_cupti_shows_one_call_for_each_correlation_id(preloaded, tmp_path):
+    reader, cupti = CALLER.with_name("cupti_reader.c"), tmp_path / "libcupti.so"
+    preloaded(program("gcc"), "-shared", "-fPIC", "-DSTAND_IN", reader, "-o", cupti)
+    preloaded("gcc", reader, cupti, "-o", "reader")
+    assert preloaded("./reader").split() == ["BDEF", "BDEF", "H"]
 
 
 def test_a_build_with_no_ptx_is_checked_with_its_lines(cuda_device, tmp_path):
