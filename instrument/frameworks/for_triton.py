@@ -82,9 +82,9 @@ def _adopt(kernel: Any, ptx: str, source: str | None, run: Any, passed: Passed) 
     ptx, is_users = triton_lines.with_users_lines(ptx, source, origin)
     # Inductor loads all that a graph may launch, before it launches any.
     bridge.give_ptx(kernel.function, os.fsencode(ptx), is_generated)
-    if is_generated and not is_users and kernel.name not in for_inductor.indexing:
+    if is_generated and kernel.name not in for_inductor.indexing:
         return run  # to name its arguments would cost more than the launch, and none is the user's
-    return functools.partial(_launch, run, passed, is_users)
+    return functools.partial(_launch, run, passed, is_users and not is_generated)
 
 
 def _launch(own: Any, passed: Passed, is_users: bool, *arguments: Any) -> Any:

@@ -24,7 +24,7 @@ from instrument.toolchain import RUNTIME, native
 _SHARED_SOURCES = ("json", "job", "ring", "callers", "places", "symbolizer", "unseen")
 _PARTLY_SHARED_SOURCES = (
     *("journal", "modules", "events", "findings", "coverage"),
-    *("launch_sites", "interposing"),
+    *("launch_sites", "interposing", "frameworks"),
 )
 
 
