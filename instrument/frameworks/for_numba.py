@@ -33,11 +33,15 @@ def adapt(cuda: Any) -> None:
 
     @functools.wraps(launch)
     def launch_with_arrays(self: Any, args: Any, griddim: Any, *rest: Any, **named: Any) -> Any:
-        names = list(inspect.signature(self.py_func).parameters)
-        with Given(numbered(args, names), griddim):
+        with Given(numbered(args, _parameters(self.py_func)), griddim):
             return launch(self, args, griddim, *rest, **named)
 
     dispatcher.CUDADispatcher.__init__ = make_with_lines
     dispatcher._Kernel.launch = launch_with_arrays
     # Its cache does not tell a kernel with lines from one without.
     dispatcher.CUDADispatcher.enable_caching = lambda self: None
+
+
+@functools.lru_cache(1024)
+def _parameters(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)
